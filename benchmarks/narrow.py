@@ -116,9 +116,9 @@ class SlowCluster:
         """That is of `rows` by a square matrix. A block's transfers take `moving` times its products."""
         self.flops = 2 * rows * WIDTH**2 / SHORTEST_WAIT
         self.bytes = 4 * (4 * TOKENS * WIDTH / TP) / (moving * 2 * TOKENS * 12 * WIDTH**2 / TP / self.flops)
-        # Its nominal rates are divided by the shares that the simulator expects of them.
+        # Its link's nominal rate is divided by the share that the simulator expects of it.
         unit = Cluster(Gpu(1, 0, 1, 1, 1), (0, 0))
-        self.gpu = Gpu(self.flops / unit.matmul_rate, 0, 1, self.bytes / unit.link(0, 1)[0], 1)
+        self.gpu = Gpu(self.flops, 0, 1, self.bytes / unit.link(0, 1)[0], 1)
         self.link_free = self.busy = 0.0
         self.spans = []
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from plait.core.plan import Flops
+from plait.core.phases import Cost
 from plait.models.sources import open_model
 from plait.planner.budgets import Devices
 from plait.planner.plan import make_plan
@@ -34,7 +34,7 @@ def phases(omni):
 )
 def test_a_backward_pass_costs_only_from_the_first_part_that_learns(phases, learner, differentiated):
     chosen, whole = phases(training_only(learner)), phases()
-    assert [name for name, phase in chosen.items() if phase.backward != Flops()] == differentiated
+    assert [name for name, phase in chosen.items() if phase.backward != Cost()] == differentiated
     assert all(chosen[name].forward == whole[name].forward for name in whole)
     assert chosen["image_generator"].backward.linear < 0.6 * whole["image_generator"].backward.linear
 

@@ -46,7 +46,7 @@ SIZES = {
 def planned(keys, devices, sizes=SIZES, frozen=(), link=1e9):
     settings = {"model": {"pretrained": "a/b", "freeze": list(frozen)}, "data": {"path": "."}, "output": "."}
     recipe = load_recipe(settings, ["train.precision=bf16", *(f"parallel.{key}" for key in keys.split())])
-    hardware = Devices("cuda", 2**40, (0,) * devices, Gpu(1e11, 0, 1, link, link))
+    hardware = Devices("cuda", 2**40, (0,) * devices, Gpu(6e10, 0, 1, link, link))
     return make_plan(fill_in(recipe, sizes, hardware), sizes, hardware)
 
 

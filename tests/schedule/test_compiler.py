@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from plait.core.errors import ProgramError
 from plait.core.parts import PHASE_NAMES
-from plait.core.plan import Flops, Phase, Plan, Stage
+from plait.core.phases import Cost, Phase, Stage
+from plait.core.plan import Plan
 from plait.core.program import (
     Backward,
     Exchange,
@@ -26,7 +27,7 @@ from plait.schedule.verify import verify
 
 
 def phase(trainable, ranks=2, **changes):
-    stage = Stage(range(1), 0, 0, trainable, Flops(10, 1), Flops(20, 2))
+    stage = Stage(range(1), 0, 0, trainable, Cost(10, 1), Cost(20, 2))
     return replace(Phase((stage,), ranks, "quadratic", True, 100, 10**6), **changes)
 
 

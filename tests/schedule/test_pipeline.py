@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.core.errors import ProgramError
-from plait.core.plan import Flops, Phase, Pipeline, Plan, Stage
+from plait.core.phases import Cost, Phase, Stage
+from plait.core.plan import Pipeline, Plan
 from plait.core.program import Backward, Forward, Message, Post, SumTied, Update, Wait
 from plait.core.shapes import BatchShape, SampleShape
 from plait.schedule.compiler import compile_all, compile_rank
@@ -21,7 +22,7 @@ from plait.simulator.play import Timing, play
 from tests.support.ranks import ROOT
 
 PUBLISHED = ROOT.parent / "shared" / "published" / "given.json"
-LINEAR, CURVED = (Flops(1), Flops(2)), (Flops(10, 1), Flops(20, 2))
+LINEAR, CURVED = (Cost(1), Cost(2)), (Cost(10, 1), Cost(20, 2))
 
 
 def phase(name, places, dp=1, tp=1, learns=True, flops=CURVED, **more):
@@ -218,7 +219,7 @@ def test_the_published_bubble_rates_are_reproduced():
     for row in rows:
         times, count = row["extra"]["stage_ms"], row["extra"]["microbatches"]
         forward, backward = times["F"], times["B"] + times["W"]
-        plan = plain(row["pp"], flops=(Flops(round(forward * 1000)), Flops(round(backward * 1000))))
+        plan = plain(row["pp"], flops=(Cost(round(forward * 1000)), Cost(round(backward * 1000))))
         seconds = play(compile_all(alike(count), plan), plan, Fixed(forward, backward, times["comm"])).seconds
         errors.append(abs(1 - count * (forward + backward) / seconds - row["extra"]["bubble_rate"]))
     print(f"{len(rows)} runs, worst error {max(errors):.5f}")

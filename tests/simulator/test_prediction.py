@@ -1,10 +1,12 @@
 """Predictions against figures that can be worked out by hand."""
 
+from dataclasses import replace
+
 import pytest
 
 from plait.core.parts import PartSize
 from plait.core.shapes import BatchShape, SampleShape
-from plait.cost.cluster import named_cluster
+from plait.cost.cluster import Kernels, named_cluster
 from plait.planner.prediction import predict
 from plait.recipe import load_recipe
 
@@ -23,7 +25,9 @@ def predicted(overrides, devices, samples=16):
         f"parallel.{key}" for key in f"strategy=monolithic microbatch_tokens={TOKENS} {overrides}".split()
     ]
     batch = BatchShape.of([SampleShape(TOKENS, 1)] * samples)
-    return predict(load_recipe(recipe, keys), SIZES, named_cluster(f"a100:{devices}"), [batch])
+    cluster = named_cluster(f"a100:{devices}")
+    cluster = replace(cluster, gpu=replace(cluster.gpu, kernels=Kernels(matmul=0.6)))
+    return predict(load_recipe(recipe, keys), SIZES, cluster, [batch])
 
 
 def test_one_device_takes_its_flops_and_its_update():

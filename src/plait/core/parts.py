@@ -58,6 +58,8 @@ class PartSize:
     key_heads: int = 1
     """In each block. With one of each, the part cannot be split over a tensor group."""
     causal: bool = False
+    fused_attention: bool = True
+    """Otherwise each head's scores pass through memory, masked ones too."""
     activation_width: int = 0
     """Numbers that a token leaves behind for the backward pass, summed over blocks."""
 

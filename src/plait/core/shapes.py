@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,15 @@ class SampleShape:
         return self.text + sum(rows for items in self.items.values() for _, rows in items)
 
 
+class Load(NamedTuple):
+    """All that the cost of a pass depends on, summed over its members."""
+
+    tokens: int
+    squares: int
+    """Of each member's tokens, for attention."""
+    supervised: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class ItemTable:
     """One phase's items, in sample order. An item's id is its index here."""
@@ -39,7 +49,12 @@ class ItemTable:
         return len(self.sample)
 
     def of_sample(self, sample: int) -> range:
-        return range(*np.searchsorted(self.sample, [sample, sample + 1]).tolist())
+        firsts = self._firsts
+        return range(firsts[sample], firsts[sample + 1]) if sample + 1 < len(firsts) else range(0)
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return [0, *np.bincount(self.sample).cumsum().tolist()]
 
     def locate(self, item: int) -> tuple[int, int]:
         """An item's sample, and its place among that sample's own."""
@@ -73,6 +88,18 @@ class BatchShape:
     def tokens_of(self, phase: str) -> Ints:
         """For each of a phase's items."""
         return self.tokens if phase == BACKBONE else self.items[phase].tokens
+
+    def load(self, phase: str, members: tuple[int, ...]) -> Load:
+        if (phase, members) not in self._loads:
+            tokens = list(map(self.tokens_of(phase).item, members))
+            supervised = sum(map(self.supervised.item, members)) if phase == BACKBONE else 0
+            self._loads[phase, members] = Load(sum(tokens), sum(count**2 for count in tokens), supervised)
+        return self._loads[phase, members]
+
+    @cached_property
+    def _loads(self) -> dict[tuple[str, tuple[int, ...]], Load]:
+        """Every stage and direction of a microbatch asks again."""
+        return {}
 
     def items_of(self, samples: Sequence[int], phases: Sequence[str]) -> dict[str, list[int]]:
         """These samples' items, for each of these phases in which they have any."""

@@ -1,12 +1,12 @@
 """What a weight and a token take of a rank's memory."""
 
 from plait.core.parts import PartSize
-from plait.core.plan import Recomputation
+from plait.core.phases import Recomputation
 
 # The products' outputs are about half of what a block leaves behind.
 _KEPT_IF_SELECTIVE = 0.5
 # A block's two norms each keep their input and their output, which only sequence parallelism divides.
-_UNSPLIT_WIDTHS = 4
+UNSPLIT_WIDTHS = 4
 
 
 def bytes_per_weight(number_bytes: int, replicas: int, blocks: int, *, learns: bool, sharded: bool) -> float:
@@ -23,6 +23,6 @@ def numbers_per_token(
 ) -> tuple[float, float]:
     """Those that wait for the backward pass, and those that it rebuilds for one block at a time."""
     inputs = size.blocks * size.width / (tp if sequence_parallel else 1)
-    made = size.activation_width / tp + _UNSPLIT_WIDTHS * (inputs - size.blocks * size.width / tp)
+    made = size.activation_width / tp + UNSPLIT_WIDTHS * (inputs - size.blocks * size.width / tp)
     kept = {"none": made, "selective": made * _KEPT_IF_SELECTIVE, "full": inputs or made}[recompute]
     return kept, (made - kept) / size.blocks

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait.core.plan import CostModel
+from plait.core.phases import CostModel
 from plait.core.shapes import Ints
 
 # A whole batch on one rank fits in this many bits, so a solver may add up a few loads in an int64.
@@ -18,7 +18,7 @@ class PhaseCost:
     own: Ints
     padded: Ints
     unit: int = 1
-    """FLOPs per unit of cost: 1, unless the batch's FLOPs could overflow an int64."""
+    """Ticks per unit of cost: 1, unless the batch's ticks could overflow an int64."""
 
     def __len__(self) -> int:
         return len(self.own)
@@ -35,7 +35,7 @@ class PhaseCost:
 def phase_cost(
     model: CostModel, lengths: Ints, linear: int, quadratic: int, extra: Ints | None = None
 ) -> PhaseCost:
-    """Price items at `linear` FLOPs per token and `quadratic` FLOPs per pair of tokens.
+    """Price items at `linear` ticks per token and `quadratic` ticks per pair of tokens.
 
     `extra` is a cost per item that is never padded, such as the vocabulary head on supervised tokens.
     """
@@ -59,8 +59,8 @@ def phase_cost(
     raise ValueError(f"unknown cost model {model!r}")
 
 
-def _in_units(counts: Ints, flops: int, unit: int) -> Ints:
+def _in_units(counts: Ints, ticks: int, unit: int) -> Ints:
     if unit == 1:
-        return counts.astype(np.int64) * flops
+        return counts.astype(np.int64) * ticks
     # One IEEE multiplication per item rounds the same way on every machine.
-    return np.ceil(counts * (flops / unit)).astype(np.int64)
+    return np.ceil(counts * (ticks / unit)).astype(np.int64)

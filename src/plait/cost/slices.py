@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from plait.core.parts import BACKBONE
-from plait.core.plan import Phase, Plan
+from plait.core.phases import Phase
+from plait.core.plan import Plan
 from plait.core.program import Microbatch
 from plait.core.shapes import BatchShape
 
@@ -21,18 +22,12 @@ class Slicing:
     def of(
         cls, length: float, microbatch: Microbatch, backward: bool, batch: BatchShape, plan: Plan
     ) -> "Slicing":
-        """Of a pass that takes `length`, in any unit."""
+        """Of a pass that takes `length`."""
         stage = plan.phases[microbatch.phase].stages[microbatch.stage]
-        size, tokens = (
-            stage.sizes[microbatch.phase],
-            batch.tokens_of(microbatch.phase)[list(microbatch.members)],
-        )
-        scores = stage.forward.quadratic * plan.attention_slowdown * float((tokens**2).sum() / tokens.sum())
-        projections = min(stage.forward.linear, 8 * size.width**2 * size.blocks)
-        attention, block = (
-            (projections + scores) / (stage.forward.linear + scores),
-            length / len(stage.blocks),
-        )
+        size, load = stage.sizes[microbatch.phase], batch.load(microbatch.phase, microbatch.members)
+        projections = min(1.0, 4 * size.width**2 * size.blocks / size.block_weights) * stage.products.of(load)
+        attention = (projections + stage.forward.quadratic * load.squares) / stage.forward.of(load)
+        block = length / len(stage.blocks)
         halves = block * attention, block * (1 - attention)
         return cls(stage.slices, *halves[:: -1 if backward else 1])
 

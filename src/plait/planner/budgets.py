@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PartSize, parts_of
-from plait.cost.cluster import GPUS, Cluster, Gpu
+from plait.cost.cluster import GPUS, Cluster, Gpu, Kernels
 from plait.cost.memory import bytes_per_weight, numbers_per_token
 from plait.planner.layouts import Layouts
 from plait.recipe import Layout, Recipe
@@ -14,7 +14,8 @@ NUMBER_BYTES = {"fp32": 4, "bf16": 2}
 # Past these sizes a microbatch multiplies no faster, and only takes more memory.
 _AMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
 _LEAST_TOKENS = 256
-_TYPICAL = {"cuda": GPUS["h100"], "cpu": Gpu(1e11, 0, 2e10, 2e9, 1e9)}
+# PyTorch's CPU attention reaches about a third of the matmul rate on samples of a few hundred tokens.
+_TYPICAL = {"cuda": GPUS["h100"], "cpu": Gpu(1e11, 0, 2e10, 2e9, 1e9, Kernels(matmul=0.6, attention=0.2))}
 # Of the memory beside the weights: the share for one microbatch, and for activations that wait.
 _MICROBATCH_SHARE, _HELD_SHARE = 0.3, 0.4
 
@@ -30,7 +31,7 @@ class Devices:
 
     @property
     def cluster(self) -> Cluster:
-        """Where its rates are not known, typical ones. They only decide what fits in a wait."""
+        """Where its rates are not known, typical ones. They decide who gets what work, and when."""
         return Cluster(self.gpu or _TYPICAL[self.kind], self.node_of_rank)
 
     def __len__(self) -> int:

@@ -5,17 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from plait.core.parts import BACKBONE, PartSize
-from plait.core.plan import CostModel, Links, Phase, Pipeline, Plan
+from plait.core.phases import CostModel, Phase
+from plait.core.plan import Links, Pipeline, Plan
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.planner.budgets import NUMBER_BYTES, Devices, held_tokens, microbatch_tokens
 from plait.planner.layouts import complete_layouts
 from plait.planner.stages import Cutter
 from plait.recipe import LayoutSettings, Recipe
-
-# PyTorch's CPU attention reaches about a third of the matmul rate on samples of a few hundred tokens.
-# On a GPU this is unmeasured, so FLOPs count as they are.
-_ATTENTION_SLOWDOWN = {"cpu": 3, "cuda": 1}
 
 
 def fill_in(recipe: Recipe, sizes: Mapping[str, PartSize], devices: Devices) -> Recipe:
@@ -46,19 +43,26 @@ def make_plan(
     recipe: Recipe, sizes: Mapping[str, PartSize], devices: Devices, typical: BatchShape | None = None
 ) -> Plan:
     """From a recipe that has been filled in. A pipeline's stages are cut for the `typical` samples."""
-    parallel, slowdown = recipe.parallel.with_preset(), _ATTENTION_SLOWDOWN[devices.kind]
+    parallel, number_bytes = recipe.parallel.with_preset(), NUMBER_BYTES[recipe.train.precision]
     schedule, tokens = parallel.schedule, parallel.microbatch_tokens
     assert isinstance(tokens, int)
     layouts = complete_layouts(parallel, sizes, len(devices))
     backbone, trainable = layouts[BACKBONE], [part for part in sizes if part not in recipe.model.freeze]
-    cutter = Cutter(sizes, trainable, typical if schedule.stage_split == "cost" else None, slowdown)
+    cutter = Cutter(
+        sizes,
+        layouts,
+        trainable,
+        typical if schedule.stage_split == "cost" else None,
+        devices.cluster.gpu,
+        number_bytes,
+    )
     weaving: Any = parallel.strategy if parallel.strategy in ("optimus", "auto") else None
     if weaving:
-        stages = cutter.nested(layouts, generator_last=weaving == "optimus")
+        stages = cutter.nested(generator_last=weaving == "optimus")
     elif parallel.strategy == "disttrain":
-        stages = cutter.separate(layouts)
+        stages = cutter.separate()
     else:
-        stages = cutter.shared(list(layouts), backbone)
+        stages = cutter.shared()
     phases = {
         name: Phase(
             stages=tuple(stages[name]),
@@ -85,17 +89,16 @@ def make_plan(
         "inter" in reorder,
         weaving,
         schedule.bubbles or "none",
-        _links(phases[BACKBONE], devices.cluster, NUMBER_BYTES[recipe.train.precision]),
     )
     return Plan(
         devices.node_of_rank,
         phases,
         bool(schedule.nodewise),
         schedule.local_search,
-        slowdown,
         pipeline if parallel.is_pipelined else None,
         jointly=weaving == "auto",
         overlap=bool(schedule.overlap),
+        links=_links(phases[BACKBONE], devices.cluster, number_bytes),
     )
 
 
@@ -104,9 +107,12 @@ def _links(backbone: Phase, cluster: Cluster, number_bytes: int) -> Links:
     latency, token = (
         cluster.ring_seconds(size, backbone.tensor_group(rank)) for size in (0, backbone.width * number_bytes)
     )
-    weights = number_bytes * backbone.parameters_on(rank)[BACKBONE] * bool(backbone.trainable)
-    seconds = latency, token - latency, cluster.ring_seconds(weights, backbone.copies(rank))
-    return Links(*(each * cluster.matmul_rate for each in seconds))
+    weights = backbone.parameters_on(rank)[BACKBONE] * bool(backbone.trainable)
+    gather, reduce = (
+        cluster.ring_seconds(weights * size, backbone.copies(rank))
+        for size in (number_bytes, NUMBER_BYTES["fp32"])
+    )
+    return Links(latency, token - latency, gather, reduce)
 
 
 def _cost_model(recipe: Recipe, phase: str) -> CostModel:

@@ -14,7 +14,7 @@ from plait.planner.budgets import NUMBER_BYTES, PROCESS_BYTES, Devices
 from plait.planner.layouts import Layouts, complete_layouts
 from plait.planner.plan import fill_in, make_plan
 from plait.recipe import Recipe
-from plait.schedule.compiler import compile_all
+from plait.schedule.compiler import compile_teams
 from plait.simulator.idle import CAUSES, idle_shares
 from plait.simulator.memory import peak_bytes
 from plait.simulator.play import Timeline, play
@@ -35,9 +35,10 @@ class Prediction:
     """Of the first step."""
 
 
-def predict(
-    recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster, batches: Sequence[BatchShape]
-) -> Prediction:
+def plan_on(
+    cluster: Cluster, recipe: Recipe, sizes: Mapping[str, PartSize], typical: BatchShape
+) -> tuple[Recipe, Plan]:
+    """With the recipe filled in."""
     count = len(cluster.node_of_rank) if recipe.parallel.devices == "auto" else recipe.parallel.devices
     if count > len(cluster.node_of_rank):
         raise PlaitError(
@@ -49,24 +50,37 @@ def predict(
         )
     devices = Devices("cuda", cluster.gpu.memory, cluster.node_of_rank[:count], cluster.gpu)
     recipe = fill_in(replace(recipe, train=replace(recipe.train, precision="bf16")), sizes, devices)
-    plan, number_bytes = make_plan(recipe, sizes, devices, batches[0]), NUMBER_BYTES["bf16"]
-    timelines, peak = [], 0.0
-    for batch in batches:
-        program = compile_all(batch, plan)
-        timelines.append(play(program, plan, ClusterTiming(batch, plan, cluster, number_bytes)))
-        peak = max(
-            peak,
-            *(peak_bytes(rank, actions, batch, plan, number_bytes) for rank, actions in enumerate(program)),
-        )
+    return recipe, make_plan(recipe, sizes, devices, typical)
+
+
+def play_step(
+    batch: BatchShape, plan: Plan, cluster: Cluster, teams: int | None = None
+) -> tuple[Timeline, float]:
+    """With the fullest rank's bytes. Of a pipeline, only so many `teams` are played, which is quicker."""
+    programs, number_bytes = compile_teams(batch, plan, teams or plan.ranks), NUMBER_BYTES["bf16"]
+    peak = max(peak_bytes(rank, actions, batch, plan, number_bytes) for rank, actions in programs.items())
+    return play(programs, plan, ClusterTiming(batch, plan, cluster, number_bytes)), peak + PROCESS_BYTES
+
+
+def predict(
+    recipe: Recipe,
+    sizes: Mapping[str, PartSize],
+    cluster: Cluster,
+    batches: Sequence[BatchShape],
+    teams: int | None = None,
+) -> Prediction:
+    recipe, plan = plan_on(cluster, recipe, sizes, batches[0])
+    timelines, peaks = zip(*(play_step(batch, plan, cluster, teams) for batch in batches), strict=True)
     seconds = [timeline.seconds for timeline in timelines]
     shares = [idle_shares(timeline, plan.pipeline is not None) for timeline in timelines]
     return Prediction(
         recipe=recipe,
-        layouts=complete_layouts(recipe.parallel, sizes, count),
+        layouts=complete_layouts(recipe.parallel, sizes, plan.ranks),
         plan=plan,
         step_s=fmean(seconds),
-        mfu=sum(step_flops(batch, plan) for batch in batches) / (sum(seconds) * count * cluster.gpu.flops),
-        peak_bytes=peak + PROCESS_BYTES,
+        mfu=sum(step_flops(batch, plan) for batch in batches)
+        / (sum(seconds) * plan.ranks * cluster.gpu.flops),
+        peak_bytes=max(peaks),
         idle={cause: fmean([each[cause] for each in shares], seconds) for cause in CAUSES},
         timeline=timelines[0],
     )

@@ -1,13 +1,15 @@
 """Cuts each phase into stages, and gives each stage its devices."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PartSize, parts_of
-from plait.core.plan import Flops, Stage
+from plait.core.phases import Cost, Stage
 from plait.core.shapes import BatchShape
-from plait.cost.flops import backward_flops, forward_flops, item_flops
+from plait.cost.cluster import Gpu
+from plait.cost.flops import backward_flops, forward_flops
+from plait.cost.kernels import PartTimer
 from plait.planner.cuts import cut_by_cost, cut_evenly
 from plait.recipe import Layout
 
@@ -21,13 +23,16 @@ def stage_sizes(sizes: Mapping[str, PartSize], phase: str, blocks: range) -> dic
 @dataclass(frozen=True)
 class Cutter:
     sizes: Mapping[str, PartSize]
+    layouts: Mapping[str, Layout]
     trainable: Collection[str]
     typical: BatchShape | None
     """The work that stages are made equal in. Without it they get equal numbers of blocks."""
-    attention_slowdown: int
+    gpu: Gpu
+    number_bytes: int
 
-    def shared(self, phases: Sequence[str], layout: Layout) -> dict[str, list[Stage]]:
+    def shared(self) -> dict[str, list[Stage]]:
         """Encoders ahead of the backbone and generators behind it, all on the backbone's devices."""
+        phases, layout = list(self.layouts), self.layouts[BACKBONE]
         count, width = layout.pp * layout.virtual_stages, (layout.dp or 1) * layout.tp
         chain = [(phase, block) for phase in phases for block in range(self.sizes[phase].blocks)]
         if self.typical is None:
@@ -44,28 +49,26 @@ class Cutter:
                 stages[phase].append(self._stage(phase, held, position % layout.pp * width, position))
         return stages
 
-    def nested(self, layouts: Mapping[str, Layout], *, generator_last: bool) -> dict[str, list[Stage]]:
+    def nested(self, *, generator_last: bool) -> dict[str, list[Stage]]:
         """Each phase over all the devices. The backbone may leave room for a generator on its last."""
-        drawing = sum(self._cost(phase, 0) for phase in layouts if phase in GENERATORS) * generator_last
-        return {phase: self._own(phase, layouts, 0, drawing * (phase == BACKBONE)) for phase in layouts}
+        drawing = sum(self._cost(phase, 0) for phase in self.layouts if phase in GENERATORS) * generator_last
+        return {phase: self._own(phase, 0, drawing * (phase == BACKBONE)) for phase in self.layouts}
 
-    def separate(self, layouts: Mapping[str, Layout]) -> dict[str, list[Stage]]:
+    def separate(self) -> dict[str, list[Stage]]:
         """Each phase on its own devices, the widest first so that tensor groups stay inside nodes."""
-        stages, first_rank = {}, 0
+        layouts, stages, first_rank = self.layouts, {}, 0
         for phase in sorted(layouts, key=lambda name: (-layouts[name].tp, name != BACKBONE)):
-            stages[phase] = self._own(phase, layouts, first_rank)
+            stages[phase] = self._own(phase, first_rank)
             first_rank += layouts[phase].pp * (layouts[phase].dp or 1) * layouts[phase].tp
         return {phase: stages[phase] for phase in layouts}
 
-    def _own(
-        self, phase: str, layouts: Mapping[str, Layout], first_rank: int, after: float = 0.0
-    ) -> list[Stage]:
+    def _own(self, phase: str, first_rank: int, after: float = 0.0) -> list[Stage]:
         """`after` is further work for the last stage."""
-        layout, blocks = layouts[phase], self.sizes[phase].blocks
+        layout, blocks = self.layouts[phase], self.sizes[phase].blocks
         count, width = layout.pp * layout.virtual_stages, (layout.dp or 1) * layout.tp
         costs = [self._cost(phase, block) + after * (block == blocks - 1) for block in range(blocks)]
         runs = cut_by_cost(costs, count) if any(costs) else cut_evenly(blocks, count)
-        backbone_stages = layouts[BACKBONE].pp * layouts[BACKBONE].virtual_stages
+        backbone_stages = self.layouts[BACKBONE].pp * self.layouts[BACKBONE].virtual_stages
         start = -count if phase in ENCODERS else 0 if phase == BACKBONE else backbone_stages
         return [
             self._stage(phase, run, first_rank + at % layout.pp * width, start + at)
@@ -75,18 +78,42 @@ class Cutter:
     def _stage(self, phase: str, blocks: range, first_rank: int, position: int) -> Stage:
         earlier = () if phase in ENCODERS else ENCODERS if phase == BACKBONE else (*ENCODERS, BACKBONE)
         upstream = any(part in self.trainable for name in earlier for part in parts_of(name))
-        forward, backward, sizes = Flops(), Flops(), stage_sizes(self.sizes, phase, blocks)
+        sizes = stage_sizes(self.sizes, phase, blocks)
+        forward = backward = flops_forward = flops_backward = Cost()
         for part, size in sizes.items():
-            forward += forward_flops(size)
-            backward += backward_flops(size, trainable=part in self.trainable, upstream_trainable=upstream)
-            upstream = upstream or part in self.trainable
-        learning = tuple(part for part in sizes if part in self.trainable)
-        return Stage(blocks, first_rank, position, learning, forward, backward, sizes)
+            learns, timer = part in self.trainable, self._timer(part, size)
+            recompute = self.layouts[phase].recompute if part == phase else "none"
+            forward += timer.forward
+            backward += timer.backward(trainable=learns, upstream_trainable=upstream, recompute=recompute)
+            flops_forward += forward_flops(size)
+            flops_backward += backward_flops(size, trainable=learns, upstream_trainable=upstream)
+            upstream = upstream or learns
+        learning, products = (
+            tuple(part for part in sizes if part in self.trainable),
+            self._timer(phase, sizes[phase]).products,
+        )
+        return Stage(
+            blocks,
+            first_rank,
+            position,
+            learning,
+            forward,
+            backward,
+            products,
+            (flops_forward, flops_backward),
+            sizes,
+        )
+
+    def _timer(self, part: str, size: PartSize) -> PartTimer:
+        """A projector runs whole on every rank."""
+        layout = self.layouts.get(part, Layout())
+        return PartTimer(self.gpu, self.number_bytes, size, layout.tp, bool(layout.sequence_parallel))
 
     def _cost(self, phase: str, block: int) -> float:
+        """In seconds of one device."""
         if self.typical is None or not (phase == BACKBONE or phase in self.typical.items):
             return 0.0
         stage = self._stage(phase, range(block, block + 1), 0, 0)
-        return float(
-            item_flops(stage.forward + stage.backward, self.typical, phase, self.attention_slowdown).sum()
+        return self.layouts[phase].tp * float(
+            (stage.forward + stage.backward).of_each(self.typical, phase).sum()
         )

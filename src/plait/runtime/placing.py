@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from plait.core.parts import BACKBONE, parts_of, phase_of
-from plait.core.plan import Phase, Plan
+from plait.core.phases import Phase
+from plait.core.plan import Plan
 from plait.models.family import Model, Part
 from plait.models.skeleton import Skeleton, stand_in
 from plait.models.tensor_files import Region, read_into, shape_of, whole

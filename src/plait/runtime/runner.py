@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from plait.core.plan import Recomputation
+from plait.core.phases import Recomputation
 from plait.models.family import Bundle, Part
 from plait.models.sublayers import find_sublayers
 from plait.runtime.full_sharding import HEAD, STEM, ShardedPart, Step

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.flops import item_flops
 from plait.cost.phase import PhaseCost, phase_cost
 from plait.schedule.balance import balance
+from plait.schedule.joint import balance_jointly
 from plait.schedule.nodewise import place_near
 
-_COST_STEPS = 2**30
-# Of the mean load. An item that travels makes all ranks meet, which costs about as much.
-_EVEN_ENOUGH = 1.01
+# In a second. The solvers count in integers, so that all ranks get the same answer.
+_TICKS = 1e15
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +42,23 @@ class Assignment:
         return hashlib.sha256(b"".join(ranks.tobytes() for ranks in self.rank_of.values())).hexdigest()
 
 
+def deal_in_turn(batch: BatchShape, plan: Plan) -> Ints:
+    """Each sample's backbone replica, before any balancing."""
+    return np.arange(len(batch), dtype=np.int64) % plan.backbone.dp
+
+
 def deal(batch: BatchShape, plan: Plan) -> Assignment:
     """The baseline: samples are dealt in turn, and items stay with their sample."""
-    samples = np.arange(len(batch), dtype=np.int64) % plan.backbone.dp * plan.backbone.tp
+    samples = deal_in_turn(batch, plan) * plan.backbone.tp
     followers = {phase: _beside(samples, phase, batch, plan) * plan.phases[phase].tp for phase in batch.items}
     return Assignment(batch, plan, {BACKBONE: samples, **followers})
 
 
 def assign(batch: BatchShape, plan: Plan) -> Assignment:
     """OrchMLLM's post-balancing, each phase on its own. An unbalanced one follows the backbone."""
+    in_turn = deal_in_turn(batch, plan)
     if plan.jointly:
-        return _assign_jointly(batch, plan)
+        return Assignment(batch, plan, balance_jointly(batch, plan, in_turn))
 
     def rebalanced(name: str, start: Ints) -> Ints:
         if not plan.phases[name].balanced:
@@ -61,7 +66,6 @@ def assign(batch: BatchShape, plan: Plan) -> Assignment:
         cost = cost_of(name, batch, plan)
         return balance(cost, start, plan.phases[name].dp, local_search=plan.local_search)
 
-    in_turn = np.arange(len(batch), dtype=np.int64) % plan.backbone.dp
     rank_of = {BACKBONE: rebalanced(BACKBONE, in_turn) * plan.backbone.tp}
     for phase, items in batch.items.items():
         home, tp = _beside(rank_of[BACKBONE], phase, batch, plan), plan.phases[phase].tp
@@ -73,60 +77,6 @@ def assign(batch: BatchShape, plan: Plan) -> Assignment:
     return Assignment(batch, plan, rank_of)
 
 
-def whole_costs(batch: BatchShape, plan: Plan) -> tuple[PhaseCost, dict[str, Ints]]:
-    """Each sample's cost with all its items, and each item's, in one unit."""
-    flops = {
-        name: item_flops(
-            plan.phases[name].forward + plan.phases[name].backward, batch, name, plan.attention_slowdown
-        )
-        for name in (BACKBONE, *batch.items)
-    }
-    for name, items in batch.items.items():
-        np.add.at(flops[BACKBONE], items.sample, flops[name])
-    scale = _COST_STEPS / flops[BACKBONE].max(initial=1)
-    units = {name: np.ceil(each * scale).astype(np.int64) for name, each in flops.items()}
-    samples = units.pop(BACKBONE)
-    return PhaseCost(samples, np.zeros_like(samples)), units
-
-
-def _assign_jointly(batch: BatchShape, plan: Plan) -> Assignment:
-    """Samples by their whole cost. Then the busiest rank hands an item to the idlest, while that helps."""
-    cost, item_costs = whole_costs(batch, plan)
-    # Many items that are more than a rank can hold, such as a video's, are spread rather than recomputed.
-    loose = []
-    for name in batch.encoders:
-        items = batch.items[name]
-        together = np.bincount(items.sample, items.tokens)[items.sample]
-        crowded = together > np.maximum(plan.phases[name].held_tokens, 2 * items.tokens)
-        np.subtract.at(cost.own, items.sample[crowded], item_costs[name][crowded])
-        loose += [(-int(item_costs[name][item]), name, item) for item in np.flatnonzero(crowded).tolist()]
-    in_turn = np.arange(len(batch), dtype=np.int64) % plan.ranks
-    home = balance(
-        PhaseCost(cost.own.clip(0), cost.padded), in_turn, plan.ranks, local_search=plan.local_search
-    )
-    rank_of = {BACKBONE: home, **{name: home[items.sample] for name, items in batch.items.items()}}
-    loads = cost.loads(home, plan.ranks)
-    for negative, name, item in sorted(loose):
-        rank_of[name][item] = idlest = int(loads.argmin())
-        loads[idlest] -= negative
-    enough = loads.mean() * _EVEN_ENOUGH
-    while loads[busiest := int(loads.argmax())] > enough:
-        idlest = int(loads.argmin())
-        lead = int(loads[busiest] - loads[idlest])
-        own = [
-            (abs(2 * int(costs[item]) - lead), name, item)
-            for name, costs in item_costs.items()
-            for item in batch.items[name].of_samples(np.flatnonzero(home == busiest).tolist())
-            if rank_of[name][item] == busiest and 0 < costs[item] < lead
-        ]
-        if not own:
-            break
-        _, name, item = min(own)
-        rank_of[name][item] = idlest
-        loads[[busiest, idlest]] += np.array([-1, 1]) * item_costs[name][item]
-    return Assignment(batch, plan, rank_of)
-
-
 def _beside(rank_of_sample: Ints, phase: str, batch: BatchShape, plan: Plan) -> Ints:
     """For each item, a replica on its sample's ranks. Where there are several, they take items in turn."""
     samples = batch.items[phase].sample
@@ -135,13 +85,11 @@ def _beside(rank_of_sample: Ints, phase: str, batch: BatchShape, plan: Plan) -> 
 
 def cost_of(name: str, batch: BatchShape, plan: Plan) -> PhaseCost:
     phase = plan.phases[name]
-    flops = phase.forward + phase.backward
-    quadratic = flops.quadratic * plan.attention_slowdown
-    if name == BACKBONE:
-        return phase_cost(
-            phase.cost_model, batch.tokens, flops.linear, quadratic, flops.head * batch.supervised
-        )
-    return phase_cost(phase.cost_model, batch.items[name].tokens, flops.linear, quadratic)
+    each = (phase.forward + phase.backward) * _TICKS
+    head = round(each.head) * batch.supervised if name == BACKBONE else None
+    return phase_cost(
+        phase.cost_model, batch.tokens_of(name), round(each.linear), round(each.quadratic), head
+    )
 
 
 def idle_share(assignment: Assignment) -> float:

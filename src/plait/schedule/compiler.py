@@ -44,6 +44,12 @@ def compile_all(batch: BatchShape, plan: Plan) -> Program:
     return [step.actions for step in _compile(batch, plan, range(plan.ranks))]
 
 
+def compile_teams(batch: BatchShape, plan: Plan, count: int) -> dict[int, RankProgram]:
+    """By rank, for the first so many of a pipeline's teams."""
+    ranks = [rank for rank in range(plan.ranks) if not plan.pipeline or team_of(plan, rank) < count]
+    return {rank: step.actions for rank, step in zip(ranks, _compile(batch, plan, ranks), strict=True)}
+
+
 def _compile(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> list[CompiledStep]:
     if plan.pipeline:
         return _compile_pipeline(batch, plan, ranks)

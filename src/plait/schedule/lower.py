@@ -39,7 +39,8 @@ def lower(computations: Sequence[Computation], assignment: Assignment, rank: int
     if not len(batch):
         return []
     places = _Places(computations, batch)
-    windows = [places.of_exchange(exchange) for exchange in exchanges(assignment, rank)]
+    windows = [places.of_gather()] if plan.overlaps_replicas else []
+    windows += [places.of_exchange(exchange) for exchange in exchanges(assignment, rank)]
     # In the order in which their gradients are whole, so that each overlaps the backward passes left.
     for phase in (*batch.generators, BACKBONE, *batch.encoders):
         windows += [places.of_reduction(part, phase) for part in plan.phases[phase].trainable]
@@ -94,6 +95,10 @@ class _Places:
             if not isinstance(action, Recompute)
             for member in action.microbatch.members
         }
+
+    def of_gather(self) -> Window:
+        passes = (at for (_, phase, _), at in self.at.items() if phase == BACKBONE)
+        return GatherWeights(BACKBONE), 0, min(passes, default=self.end)
 
     def of_exchange(self, exchange: Exchange) -> Window:
         phase, backward = exchange.phase, exchange.gradients

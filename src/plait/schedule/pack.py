@@ -1,5 +1,6 @@
 """Microbatches under a token budget."""
 
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
@@ -16,15 +17,15 @@ def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: i
     length = {member: int(tokens[member]) for member in members}
     needed = max(min(least, len(members)), -(-sum(min(size, budget) for size in length.values()) // budget))
     groups: list[list[int]] = [[] for _ in range(needed)]
-    filled = [0] * needed
+    emptiest = [(0, at) for at in range(needed)]
     for member in sorted(members, key=lambda member: (-length[member], member)):
-        emptiest = filled.index(min(filled))
-        if groups[emptiest] and filled[emptiest] + length[member] > budget:
-            emptiest = len(groups)
-            groups.append([])
-            filled.append(0)
-        groups[emptiest].append(member)
-        filled[emptiest] += length[member]
+        filled, at = emptiest[0]
+        if groups[at] and filled + length[member] > budget:
+            heapq.heappush(emptiest, (length[member], len(groups)))
+            groups.append([member])
+        else:
+            heapq.heapreplace(emptiest, (filled + length[member], at))
+            groups[at].append(member)
     return [Microbatch(phase, tuple(sorted(group))) for group in groups]
 
 

@@ -18,8 +18,7 @@ class PassMaker:
         return differentiates(self.plan, self.passes_gradients, microbatch)
 
     def size(self, microbatch: Microbatch) -> int:
-        own = self.batch.tokens_of(microbatch.phase)[list(microbatch.members)].sum()
-        return self.charged.get(microbatch, int(own))
+        return self.charged.get(microbatch, self.batch.load(microbatch.phase, microbatch.members).tokens)
 
     def at_once(self, microbatches: Sequence[Microbatch]) -> list[Computation]:
         """For those with a loss of their own, whose backward passes need not wait."""

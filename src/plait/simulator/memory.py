@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from plait.core.parts import ENCODERS
-from plait.core.plan import Phase, Plan
+from plait.core.phases import Phase
+from plait.core.plan import Plan
 from plait.core.program import (
     Backward,
     Computation,
@@ -71,5 +72,5 @@ def _activations(microbatch: Microbatch, batch: BatchShape, plan: Plan) -> tuple
         elif part not in ENCODERS or part in stage.trainable:
             waiting, rebuilt = numbers_per_token(size, phase.tp, phase.sequence_parallel, phase.recompute)
             kept += waiting
-    tokens = int(batch.tokens_of(microbatch.phase)[list(microbatch.members)].sum())
+    tokens = batch.load(microbatch.phase, microbatch.members).tokens
     return tokens * kept, tokens * rebuilt

@@ -17,6 +17,7 @@ from plait.core.program import (
     Microbatch,
     Post,
     Program,
+    RankProgram,
     Slices,
     SumTotals,
     Transfer,
@@ -67,13 +68,21 @@ class Timeline:
         return max((spans[-1].end for spans in self.computing if spans), default=0.0)
 
 
-def play(program: Program, plan: Plan, timing: Timing | None = None, *, one_queue: bool = False) -> Timeline:
+def play(
+    program: Program | Mapping[int, RankProgram],
+    plan: Plan,
+    timing: Timing | None = None,
+    *,
+    one_queue: bool = False,
+) -> Timeline:
     """Raises `ProgramError`, saying who waits for what, if the ranks would hang.
 
+    A mapping may hold only some teams of a pipeline. The others are taken to keep nobody waiting.
     Different communicators may run side by side, but are safe only if they need not. With `one_queue`
     the collectives inside a pass also wait for all that was posted before them.
     """
-    return _Player(program, plan, timing or Timing(), one_queue).run()
+    programs = program if isinstance(program, Mapping) else dict(enumerate(program))
+    return _Player(programs, plan, timing or Timing(), one_queue).run()
 
 
 class _Rank:
@@ -93,10 +102,12 @@ class _Rank:
 
 
 class _Player:
-    def __init__(self, program: Program, plan: Plan, timing: Timing, one_queue: bool) -> None:
+    def __init__(
+        self, programs: Mapping[int, RankProgram], plan: Plan, timing: Timing, one_queue: bool
+    ) -> None:
         self.plan, self.timing, self.one_queue = plan, timing, one_queue
-        self.ranks = [_Rank(actions) for actions in program]
-        self.runnable = deque(range(len(program)))
+        self.ranks = {number: _Rank(actions) for number, actions in programs.items()}
+        self.runnable = deque(programs)
         self.present: dict[Hashable, int] = {}
 
     def run(self) -> Timeline:
@@ -104,9 +115,10 @@ class _Player:
             rank = self.runnable.popleft()
             while self.ranks[rank].actions and self._advance(rank):
                 pass
-        if stuck := [number for number, rank in enumerate(self.ranks) if rank.actions or rank.queue]:
+        if stuck := [number for number, rank in self.ranks.items() if rank.actions or rank.queue]:
             raise ProgramError("deadlock: " + "; ".join(map(self._predicament, stuck[:8])))
-        return Timeline([rank.computing for rank in self.ranks], [rank.moving for rank in self.ranks])
+        ranks = self.ranks.values()
+        return Timeline([rank.computing for rank in ranks], [rank.moving for rank in ranks])
 
     def _advance(self, number: int) -> bool:
         rank = self.ranks[number]
@@ -189,12 +201,20 @@ class _Player:
             group = self.plan.group(head, number)
             if number not in group:
                 raise ProgramError(f"rank {number} posts `{head}`, in which it has no part")
-            if self._all_here(_signature(head), group):
-                self._move(group)
-                offering += [member for member in group if self.ranks[member].queue]
+            played = self._played(group)
+            if self._all_here(_signature(head), played):
+                self._move(group, played)
+                offering += [member for member in played if self.ranks[member].queue]
 
-    def _move(self, group: Sequence[int]) -> None:
-        ranks = [self.ranks[member] for member in group]
+    def _played(self, group: Sequence[int]) -> Sequence[int]:
+        if len(self.ranks) == self.plan.ranks or (
+            len(group) == 2 and all(map(self.ranks.__contains__, group))
+        ):
+            return group
+        return tuple(member for member in self.ranks if member in group)
+
+    def _move(self, group: Sequence[int], played: Sequence[int]) -> None:
+        ranks = [self.ranks[member] for member in played]
         heads = [rank.queue.popleft() for rank in ranks]
         start = max(*(posted for _, posted in heads), *(rank.lane_free for rank in ranks))
         holding, latency = self.timing.moving([post.transfer for post, _ in heads], group)
@@ -202,7 +222,7 @@ class _Player:
             rank.lane_free = start + holding
             rank.moving.append(Span(post, start, start + holding + latency))
             rank.arrived.append(rank.moving[-1])
-        self.runnable.extend(group)
+        self.runnable.extend(played)
 
     def _all_here(self, what: Hashable, group: Sequence[int], arriving: int = 1) -> bool:
         count = self.present.pop((what, group), 0) + arriving

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from plait.core.parts import BACKBONE, ENCODERS, phase_of
-from plait.core.plan import Flops, Phase, Plan, overlap_chunks
+from plait.core.phases import Phase
+from plait.core.plan import Plan, overlap_chunks
 from plait.core.program import (
     Backward,
     Computation,
@@ -22,7 +23,6 @@ from plait.core.program import (
 )
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
-from plait.cost.flops import item_flops
 from plait.cost.slices import Slicing, count_gaps
 from plait.simulator.play import Timing
 
@@ -36,20 +36,6 @@ _NARROWING_SHARE = 1 / 3
 class ClusterTiming(Timing):
     def __init__(self, batch: BatchShape, plan: Plan, cluster: Cluster, number_bytes: int) -> None:
         self.batch, self.plan, self.cluster, self.number_bytes = batch, plan, cluster, number_bytes
-        self.flops = {}
-        for name in (BACKBONE, *batch.items):
-            phase = plan.phases[name]
-            for at, stage in enumerate(phase.stages):
-                again = {"full": Flops(stage.forward.linear), "selective": Flops()}.get(phase.recompute)
-                backward = (
-                    stage.backward
-                    if again is None
-                    else stage.backward + again + Flops(0, stage.forward.quadratic)
-                )
-                for is_backward, flops in ((False, stage.forward), (True, backward)):
-                    self.flops[name, at, is_backward] = (
-                        item_flops(flops, batch, name, plan.attention_slowdown) / phase.tp
-                    )
 
     def computing(self, action: Computation | Update, rank: int) -> float:
         if isinstance(action, Update):
@@ -61,8 +47,10 @@ class ClusterTiming(Timing):
         if isinstance(whole, WeightGradients):
             return self._products(microbatch)
         backward = isinstance(whole, Backward)
-        flops = self.flops[microbatch.phase, microbatch.stage, backward]
-        seconds = float(flops[list(microbatch.members)].sum()) / self.cluster.matmul_rate
+        stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
+        seconds = (stage.backward if backward else stage.forward).of(
+            self.batch.load(microbatch.phase, microbatch.members)
+        )
         if isinstance(action, Slices) or (isinstance(action, Forward | Backward) and action.done):
             slicing = Slicing.of(seconds, microbatch, backward, self.batch, self.plan)
             return slicing.length(
@@ -79,11 +67,8 @@ class ClusterTiming(Timing):
         return min(room, self.computing(filler, rank))
 
     def _products(self, microbatch: Microbatch) -> float:
-        """To multiply by each of a stage's matrices once."""
-        phase = self.plan.phases[microbatch.phase]
-        tokens = int(self.batch.tokens_of(microbatch.phase)[list(microbatch.members)].sum())
-        weights = phase.stages[microbatch.stage].sizes[microbatch.phase].block_weights
-        return 2 * weights * tokens / (phase.tp * self.cluster.matmul_rate)
+        stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
+        return stage.products.of(self.batch.load(microbatch.phase, microbatch.members))
 
     def stalls(self, action: Computation, rank: int) -> Mapping[str, float]:
         name = action.microbatch.phase
@@ -114,7 +99,7 @@ class ClusterTiming(Timing):
     def _tensor_stall(self, action: Computation, phase: Phase, rank: int) -> float:
         microbatch = action.microbatch
         size = phase.stages[microbatch.stage].sizes[microbatch.phase]
-        tokens = int(self.batch.tokens_of(microbatch.phase)[list(microbatch.members)].sum())
+        tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
         chunks = overlap_chunks(tokens) if self.plan.overlap else 1
         ring = self.cluster.ring_seconds(
             tokens * phase.width * self.number_bytes / chunks, phase.tensor_group(rank)

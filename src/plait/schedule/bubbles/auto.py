@@ -10,7 +10,7 @@ from plait.core.program import Microbatch
 from plait.schedule.bubbles.loom import Pattern, weave
 from plait.schedule.pack import pack
 from plait.schedule.pipeline.rounds import Team
-from plait.schedule.pipeline.tasks import Task, finish
+from plait.schedule.pipeline.tasks import Task
 
 
 def order(team: Team, samples: Sequence[int]) -> list[Task]:
@@ -24,7 +24,7 @@ def order(team: Team, samples: Sequence[int]) -> list[Task]:
     # Recomputed activations would all have to be held for the weight gradients.
     if depth > 1 and pattern.fills and backbone.trainable and backbone.recompute == "none":
         patterns.append(replace(pattern, split_rounds=2 * depth))
-    return min((weave(team, queue, each) for each in patterns), key=finish)
+    return weave(team, [(queue, each) for each in patterns])
 
 
 def _window(team: Team, rounds: int, samples: Sequence[int]) -> int:

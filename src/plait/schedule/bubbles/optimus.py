@@ -6,6 +6,7 @@ replicas, and decides which are encoded before the backbone starts. The loom the
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, combinations, pairwise
@@ -15,7 +16,7 @@ from plait.core.program import Backward, Forward, Microbatch
 from plait.schedule.bubbles.loom import Pattern, weave
 from plait.schedule.pipeline.rounds import Team
 from plait.schedule.pipeline.slots import Slot, in_time_order, one_f_one_b
-from plait.schedule.pipeline.tasks import Task, finish
+from plait.schedule.pipeline.tasks import Task
 
 _MOST_SPLITS, _MOST_MOVES = 64, 12
 
@@ -29,7 +30,7 @@ def order(team: Team, queue: Sequence[Microbatch]) -> list[Task]:
 
     # A shorter warm-up lets later microbatches be encoded later, but leaves the pipeline no slack.
     warm_ups = (False, True) if team.pipeline.chunks > 1 and team.pipeline.bubbles == "fine" else (False,)
-    return min((weave(team, queue, pattern(short)) for short in warm_ups), key=finish)
+    return weave(team, [(queue, pattern(short)) for short in warm_ups])
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,11 @@ class Search:
             [sum(team.work(each.at(at), backward) for each in self.passes) / self.rounds for at in stages]
             for backward in (False, True)
         )
+        self.paces = list(zip(accumulate(self.forward), accumulate(self.forward, max), strict=True))
+        """When each stage ends its first microbatch, and how long each further one takes."""
         self.largest = max(self.passes, key=lambda each: team.work(each, False))
         self._play_backbone(short_warm_up)
-        self.inner = {tuple(devices): self._inner_forwards(devices) for devices in self.devices}
+        self.inner = {devices: self._inner_forwards(devices) for devices in set(map(tuple, self.devices))}
 
     def best(self) -> Outcome:
         count, replicas = self.rounds, len(self.replicas)
@@ -110,16 +113,19 @@ class Search:
 
     def evaluate(self, split: Sequence[int]) -> Outcome:
         """Coarse first. Then the critical replica moves a microbatch into the inner bubbles, while it can."""
-        coarse = list(split)
+        moves = self._moves(split)
+
+        def after(count: int) -> list[int]:
+            moved = Counter(moves[:count])
+            return [total - moved[replica] for replica, total in enumerate(split)]
+
+        def fails(move: int) -> bool:
+            before, moved = (self._order(split, after(count)) for count in (move, move + 1))
+            return before is None or moved is None or moved[0] > before[0]
+
+        coarse = after(bisect_left(range(len(moves)), True, key=fails))
         delay, pinned = self._order(split, coarse) or (0.0, [])
         overruns = [self._overrun(replica, count) for replica, count in enumerate(coarse)]
-        while self.team.pipeline.bubbles == "fine":
-            critical = max(range(len(split)), key=overruns.__getitem__)
-            coarse[critical] -= 1
-            if coarse[critical] < 0 or (moved := self._order(split, coarse)) is None or moved[0] > delay:
-                coarse[critical] += 1
-                break
-            (delay, pinned), overruns[critical] = moved, self._overrun(critical, coarse[critical])
         ends = self._backward_ends(
             pinned, [total - early for total, early in zip(split, coarse, strict=True)]
         )
@@ -129,6 +135,15 @@ class Search:
             split=split,
             pinned=[(self.replicas[replica], early) for replica, early in pinned],
         )
+
+    def _moves(self, split: Sequence[int]) -> list[int]:
+        """The replica that is critical at each move, were they all to succeed."""
+        overruns = sorted(
+            (-self._overrun(replica, count), replica)
+            for replica, total in enumerate(split)
+            for count in range(1, total + 1)
+        )
+        return [replica for _, replica in overruns] if self.team.pipeline.bubbles == "fine" else []
 
     def _order(
         self, split: Sequence[int], coarse: Sequence[int]
@@ -142,7 +157,7 @@ class Search:
         early = sorted(
             ((place, replica) for replica, count in enumerate(coarse) for place in range(count)), reverse=True
         )
-        delay = max(self.team.pipeline.links.gather, *map(self._overrun, range(len(coarse)), coarse))
+        delay = max(self.team.plan.links.gather, *map(self._overrun, range(len(coarse)), coarse))
         pinned, taken, first, period = [], 0, sum(self.forward), max(self.forward)
         for needed in self.needed:
             if taken < len(inner) and inner[taken][0] <= needed:
@@ -161,10 +176,8 @@ class Search:
         if not count:
             return -math.inf
         return max(
-            sum(self.forward[: at + 1])
-            + (count - 1) * max(self.forward[: at + 1])
-            - self.bubbles[device].times[0]
-            for at, device in enumerate(self.devices[replica])
+            first + (count - 1) * period - self.bubbles[device].times[0]
+            for (first, period), device in zip(self.paces, self.devices[replica], strict=True)
         )
 
     def _inner_forwards(self, devices: Sequence[int]) -> list[list[float]]:
@@ -226,8 +239,7 @@ class Search:
         self.bubbles = list(map(Bubbles, spans))
         self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.rounds)]
         self.returned = [ends[Slot(True, 0, at)] for at in range(self.rounds)]
-        # Reducing the gradients moves twice the bytes that gathering the weights does.
-        self.end = self.returned[-1] + 2 * team.pipeline.links.gather
+        self.end = self.returned[-1] + team.plan.links.reduce
 
     def _mean_pass(self, backward: bool, position: int) -> tuple[float, float]:
         """Its length, and the encoder work that fits in its gaps."""

@@ -6,7 +6,7 @@ it. A task with collectives inside takes its place in that order by its end. The
 for the program to be.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -37,44 +37,47 @@ class _Letter(NamedTuple):
 
 def lower_team(tasks: Sequence[Task], team: Team, ranks: Iterable[int]) -> Mapping[int, RankProgram]:
     """The programs of these of the team's ranks."""
-    own: dict[int, list[Task]] = defaultdict(list)
-    mail: dict[int, list[_Letter]] = defaultdict(list)
+    own: dict[int, list[Task]] = {rank: [] for rank in ranks}
+    mail: dict[int, list[_Letter]] = {rank: [] for rank in own}
     for task in tasks:
-        for shard, rank in enumerate(task.ranks):
+        for rank in filter(own.__contains__, task.ranks):
             own[rank].append(task)
-            for source, cargo in task.needs:
-                if rank not in source.ranks:
-                    sender = source.ranks[(rank if cargo.stage is None else shard) % len(source.ranks)]
+        for source, cargo in task.needs:
+            for shard, rank in enumerate(task.ranks):
+                sender = source.ranks[(rank if cargo.stage is None else shard) % len(source.ranks)]
+                if rank not in source.ranks and (ends := [end for end in (sender, rank) if end in own]):
                     letter = _Letter(source.end, Message(sender, rank, *cargo), source, task)
-                    mail[sender].append(letter)
-                    mail[rank].append(letter)
+                    for end in ends:
+                        mail[end].append(letter)
     reduced = (
-        _add_replicas_transfers(own, mail, team) if team.plan.overlaps_replicas and len(team.batch) else ()
+        _add_replicas_transfers(tasks, mail, team) if team.plan.overlaps_replicas and len(team.batch) else ()
     )
     return {
         rank: [
             *_Outbox(rank, mail[rank], team).around(own[rank]),
             *ending(team.batch, team.plan, rank, [BACKBONE] * (rank in reduced)),
         ]
-        for rank in ranks
+        for rank in own
     }
 
 
-def _add_replicas_transfers(
-    own: Mapping[int, Sequence[Task]], mail: Mapping[int, list[_Letter]], team: Team
-) -> set[int]:
+def _add_replicas_transfers(tasks: Sequence[Task], mail: Mapping[int, list[_Letter]], team: Team) -> set[int]:
     """The backbone's weights come beside the first encoding, and its gradients go beside the last.
 
     Devices reduce from the last to the first in every team, so that the teams' orders agree. Those with a
     tied matrix must wait for the end. Gives the ranks that do not.
     """
     backbone, reduced = team.plan.backbone, set[int]()
-    devices = [backbone.ranks(device, team.number) for device in reversed(range(team.pipeline.depth))]
-    passes = [[task for task in own[ranks[0]] if task.microbatch.phase == BACKBONE] for ranks in devices]
-    times = accumulate((tasks[-1].end if tasks else 0.0 for tasks in passes), max)
-    for ranks, tasks, time in zip(devices, passes, times, strict=True):
-        for rank in ranks:
-            mail[rank].append(_Letter(-1.0, GatherWeights(BACKBONE), taker=tasks[0] if tasks else None))
+    passes: dict[range, list[Task]] = {
+        backbone.ranks(device, team.number): [] for device in reversed(range(team.pipeline.depth))
+    }
+    for task in tasks:
+        if task.microbatch.phase == BACKBONE:
+            passes[task.ranks].append(task)
+    times = accumulate((own[-1].end if own else 0.0 for own in passes.values()), max)
+    for (ranks, own), time in zip(passes.items(), times, strict=True):
+        for rank in filter(mail.__contains__, ranks):
+            mail[rank].append(_Letter(-1.0, GatherWeights(BACKBONE), taker=own[0] if own else None))
             if not backbone.tied_pair(rank):
                 mail[rank].append(_Letter(time, ReduceGradients(BACKBONE)))
                 reduced.add(rank)

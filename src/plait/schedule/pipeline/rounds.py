@@ -10,10 +10,10 @@ from plait.core.parts import BACKBONE
 from plait.core.plan import Plan, differentiates, overlap_chunks
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.flops import item_flops
 from plait.cost.slices import count_gaps
-from plait.schedule.assign import whole_costs
+from plait.schedule.assign import deal_in_turn
 from plait.schedule.balance import balance
+from plait.schedule.joint import whole_costs
 from plait.schedule.pack import in_turns, pack_shares
 
 Queues = Mapping[int, Sequence[Microbatch]]
@@ -40,7 +40,7 @@ def team_of(plan: Plan, rank: int) -> int:
 def assign_samples(batch: BatchShape, plan: Plan) -> Ints:
     """Each sample's backbone replica: in turn, or by DistTrain's intra-microbatch reordering."""
     assert plan.pipeline
-    in_turn = np.arange(len(batch), dtype=np.int64) % plan.backbone.dp
+    in_turn = deal_in_turn(batch, plan)
     if not (plan.pipeline.intra and len(batch)):
         return in_turn
     return balance(whole_costs(batch, plan)[0], in_turn, plan.backbone.dp, local_search=plan.local_search)
@@ -56,12 +56,6 @@ class Team:
         self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
         self.replicas = {name: self._replicas_of(name) for name in self.phases}
         self._blanks = count(1)
-        self._work = {
-            (name, at, backward): item_flops(flops, batch, name, plan.attention_slowdown) / phase.tp
-            for name, phase in self.phases.items()
-            for at, stage in enumerate(phase.stages)
-            for backward, flops in enumerate((stage.forward, stage.backward))
-        }
 
     def _replicas_of(self, name: str) -> Sequence[int]:
         phase, backbone = self.phases[name], self.plan.backbone
@@ -79,21 +73,17 @@ class Team:
         return differentiates(self.plan, self.passes_gradients, microbatch)
 
     def tokens(self, microbatch: Microbatch) -> int:
-        return int(self.batch.tokens_of(microbatch.phase)[list(microbatch.members)].sum())
+        return self.batch.load(microbatch.phase, microbatch.members).tokens
 
     def weight_work(self, microbatch: Microbatch) -> float:
         """Of a backbone's backward pass: what the gradients of its blocks' matrices take."""
-        backbone = self.plan.backbone
-        return (
-            2
-            * backbone.stages[microbatch.stage].sizes[BACKBONE].block_weights
-            * self.tokens(microbatch)
-            / backbone.tp
+        return self.plan.backbone.stages[microbatch.stage].products.of(
+            self.batch.load(BACKBONE, microbatch.members)
         )
 
     def gaps(self, action: Forward | Backward) -> tuple[int, float]:
         """How many a backbone's pass has, and how long each is."""
-        backbone, links, tokens = self.plan.backbone, self.pipeline.links, self.tokens(action.microbatch)
+        backbone, links, tokens = self.plan.backbone, self.plan.links, self.tokens(action.microbatch)
         backward = isinstance(action, Backward)
         count = count_gaps(
             backbone,
@@ -112,8 +102,11 @@ class Team:
         return self.plan.slices(name) and (not backward or name in self.phases[name].trainable)
 
     def work(self, microbatch: Microbatch, backward: bool) -> float:
-        """A pass's FLOPs on each of its ranks, which stand for its time."""
-        return math.fsum(self._work[microbatch.phase, microbatch.stage, backward][list(microbatch.members)])
+        """A pass's seconds of computing."""
+        stage = self.phases[microbatch.phase].stages[microbatch.stage]
+        return (stage.backward if backward else stage.forward).of(
+            self.batch.load(microbatch.phase, microbatch.members)
+        )
 
     def pack(self, replica_of: Ints) -> Queues:
         shares = {

@@ -24,7 +24,7 @@ class Cargo(NamedTuple):
     stage: int | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     action: Computation
     ranks: range
@@ -45,7 +45,7 @@ class Task:
 
 
 def order(rounds: Sequence[Round], team: Team) -> list[Task]:
-    """Timed by their FLOPs. Each rank's tasks are listed in the order in which it runs them."""
+    """Timed by their costs. Each rank's tasks are listed in the order in which it runs them."""
     stages_at: dict[int, list[tuple[str, int]]] = {}
     for name, phase in team.phases.items():
         for at, each in enumerate(phase.stages):
@@ -158,7 +158,8 @@ def _time(joint: Sequence[Sequence[Task]]) -> None:
         after[at] += [(each, hop * (each.ranks != task.ranks)) for each in earlier]
         latest |= dict.fromkeys(task.ranks, task)
     graph = {at: [place_of[each] for each, _ in earlier] for at, earlier in enumerate(after)}
-    for at in TopologicalSorter(graph).static_order():
+    in_order = all(before < at for at, earlier in graph.items() for before in earlier)
+    for at in graph if in_order else TopologicalSorter(graph).static_order():
         start = max((each.end + delay for each, delay in after[at]), default=0.0)
         for task in joint[at]:
             # Lowering relies on every task taking some time.

@@ -1,0 +1,175 @@
+"""Predicts published runs with plait's compiler and simulator. docs/simulation.md says how rows are read."""
+
+import argparse
+import json
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+from plait.core.errors import PlaitError
+from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
+from plait.core.program import Backward
+from plait.core.shapes import BatchShape, SampleShape
+from plait.cost.cluster import GPUS, Cluster
+from plait.cost.dimensions import transformer
+from plait.planner.prediction import plan_on, play_step
+from plait.recipe import load_recipe
+
+RERUNNABLE = ("step", "throughput", "layer")
+# A prediction sees only these, and so nothing that was measured.
+SETTINGS = (
+    "kind", "system", "gpu", "peak_tflops", "gpus", "gpus_per_node", "layers", "hidden", "ffn", "heads", "kv_heads",
+    "vocab", "gated_mlp", "flash_attention", "seq", "global_batch", "micro_batch", "tp", "pp", "dp", "cp",
+    "virtual_stages", "schedule", "recompute", "sequence_parallel", "encoder", "encoder_tokens_per_sample",
+)  # fmt: skip
+# The longest sequence that Megatron-LM's own softmax kernel took before FlashAttention replaced it.
+LONGEST_UNFUSED = 2048
+
+
+def settings_of(row):
+    places = [row, row.get("inferred") or {}, row.get("extra") or {}]
+    return {key: next((each[key] for each in places if each.get(key) is not None), None) for key in SETTINGS}
+
+
+def cluster_of(run):
+    name = run["gpu"].lower().replace("hopper", "h100").replace("ampere", "a100")
+    by_rate = [gpu for gpu in GPUS.values() if round(gpu.flops / 1e12) == round(run["peak_tflops"] or 0)]
+    known = [gpu for each, gpu in GPUS.items() if each in name] or by_rate
+    if not known:
+        raise PlaitError(f"its GPU, {run['gpu']}, is not one of {', '.join(GPUS)}")
+    return Cluster(known[0], tuple(rank // (run["gpus_per_node"] or 8) for rank in range(run["gpus"])))
+
+
+def sizes_of(run, layers):
+    fused = run["flash_attention"]
+    if fused is None:
+        fused = cluster_of(run).gpu.flops > GPUS["a100"].flops or run["seq"] > LONGEST_UNFUSED
+    width, gated = run["hidden"], bool(run["gated_mlp"])
+    vocabulary = 0 if run["kind"] == "layer" else run["vocab"] or 0
+    backbone = transformer(
+        layers,
+        width,
+        run["ffn"] or 4 * width,
+        run["heads"],
+        run["kv_heads"],
+        gated=gated,
+        vocabulary=vocabulary,
+    )
+    # Under context parallelism a rank has a share of the tokens, and each still attends to all.
+    attending = backbone.attention_width * (run["cp"] or 1)
+    sizes = {BACKBONE: replace(backbone, causal=True, tied=not gated, attention_width=attending)}
+    if encoder := run["encoder"]:
+        sizes[VISION] = transformer(encoder["layers"], encoder["hidden"], encoder["ffn"], encoder["heads"])
+        sizes[projector_of(VISION)] = PartSize(encoder["hidden"] * width, encoder["hidden"] * width)
+    return {name: replace(size, fused_attention=fused) for name, size in sizes.items()}
+
+
+def batch_of(run):
+    """A sample's image takes one of its tokens, since no row says how many."""
+    tokens, encoder = run["seq"] // (run["cp"] or 1), run["encoder"]
+    items = [(encoder["tokens_per_sample"] or run["encoder_tokens_per_sample"], 1)] if encoder else []
+    sample = SampleShape(tokens - len(items), tokens, {VISION: items})
+    return BatchShape.of([sample] * run["global_batch"] * (run["cp"] or 1))
+
+
+def recipe_of(run, tp, pp):
+    system, encoder = run["system"].lower(), run["encoder"]
+    backbone = {
+        "tp": tp,
+        "pp": pp,
+        "virtual_stages": run["virtual_stages"] or 1 if pp > 1 else 1,
+        "recompute": run["recompute"] or "none",
+        "sequence_parallel": run["sequence_parallel"] is not False,
+        "sharding": "full" if "fsdp" in system else "optimizer",
+    }
+    # Of plait's orders, only auto's puts weight gradients off as the zero-bubble ones do.
+    splits = (run["schedule"] or "").startswith("zb")
+    parallel = {
+        "strategy": "optimus" if system == "optimus" else "auto" if splits else "monolithic",
+        "microbatch_tokens": (run["micro_batch"] or 1) * run["seq"] // (run["cp"] or 1),
+        "layout": {BACKBONE: backbone},
+        "schedule": {"stage_split": "cost" if "balanced" in system else "even", "overlap": False},
+    }
+    model = {"pretrained": "unused", "freeze": [VISION] if encoder and encoder["frozen"] else []}
+    return load_recipe({"model": model, "data": {"shapes": "."}, "output": ".", "parallel": parallel})
+
+
+def with_thin_ends(plan):
+    """Takes a block's cost off the first stage, and off the last."""
+    stages = list(plan.backbone.stages)
+    share = -1 / len(stages[1].blocks)
+    forward, backward, products = (
+        getattr(stages[1], cost) * share for cost in ("forward", "backward", "products")
+    )
+    for at in (0, -1):
+        end = stages[at]
+        stages[at] = replace(
+            end,
+            forward=end.forward + forward,
+            backward=end.backward + backward,
+            products=end.products + products,
+        )
+    return replace(plan, phases={**plan.phases, BACKBONE: replace(plan.backbone, stages=tuple(stages))})
+
+
+def simulated(run, tp, pp):
+    """Whether it overflows the memory, and its seconds."""
+    cluster, batch, stages = cluster_of(run), batch_of(run), pp * (run["virtual_stages"] or 1)
+    # Where that divides evenly, Megatron-LM counts the embedding and the head as a layer each.
+    thin = stages > 2 and (run["layers"] + 2) % stages == 0 and not run["encoder"]
+    _, plan = plan_on(cluster, recipe_of(run, tp, pp), sizes_of(run, run["layers"] + 2 * thin), batch)
+    timeline, peak = play_step(batch, with_thin_ends(plan) if thin else plan, cluster, teams=1)
+    if run["kind"] == "layer":
+        return False, max(span.end for span in timeline.computing[0] if isinstance(span.action, Backward))
+    return peak > cluster.gpu.memory, timeline.seconds
+
+
+def predict_row(row):
+    """Where a row leaves its layout open, the quickest that fits."""
+    run = settings_of(row)
+    degrees = [1] if "fsdp" in run["system"].lower() else [1, 2, 4, 8]
+    layouts = [
+        (tp, pp)
+        for tp, pp in product(*([run[axis]] if run[axis] else degrees for axis in ("tp", "pp")))
+        if run["gpus"] % (tp * pp) == 0 and run["heads"] % tp == 0
+    ]
+    return min(simulated(run, *layout) for layout in layouts)[1]
+
+
+def measured_seconds(row):
+    extra = row.get("extra") or {}
+    return (extra["forward_ms"] + extra["backward_ms"]) / 1e3 if row["kind"] == "layer" else row["step_s"]
+
+
+def show(rows, predictions):
+    errors = {}
+    print("| row | published s | simulated s | error |\n|---|---|---|---|")
+    for row, seconds in zip(rows, predictions, strict=True):
+        if published := measured_seconds(row):
+            error = seconds / published - 1
+            group = row["id"].split("-")[0], "a layer" if row["kind"] == "layer" else row["system"]
+            errors.setdefault(group, []).append(abs(error))
+            print(f"| {row['id']} | {published:.4g} | {seconds:.4g} | {error:+.1%} |", flush=True)
+        else:
+            print(f"| {row['id']} | | {seconds:.4g} | |", flush=True)
+    print("\n| paper | system | rows | median error | worst |\n|---|---|---|---|---|")
+    for group, found in errors.items():
+        print(f"| {' | '.join(group)} | {len(found)} | {median(found):.1%} | {max(found):.1%} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="JSON with `rows`, each a published run")
+    parser.add_argument("--json", action="store_true", help="a line for each row, with its id and step_s")
+    options = parser.parse_args()
+    rows = [row for row in json.loads(options.file.read_text())["rows"] if row["kind"] in RERUNNABLE]
+    if options.json:
+        for row in rows:
+            print(json.dumps({"id": row["id"], "step_s": predict_row(row)}), flush=True)
+    else:
+        show(rows, map(predict_row, rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""A phase's stages: where they are, and what their passes cost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.core.parts import BACKBONE, PHASE_NAMES, PartSize
+from plait.core.shapes import BatchShape, Load
+
+CostModel = Literal["packed", "quadratic", "padded", "convolution"]
+Recomputation = Literal["none", "selective", "full"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """In seconds or FLOPs: per token, per pair of an item's tokens, per supervised token, and per pass."""
+
+    linear: float = 0.0
+    quadratic: float = 0.0
+    head: float = 0.0
+    fixed: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.linear + other.linear,
+            self.quadratic + other.quadratic,
+            self.head + other.head,
+            self.fixed + other.fixed,
+        )
+
+    def __mul__(self, factor: float) -> "Cost":
+        return Cost(self.linear * factor, self.quadratic * factor, self.head * factor, self.fixed * factor)
+
+    def of(self, load: Load) -> float:
+        return (
+            self.fixed
+            + self.linear * load.tokens
+            + self.quadratic * load.squares
+            + self.head * load.supervised
+        )
+
+    def of_each(self, batch: BatchShape, phase: str) -> NDArray[np.float64]:
+        """What each of a phase's items adds to a pass."""
+        tokens = batch.tokens_of(phase).astype(np.float64)
+        head = float(self.head) * batch.supervised if phase == BACKBONE else 0.0
+        return tokens * (float(self.linear) + float(self.quadratic) * tokens) + head
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run of a phase's blocks. The first has the stem, and the last has the head and any projector."""
+
+    blocks: range
+    first_rank: int
+    """Its replicas follow each other from here."""
+    position: int
+    """Along the pipeline. The backbone's devices hold the positions from 0, in turn."""
+    trainable: tuple[str, ...]
+    """The parts that have weights here and learn."""
+    forward: Cost
+    backward: Cost
+    """Seconds of computing on each of its ranks, with any recomputation."""
+    products: Cost = Cost()
+    """The seconds to multiply once by each of its blocks' matrices."""
+    flops: tuple[Cost, Cost] = (Cost(), Cost())
+    """Forward and backward, on all its ranks together, as `mfu` counts them."""
+    sizes: Mapping[str, PartSize] = field(default_factory=dict)
+
+    @property
+    def slices(self) -> int:
+        """An encoder's pass can pause after each block's attention, and after its MLP."""
+        return 2 * len(self.blocks)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The backbone, or an encoder or generator together with its projector."""
+
+    stages: tuple[Stage, ...]
+    dp: int
+    cost_model: CostModel
+    balanced: bool
+    microbatch_tokens: int
+    held_tokens: int
+    """Tokens whose activations a rank can hold at once. Without a pipeline, work beyond it is recomputed."""
+    width: int = 0
+    """Numbers per token between its stages."""
+    tp: int = 1
+    key_heads: int = 1
+    sequence_parallel: bool = True
+    """Whether a tensor group's ranks each keep only their own tokens outside attention and the MLP."""
+    sharded: bool = False
+    """Whether each replica keeps only a shard of the weights. A projector's always stay whole."""
+    recompute: Recomputation = "none"
+    tied: bool = False
+    """Whether its stem and its head share a matrix that learns."""
+
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        return self.stages[-1].trainable
+
+    @property
+    def computes_jointly(self) -> bool:
+        """Whether its passes have collectives inside them."""
+        return self.tp > 1 or self.sharded
+
+    @property
+    def forward(self) -> Cost:
+        return sum((stage.forward for stage in self.stages), Cost())
+
+    @property
+    def backward(self) -> Cost:
+        return sum((stage.backward for stage in self.stages), Cost())
+
+    def ranks(self, stage: int, replica: int) -> range:
+        """Those that compute a microbatch together."""
+        first = self.stages[stage].first_rank + replica * self.tp
+        return range(first, first + self.tp)
+
+    def stages_on(self, rank: int) -> list[int]:
+        return [
+            at for at, stage in enumerate(self.stages) if 0 <= rank - stage.first_rank < self.dp * self.tp
+        ]
+
+    def parameters_on(self, rank: int) -> dict[str, float]:
+        held: dict[str, float] = {}
+        for stage in self.stages_on(rank):
+            for part, size in self.stages[stage].sizes.items():
+                held[part] = held.get(part, 0) + size.parameters / (self.tp if part in PHASE_NAMES else 1)
+        return held
+
+    def replica_of(self, rank: int) -> int | None:
+        held = self.stages_on(rank)
+        return (rank - self.stages[held[0]].first_rank) // self.tp if held else None
+
+    def copies(self, rank: int) -> range:
+        """The ranks that hold the same weights as this one."""
+        first = self.stages[self.stages_on(rank)[0]].first_rank
+        return range(first + (rank - first) % self.tp, first + self.dp * self.tp, self.tp)
+
+    def tensor_group(self, rank: int) -> range:
+        return self.ranks(self.stages_on(rank)[0], self.replica_of(rank) or 0)
+
+    def key_sharers(self, rank: int) -> range:
+        """The ranks of its tensor group that hold the same key and value heads."""
+        count, group = max(1, self.tp // self.key_heads), self.tensor_group(rank)
+        return group[group.index(rank) // count * count :][:count]
+
+    def companions(self, rank: int) -> range:
+        """The ranks that start each pass together."""
+        first = self.stages[self.stages_on(rank)[0]].first_rank
+        return range(first, first + self.dp * self.tp) if self.sharded else self.tensor_group(rank)
+
+    def tied_pair(self, rank: int) -> tuple[int, ...]:
+        """This rank and the one at the pipeline's other end, if each holds a copy of a tied matrix."""
+        ends, held = (self.stages[0].first_rank, self.stages[-1].first_rank), self.stages_on(rank)
+        if not self.tied or ends[0] == ends[1] or not {0, len(self.stages) - 1}.intersection(held):
+            return ()
+        return tuple(sorted(end + rank - self.stages[held[0]].first_rank for end in ends))

@@ -1,0 +1,32 @@
+"""The size of a transformer that is known only by its dimensions."""
+
+from plait.core.parts import PartSize
+
+
+def transformer(
+    layers: int,
+    hidden: int,
+    ffn: int,
+    heads: int,
+    key_heads: int | None = None,
+    *,
+    gated: bool = False,
+    vocabulary: int = 0,
+) -> PartSize:
+    """With a `vocabulary` it is a causal backbone with an untied head. A `gated` MLP has three matrices."""
+    key_heads = key_heads or heads
+    keys = hidden * key_heads // heads
+    weights, embedding = layers * hidden * (2 * hidden + 2 * keys + (2 + gated) * ffn), vocabulary * hidden
+    return PartSize(
+        weights + 2 * embedding,
+        weights,
+        head_weights=embedding,
+        blocks=layers,
+        width=hidden,
+        vocabulary=embedding,
+        attention_width=layers * hidden,
+        heads=heads,
+        key_heads=key_heads,
+        causal=bool(vocabulary),
+        activation_width=layers * ((9 if gated else 6) * hidden + 2 * keys + (4 if gated else 2) * ffn),
+    )
