@@ -8,6 +8,7 @@ import os
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
@@ -44,13 +45,17 @@ def seconds(folder, keys, steps):
     return total[0]
 
 
+def tried(folder, keys):
+    took = seconds(folder, keys, SEARCH_STEPS)
+    if dist.get_rank() == 0:
+        print(f"{keys}: {took / SEARCH_STEPS:.2f} s a step", file=sys.stderr, flush=True)
+    return took
+
+
 def compare(folder):
     seconds(folder, "", 1)  # Warms the libraries and the allocator up.
     best = [
-        min(
-            (f"strategy={name} {keys}" for keys in candidates),
-            key=lambda keys: seconds(folder, keys, SEARCH_STEPS),
-        )
+        min((f"strategy={name} {keys}" for keys in candidates), key=partial(tried, folder))
         for name, candidates in CANDIDATES.items()
     ]
     contenders = [*best, "strategy=orchmllm", "strategy=auto"]

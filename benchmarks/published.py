@@ -19,9 +19,10 @@ from plait.recipe import load_recipe
 RERUNNABLE = ("step", "throughput", "layer")
 # A prediction sees only these, and so nothing that was measured.
 SETTINGS = (
-    "kind", "system", "gpu", "peak_tflops", "gpus", "gpus_per_node", "layers", "hidden", "ffn", "heads", "kv_heads",
-    "vocab", "gated_mlp", "flash_attention", "seq", "global_batch", "micro_batch", "tp", "pp", "dp", "cp",
-    "virtual_stages", "schedule", "recompute", "sequence_parallel", "encoder", "encoder_tokens_per_sample",
+    "kind", "system", "gpu", "peak_tflops", "gpus", "gpus_per_node", "layers", "hidden", "ffn", "heads",
+    "kv_heads", "vocab", "gated_mlp", "flash_attention", "seq", "global_batch", "micro_batch", "tp", "pp",
+    "dp", "cp", "virtual_stages", "schedule", "recompute", "sequence_parallel", "encoder",
+    "encoder_tokens_per_sample",
 )  # fmt: skip
 # The longest sequence that Megatron-LM's own softmax kernel took before FlashAttention replaced it.
 LONGEST_UNFUSED = 2048

@@ -20,7 +20,7 @@ from plait.core.program import (
     format_program,
 )
 from plait.core.shapes import BatchShape, SampleShape
-from plait.schedule.assign import assign, deal, idle_share
+from plait.schedule.assign import assign
 from plait.schedule.compiler import compile_all, compile_rank
 from plait.schedule.pack import pack
 from plait.schedule.verify import verify
@@ -149,8 +149,9 @@ def test_the_baseline_deals_in_turn_and_exchanges_nothing():
 def test_balancing_removes_the_modelled_wait():
     batch = BatchShape.of([SampleShape(20, 5, {"vision": [(64, 4)] * 4}), SampleShape(36, 9)])
     vision, backbone = 4 * (30 * 64 + 3 * 64**2), 30 * 36 + 3 * 36**2
-    assert idle_share(deal(batch, plan_of())) == pytest.approx(vision / (2 * (vision + backbone)))
-    assert idle_share(assign(batch, plan_of())) == 0
+    step = compile_rank(batch, plan_of(), 0)
+    assert step.idle_share_if_dealt == pytest.approx(vision / (2 * (vision + backbone)))
+    assert step.idle_share == pytest.approx(0)
 
 
 def test_a_frozen_encoder_keeps_no_graph_and_gets_no_gradients():

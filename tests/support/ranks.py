@@ -62,7 +62,7 @@ def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, p
             probe = stack.enter_context(mock.patch.object(placing, "has_symmetric_memory", return_value=True))
         if "for the weights" in performs:
             # Whether or not splitting pays in so small a step.
-            stack.enter_context(mock.patch("plait.schedule.bubbles.auto.finish", lambda tasks: -len(tasks)))
+            stack.enter_context(mock.patch("plait.schedule.bubbles.loom.Woven.__lt__", lambda *_: True))
         if most_read:
             stack.enter_context(_reading_at_most(most_read))
         run = stack.enter_context(mock.patch.object(Executor, "run", autospec=True, side_effect=Executor.run))

@@ -1,7 +1,8 @@
 """A phase's stages: where they are, and what their passes cost."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -120,10 +121,17 @@ class Phase:
         first = self.stages[stage].first_rank + replica * self.tp
         return range(first, first + self.tp)
 
-    def stages_on(self, rank: int) -> list[int]:
-        return [
-            at for at, stage in enumerate(self.stages) if 0 <= rank - stage.first_rank < self.dp * self.tp
-        ]
+    def stages_on(self, rank: int) -> Sequence[int]:
+        if rank not in self._stages_on:
+            held = (
+                at for at, stage in enumerate(self.stages) if 0 <= rank - stage.first_rank < self.dp * self.tp
+            )
+            self._stages_on[rank] = tuple(held)
+        return self._stages_on[rank]
+
+    @cached_property
+    def _stages_on(self) -> dict[int, Sequence[int]]:
+        return {}
 
     def parameters_on(self, rank: int) -> dict[str, float]:
         held: dict[str, float] = {}

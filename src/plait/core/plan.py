@@ -18,7 +18,7 @@ from plait.core.program import (
     SumTied,
     Transfer,
 )
-from plait.core.shapes import BatchShape, ItemKey
+from plait.core.shapes import BatchShape, Ints, ItemKey
 
 # More chunks hide more of a collective, but small products are slow.
 _MOST_CHUNKS, _LEAST_CHUNK_TOKENS = 4, 128
@@ -78,6 +78,10 @@ class Plan:
         """Whether the backbone's weights are gathered as a step begins, and reduced before it has ended."""
         fills = self.pipeline.bubbles != "none" if self.pipeline else self.jointly
         return fills and bool(self.backbone.trainable)
+
+    def deal_in_turn(self, samples: int) -> Ints:
+        """Each one's backbone replica, before any balancing."""
+        return np.arange(samples, dtype=np.int64) % self.backbone.dp
 
     def gathers_last(self, part: str) -> bool:
         """Whether a step ends by gathering the weights that it has updated."""

@@ -68,7 +68,7 @@ def make_plan(
             stages=tuple(stages[name]),
             dp=layout.dp or 1,
             cost_model=_cost_model(recipe, name),
-            balanced=name in (schedule.balance or ()),
+            balanced=weaving == "auto" or name in (schedule.balance or ()),
             microbatch_tokens=tokens,
             held_tokens=max(tokens, held_tokens(recipe, sizes, devices, layouts, name)),
             width=sizes[name].width,
@@ -93,7 +93,7 @@ def make_plan(
     return Plan(
         devices.node_of_rank,
         phases,
-        bool(schedule.nodewise),
+        weaving == "auto" or bool(schedule.nodewise),
         schedule.local_search,
         pipeline if parallel.is_pipelined else None,
         jointly=weaving == "auto",

@@ -14,7 +14,8 @@ from plait.planner.budgets import NUMBER_BYTES, PROCESS_BYTES, Devices
 from plait.planner.layouts import Layouts, complete_layouts
 from plait.planner.plan import fill_in, make_plan
 from plait.recipe import Recipe
-from plait.schedule.compiler import compile_teams
+from plait.schedule.compiler import compile_ranks
+from plait.schedule.pipeline.rounds import team_of
 from plait.simulator.idle import CAUSES, idle_shares
 from plait.simulator.memory import peak_bytes
 from plait.simulator.play import Timeline, play
@@ -53,11 +54,21 @@ def plan_on(
     return recipe, make_plan(recipe, sizes, devices, typical)
 
 
+def _standing_for_all(plan: Plan, teams: int | None) -> Sequence[int]:
+    """So many of a pipeline's teams. Where all parts split alike, a tensor group's ranks do the same."""
+    if teams is None or plan.pipeline is None or (plan.jointly and plan.pipeline.depth == 1):
+        return range(plan.ranks)
+    alike = all(phase.tp == plan.backbone.tp for phase in plan.phases.values())
+    return [
+        rank for rank in range(0, plan.ranks, plan.backbone.tp if alike else 1) if team_of(plan, rank) < teams
+    ]
+
+
 def play_step(
     batch: BatchShape, plan: Plan, cluster: Cluster, teams: int | None = None
 ) -> tuple[Timeline, float]:
     """With the fullest rank's bytes. Of a pipeline, only so many `teams` are played, which is quicker."""
-    programs, number_bytes = compile_teams(batch, plan, teams or plan.ranks), NUMBER_BYTES["bf16"]
+    programs, number_bytes = compile_ranks(batch, plan, _standing_for_all(plan, teams)), NUMBER_BYTES["bf16"]
     peak = max(peak_bytes(rank, actions, batch, plan, number_bytes) for rank, actions in programs.items())
     return play(programs, plan, ClusterTiming(batch, plan, cluster, number_bytes)), peak + PROCESS_BYTES
 

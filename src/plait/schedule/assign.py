@@ -14,9 +14,13 @@ from plait.cost.phase import PhaseCost, phase_cost
 from plait.schedule.balance import balance
 from plait.schedule.joint import balance_jointly
 from plait.schedule.nodewise import place_near
+from plait.schedule.prices import Prices
+from plait.schedule.span import span
 
 # In a second. The solvers count in integers, so that all ranks get the same answer.
 _TICKS = 1e15
+# What moving most items costs a step, in transfers and uneven microbatches, beyond its estimate.
+_TRAVEL = 1.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,8 @@ class Assignment:
     plan: Plan
     rank_of: Mapping[str, Ints]
     """For each phase, the rank of each of its items: the first of a tensor group."""
+    jointly: bool = False
+    """Whether only the sums of the phases are even, and not each on its own."""
 
     def home(self, phase: str) -> Ints:
         """The rank that holds each item's sample."""
@@ -42,23 +48,28 @@ class Assignment:
         return hashlib.sha256(b"".join(ranks.tobytes() for ranks in self.rank_of.values())).hexdigest()
 
 
-def deal_in_turn(batch: BatchShape, plan: Plan) -> Ints:
-    """Each sample's backbone replica, before any balancing."""
-    return np.arange(len(batch), dtype=np.int64) % plan.backbone.dp
-
-
 def deal(batch: BatchShape, plan: Plan) -> Assignment:
     """The baseline: samples are dealt in turn, and items stay with their sample."""
-    samples = deal_in_turn(batch, plan) * plan.backbone.tp
+    samples = plan.deal_in_turn(len(batch)) * plan.backbone.tp
     followers = {phase: _beside(samples, phase, batch, plan) * plan.phases[phase].tp for phase in batch.items}
     return Assignment(batch, plan, {BACKBONE: samples, **followers})
 
 
 def assign(batch: BatchShape, plan: Plan) -> Assignment:
+    """Balanced jointly where the plan allows that and it is quicker, and otherwise phase by phase."""
+    if not plan.jointly:
+        return by_phase(batch, plan)
+    prices = Prices.of(batch, plan)
+    joint, phased = Assignment(batch, plan, balance_jointly(prices), jointly=True), by_phase(batch, plan)
+    return (
+        joint
+        if span(prices, joint.rank_of, jointly=True) <= _TRAVEL * span(prices, phased.rank_of)
+        else phased
+    )
+
+
+def by_phase(batch: BatchShape, plan: Plan) -> Assignment:
     """OrchMLLM's post-balancing, each phase on its own. An unbalanced one follows the backbone."""
-    in_turn = deal_in_turn(batch, plan)
-    if plan.jointly:
-        return Assignment(batch, plan, balance_jointly(batch, plan, in_turn))
 
     def rebalanced(name: str, start: Ints) -> Ints:
         if not plan.phases[name].balanced:
@@ -66,7 +77,7 @@ def assign(batch: BatchShape, plan: Plan) -> Assignment:
         cost = cost_of(name, batch, plan)
         return balance(cost, start, plan.phases[name].dp, local_search=plan.local_search)
 
-    rank_of = {BACKBONE: rebalanced(BACKBONE, in_turn) * plan.backbone.tp}
+    rank_of = {BACKBONE: rebalanced(BACKBONE, plan.deal_in_turn(len(batch))) * plan.backbone.tp}
     for phase, items in batch.items.items():
         home, tp = _beside(rank_of[BACKBONE], phase, batch, plan), plan.phases[phase].tp
         replicas = rebalanced(phase, home)
@@ -90,16 +101,3 @@ def cost_of(name: str, batch: BatchShape, plan: Plan) -> PhaseCost:
     return phase_cost(
         phase.cost_model, batch.tokens_of(name), round(each.linear), round(each.quadratic), head
     )
-
-
-def idle_share(assignment: Assignment) -> float:
-    """The share of the ranks' time that the cost model expects them to spend waiting for each other."""
-    plan = assignment.plan
-    loads = np.zeros((len(assignment.rank_of), plan.ranks))
-    for row, (phase, ranks) in zip(loads, assignment.rank_of.items(), strict=True):
-        cost = cost_of(phase, assignment.batch, plan)
-        row[:] = cost.loads(ranks, plan.ranks) * float(cost.unit)
-    # At worst an exchange makes all wait for each phase's slowest; without one they meet only at the end.
-    exchanges = any(assignment.travels(phase).any() for phase in assignment.batch.items)
-    span = loads.max(axis=1).sum() if exchanges and not plan.jointly else loads.sum(axis=0).max()
-    return float(1 - loads.sum() / (span * plan.ranks)) if span else 0.0

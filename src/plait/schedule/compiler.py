@@ -2,15 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from plait.core.plan import Plan
 from plait.core.program import Program, RankProgram
 from plait.core.shapes import BatchShape, Ints
-from plait.schedule.assign import assign, deal, idle_share
+from plait.schedule.assign import Assignment, assign, by_phase, deal
 from plait.schedule.bubbles import auto, optimus
+from plait.schedule.bubbles.shares import share_samples
 from plait.schedule.lockstep import Lockstep
 from plait.schedule.lower import lower
 from plait.schedule.order import order
@@ -18,6 +17,8 @@ from plait.schedule.pipeline import tasks
 from plait.schedule.pipeline.lower import lower_team
 from plait.schedule.pipeline.reorder import reordered
 from plait.schedule.pipeline.rounds import Team, assign_samples, team_of
+from plait.schedule.prices import Prices
+from plait.schedule.span import idle_share, span
 from plait.schedule.verify import verify
 
 
@@ -44,26 +45,41 @@ def compile_all(batch: BatchShape, plan: Plan) -> Program:
     return [step.actions for step in _compile(batch, plan, range(plan.ranks))]
 
 
-def compile_teams(batch: BatchShape, plan: Plan, count: int) -> dict[int, RankProgram]:
-    """By rank, for the first so many of a pipeline's teams."""
-    ranks = [rank for rank in range(plan.ranks) if not plan.pipeline or team_of(plan, rank) < count]
+def compile_ranks(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> dict[int, RankProgram]:
     return {rank: step.actions for rank, step in zip(ranks, _compile(batch, plan, ranks), strict=True)}
 
 
 def _compile(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> list[CompiledStep]:
-    if plan.pipeline:
-        return _compile_pipeline(batch, plan, ranks)
-    assignment = assign(batch, plan)
-    step = CompiledStep([], assignment.digest())
+    if not plan.pipeline:
+        return _compile_flat(assign(batch, plan), ranks)
+    if not (plan.jointly and plan.pipeline.intra and len(batch)):
+        return _compile_pipeline(batch, plan, assign_samples(batch, plan), ranks)
+    prices = Prices.of(batch, plan)
+    replica_of = share_samples(prices)
+    # Without stages, replicas can also share their items, at the price of meeting twice.
+    if plan.pipeline.depth == 1 and plan.backbone.dp > 1 and plan.backbone.tp > 1:
+        shared = by_phase(batch, plan)
+        if not auto.beats(prices, replica_of, span(prices, shared.rank_of)):
+            return _compile_flat(shared, ranks)
+    return _compile_pipeline(batch, plan, replica_of, ranks)
+
+
+def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> list[CompiledStep]:
+    batch, plan, digest = assignment.batch, assignment.plan, assignment.digest()
     if any(phase.computes_jointly for phase in plan.phases.values()):
         lockstep = Lockstep(assignment)
-        return [replace(step, actions=lockstep.program(rank)) for rank in ranks]
-    step = replace(step, idle_share=idle_share(assignment), idle_share_if_dealt=idle_share(deal(batch, plan)))
-    return [replace(step, actions=lower(order(assignment, rank), assignment, rank)) for rank in ranks]
+        return [CompiledStep(lockstep.program(rank), digest) for rank in ranks]
+    prices = Prices.of(batch, plan)
+    idle = [
+        idle_share(prices, each.rank_of, jointly=each.jointly) for each in (assignment, deal(batch, plan))
+    ]
+    return [CompiledStep(lower(order(assignment, rank), assignment, rank), digest, *idle) for rank in ranks]
 
 
-def _compile_pipeline(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> list[CompiledStep]:
-    replica_of, teams = assign_samples(batch, plan), dict[int, list[int]]()
+def _compile_pipeline(
+    batch: BatchShape, plan: Plan, replica_of: Ints, ranks: Sequence[int]
+) -> list[CompiledStep]:
+    teams: dict[int, list[int]] = {}
     for rank in ranks:
         teams.setdefault(team_of(plan, rank), []).append(rank)
     programs: dict[int, RankProgram] = {}
@@ -76,7 +92,7 @@ def _compile_pipeline(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> li
 
 def _order_team(team: Team, replica_of: Ints) -> list[tasks.Task]:
     if team.pipeline.weaving == "auto":
-        return auto.order(team, np.flatnonzero(replica_of == team.number).tolist())
+        return auto.order(team, replica_of)
     queues = team.pack(replica_of)
     if team.pipeline.weaving == "optimus":
         return optimus.order(team, queues[team.number])

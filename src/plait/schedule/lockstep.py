@@ -11,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.core.parts import BACKBONE
-from plait.core.program import Action, Microbatch, Post, Transfer, Wait
+from plait.core.program import (
+    Action,
+    GatherWeights,
+    Microbatch,
+    Post,
+    ReduceGradients,
+    SumShared,
+    Transfer,
+    Wait,
+)
 from plait.schedule.assign import Assignment
 from plait.schedule.lower import complete, ending
 from plait.schedule.pack import in_turns, pack_shares
@@ -42,8 +51,15 @@ class Lockstep:
         conditions, returning = moving(batch.generators, False), moving(batch.generators, True)
         # The samples that draw nothing hide both of the generator's exchanges.
         rest = own([BACKBONE])
+        # The backbone's weights may come beside the encoders' work, and its gradients go beside it.
+        plan = self.plan
+        gather = [GatherWeights(BACKBONE)] if plan.overlaps_replicas and len(batch) else []
+        early = [BACKBONE] if plan.backbone.trainable and not plan.backbone.sharded and len(batch) else []
+        reduction = [ReduceGradients(part) for part in early]
         return [
+            *map(Post, gather),
             *encoded,
+            *map(Wait, gather),
             *complete(moving(batch.encoders, False)),
             *drawing,
             *map(Post, conditions),
@@ -55,8 +71,11 @@ class Lockstep:
             *map(Wait, returning),
             *passes.release(drawing),
             *complete(moving(batch.encoders, True)),
+            *complete([SumShared(part) for part in early if plan.backbone.tp > 1]),
+            *map(Post, reduction),
             *passes.release(encoded),
-            *ending(batch, self.plan, rank),
+            *map(Wait, reduction),
+            *ending(batch, plan, rank, early),
         ]
 
     def _microbatches(self, name: str, drawing: bool, rank: int, passes: PassMaker) -> list[Microbatch]:

@@ -27,10 +27,12 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
     samples = set(assignment.members(BACKBONE, rank))
     senders = samples & _with_travellers(assignment, batch.generators)
     # Where few items travel, those who encode them can get their gradients early.
-    lenders = (samples - senders) & _with_travellers(assignment, batch.encoders * assignment.plan.jointly)
+    lenders = (samples - senders) & _with_travellers(assignment, batch.encoders * assignment.jointly)
     sending, lending, others = (
         own.packed({BACKBONE: sorted(each)}) for each in (senders, lenders, samples - senders - lenders)
     )
+    if assignment.plan.overlaps_replicas:
+        others = own.encoding_at_the_ends(others, opens=not (sending or lending))
     whole = [*lending, *others]
     staying = own.staying([*sending, *whole], batch.encoders)
     early = {phase: items[: _count_early(phase, items, assignment, rank)] for phase, items in staying.items()}
@@ -41,12 +43,12 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
             own.packed({phase: sorted(set(needed[phase]) - set(early[phase])) for phase in needed})
         )
 
-    opening = passes.hold([*own.packed(own.guests(batch.encoders)), *own.packed(early)])
+    guests, opening = passes.hold(own.packed(own.guests(batch.encoders))), passes.hold(own.packed(early))
     sent = [
         forward for microbatch in sending for forward in (*encode(microbatch), *passes.hold([microbatch]))
     ]
     for_others = passes.at_once(own.packed(own.guests(batch.generators)))
-    computations: list[Computation] = [*opening, *sent]
+    computations: list[Computation] = [*guests, *opening, *sent]
     for at, microbatch in enumerate(whole):
         encoded, learns = encode(microbatch), passes.learns(microbatch)
         computations += [*encoded, Forward(microbatch, keep=learns)]
@@ -58,7 +60,13 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
     computations += passes.at_once(own.packed(own.staying(sending, batch.generators)))
     backbone = [forward for forward in sent if forward.microbatch.phase == BACKBONE]
     encoders = [forward for forward in sent if forward.microbatch.phase != BACKBONE]
-    return computations + passes.release(backbone) + passes.release([*opening, *encoders])
+    # The guests' come last, since only their gradients come from afar.
+    return (
+        computations
+        + passes.release(backbone)
+        + passes.release([*opening, *encoders])
+        + passes.release(guests)
+    )
 
 
 def _with_travellers(assignment: Assignment, phases: Sequence[str]) -> set[int]:
@@ -98,6 +106,16 @@ class _Share:
             phase: [item for item in items if self.assignment.rank_of[phase][item] == self.rank]
             for phase, items in self.batch.items_of(samples, phases).items()
         }
+
+    def encoding_at_the_ends(self, microbatches: Sequence[Microbatch], opens: bool) -> list[Microbatch]:
+        """The one with the most to encode goes last, to hide the reduction, and the next hides the gather."""
+
+        def encoded(microbatch: Microbatch) -> int:
+            staying = self.staying([microbatch], self.batch.encoders)
+            return sum(self.batch.load(phase, tuple(items)).tokens for phase, items in staying.items())
+
+        ordered = sorted(microbatches, key=encoded)
+        return [*ordered[-2:-1], *ordered[:-2], *ordered[-1:]] if opens else ordered
 
     def packed(self, items: Items) -> list[Microbatch]:
         return [

@@ -77,7 +77,7 @@ def play(
 ) -> Timeline:
     """Raises `ProgramError`, saying who waits for what, if the ranks would hang.
 
-    A mapping may hold only some teams of a pipeline. The others are taken to keep nobody waiting.
+    A mapping may hold only some of a pipeline's ranks. The others are taken to keep nobody waiting.
     Different communicators may run side by side, but are safe only if they need not. With `one_queue`
     the collectives inside a pass also wait for all that was posted before them.
     """
@@ -160,14 +160,18 @@ class _Player:
         if self.one_queue and rank.queue:
             return False
         phase = self.plan.phases[action.microbatch.phase]
-        group, rank.at_meeting = phase.companions(number), True
+        group, own = self._played(phase.companions(number)), self._played(phase.tensor_group(number))
+        rank.at_meeting = True
+        if not self._all_here(action, own):
+            return False
         # Replicas agree on the kind of pass, and a tensor group on its members too.
-        kind = replace(action, microbatch=Microbatch(action.microbatch.phase, (), action.microbatch.stage))
-        if not self._all_here(action, phase.tensor_group(number)):
-            return False
-        if not self._all_here(kind, group, phase.tp):
-            return False
-        tensor_groups = (range(leader, leader + phase.tp) for leader in group[:: phase.tp])
+        if len(group) > len(own):
+            kind = replace(
+                action, microbatch=Microbatch(action.microbatch.phase, (), action.microbatch.stage)
+            )
+            if not self._all_here(kind, group, len(own)):
+                return False
+        tensor_groups = (group[at : at + len(own)] for at in range(0, len(group), len(own)))
         lengths = {member: length for each in tensor_groups for member, length in self._lengths(each).items()}
         start = max(self.ranks[member].clock for member in group)
         end = start + max(busy + sum(stalls.values()) for busy, stalls in lengths.values())
@@ -178,7 +182,7 @@ class _Player:
         self.runnable.extend(group)
         return True
 
-    def _lengths(self, tensor_group: range) -> dict[int, tuple[float, Mapping[str, float]]]:
+    def _lengths(self, tensor_group: Sequence[int]) -> dict[int, tuple[float, Mapping[str, float]]]:
         """How long each rank computes in the pass that it has come to, and how long it stalls."""
         action, timing = self.ranks[tensor_group[0]].actions[0], self.timing
         lengths: dict[int, tuple[float, Mapping[str, float]]] = {}
@@ -207,11 +211,9 @@ class _Player:
                 offering += [member for member in played if self.ranks[member].queue]
 
     def _played(self, group: Sequence[int]) -> Sequence[int]:
-        if len(self.ranks) == self.plan.ranks or (
-            len(group) == 2 and all(map(self.ranks.__contains__, group))
-        ):
+        if len(self.ranks) == self.plan.ranks:
             return group
-        return tuple(member for member in self.ranks if member in group)
+        return tuple(filter(self.ranks.__contains__, group))
 
     def _move(self, group: Sequence[int], played: Sequence[int]) -> None:
         ranks = [self.ranks[member] for member in played]

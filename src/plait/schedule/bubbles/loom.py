@@ -5,8 +5,8 @@ devices wait as long, and they fill their waits in turn. So the work spreads wit
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.program import Backward, Forward, Microbatch, WeightGradients
@@ -15,6 +15,9 @@ from plait.schedule.bubbles.jobs import Job, JobMaker
 from plait.schedule.pipeline.rounds import Team
 from plait.schedule.pipeline.slots import Slot, in_time_order, one_f_one_b
 from plait.schedule.pipeline.tasks import Task, connect
+
+# A backward pass longer than so many forward ones holds the pipeline up more than recomputing one would.
+_WORTH_FORCING = 6
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,19 @@ class Pattern:
     """The last so many have their weight gradients apart."""
 
 
-def weave(team: Team, choices: Iterable[tuple[Sequence[Microbatch], Pattern]]) -> list[Task]:
-    """The shortest of these queues with their patterns."""
-    _, tasks = min((_Loom(team, *choice).run() for choice in choices), key=lambda woven: woven[0])
-    return connect([[task] for task in tasks], team)
+@dataclass(frozen=True, order=True)
+class Woven:
+    seconds: float
+    tasks: Sequence[Task] = field(compare=False)
+    """In the order in which they were placed."""
+    team: Team = field(compare=False)
+
+    def connected(self) -> list[Task]:
+        return connect([[task] for task in self.tasks], self.team)
+
+
+def weave(team: Team, queue: Sequence[Microbatch], pattern: Pattern) -> Woven:
+    return _Loom(team, queue, pattern).run()
 
 
 class _Loom:
@@ -57,8 +69,7 @@ class _Loom:
         self.encoded: dict[int, list[Job]] = defaultdict(list)
         self.admitted = 0
 
-    def run(self) -> tuple[float, list[Task]]:
-        """The step's length, and its tasks in the order in which they were placed."""
+    def run(self) -> Woven:
         pattern, chunks = self.pattern, self.team.pipeline.chunks
         slots = [
             one_f_one_b(len(self.queue), self.depth, chunks, device, pattern.trailing, pattern.short_warm_up)
@@ -80,7 +91,7 @@ class _Loom:
         while jobs := [job for lane in self.board.lanes.values() for job in lane.jobs]:
             for job in sorted(jobs, key=lambda job: job.release):
                 self._finish(job)
-        return max(backbone_end + self.team.plan.links.reduce, *self.clock), self.tasks
+        return Woven(max(backbone_end + self.team.plan.links.reduce, *self.clock), self.tasks, self.team)
 
     def _run_backbone(self, device: int, slot: Slot, ready: float) -> float:
         team, (backward, position, round_), ranks = self.team, slot, self.devices[device]
@@ -178,7 +189,9 @@ class _Loom:
         if lane := next((lane for lane in lanes if self.board.has_room(lane, job)), None):
             return lane
         for lane in lanes:
-            for backward in lane.encoder_backwards():
+            for backward in (
+                each for each in lane.encoder_backwards() if each.left <= _WORTH_FORCING * job.left
+            ):
                 self._finish(backward)
                 if self.board.has_room(lane, job):
                     return lane

@@ -30,7 +30,7 @@ def order(team: Team, queue: Sequence[Microbatch]) -> list[Task]:
 
     # A shorter warm-up lets later microbatches be encoded later, but leaves the pipeline no slack.
     warm_ups = (False, True) if team.pipeline.chunks > 1 and team.pipeline.bubbles == "fine" else (False,)
-    return weave(team, [(queue, pattern(short)) for short in warm_ups])
+    return min(weave(team, queue, pattern(short)) for short in warm_ups).connected()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ for the program to be.
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from plait.core.parts import BACKBONE
@@ -50,7 +49,9 @@ def lower_team(tasks: Sequence[Task], team: Team, ranks: Iterable[int]) -> Mappi
                     for end in ends:
                         mail[end].append(letter)
     reduced = (
-        _add_replicas_transfers(tasks, mail, team) if team.plan.overlaps_replicas and len(team.batch) else ()
+        _add_replicas_transfers(tasks, own, mail, team)
+        if team.plan.overlaps_replicas and len(team.batch)
+        else ()
     )
     return {
         rank: [
@@ -61,27 +62,39 @@ def lower_team(tasks: Sequence[Task], team: Team, ranks: Iterable[int]) -> Mappi
     }
 
 
-def _add_replicas_transfers(tasks: Sequence[Task], mail: Mapping[int, list[_Letter]], team: Team) -> set[int]:
+def _add_replicas_transfers(
+    tasks: Sequence[Task], own: Mapping[int, Sequence[Task]], mail: Mapping[int, list[_Letter]], team: Team
+) -> set[int]:
     """The backbone's weights come beside the first encoding, and its gradients go beside the last.
 
-    Devices reduce from the last to the first in every team, so that the teams' orders agree. Those with a
-    tied matrix must wait for the end. Gives the ranks that do not.
+    The reduction follows all of the team's messages, which would otherwise wait behind it for the slowest
+    team. Ranks with a tied matrix must wait for the end. Gives those that do not.
     """
     backbone, reduced = team.plan.backbone, set[int]()
-    passes: dict[range, list[Task]] = {
-        backbone.ranks(device, team.number): [] for device in reversed(range(team.pipeline.depth))
-    }
-    for task in tasks:
-        if task.microbatch.phase == BACKBONE:
-            passes[task.ranks].append(task)
-    times = accumulate((own[-1].end if own else 0.0 for own in passes.values()), max)
-    for (ranks, own), time in zip(passes.items(), times, strict=True):
-        for rank in filter(mail.__contains__, ranks):
-            mail[rank].append(_Letter(-1.0, GatherWeights(BACKBONE), taker=own[0] if own else None))
-            if not backbone.tied_pair(rank):
-                mail[rank].append(_Letter(time, ReduceGradients(BACKBONE)))
-                reduced.add(rank)
+    ends = [task.end for task in tasks if task.microbatch.phase == BACKBONE]
+    time = max([0.0, *ends, *(source.end for task in tasks for source, _ in task.needs)])
+    for rank, letters in mail.items():
+        passes = [task for task in own[rank] if task.microbatch.phase == BACKBONE]
+        letters.append(_Letter(-1.0, GatherWeights(BACKBONE), taker=next(iter(passes), None)))
+        if backbone.tied_pair(rank):
+            continue
+        last = next(reversed(passes), None)
+        if backbone.tp > 1:
+            letters.append(_Letter(last.end if last else 0.0, SumShared(BACKBONE), last))
+        # Passes with collectives inside must stand on the same side of it on all their ranks.
+        joint = (task for task in own[rank] if task.start < time and _holds_collectives(task, team))
+        earlier = [*passes[-1:], *joint]
+        letters.append(_Letter(time, ReduceGradients(BACKBONE), max(earlier, key=_end, default=None)))
+        reduced.add(rank)
     return reduced
+
+
+def _holds_collectives(task: Task, team: Team) -> bool:
+    return team.phases[task.microbatch.phase].computes_jointly
+
+
+def _end(task: Task) -> float:
+    return task.end
 
 
 class _Outbox:
@@ -94,20 +107,16 @@ class _Outbox:
 
     def around(self, tasks: Sequence[Task]) -> list[Action]:
         needed = {letter.taker: letter.transfer for letter in self.unposted if not self._sends(letter)}
-        done: set[Task | None] = set()
+        done: set[Task | None] = {None}
         for task, following in zip(tasks, [*tasks[1:], *tasks[-1:]], strict=True):
-            horizon = (task if self.team.phases[task.microbatch.phase].computes_jointly else following).end
+            horizon = (task if _holds_collectives(task, self.team) else following).end
             while self.unposted:
                 letter = self.unposted[0]
-                if isinstance(letter.transfer, ReduceGradients):
-                    due = letter.time <= task.start
-                else:
-                    due = letter.maker in done if self._sends(letter) else letter.time < horizon
-                if not due:
+                if not (letter.maker in done if self._sends(letter) else letter.time < horizon):
                     break
                 self._post_next()
-            if task in needed and needed[task] in self.posted:
-                self._wait(self.posted.index(needed[task]) + 1)
+            if task in needed:
+                self._wait_for(needed[task])
             self.actions.append(task.action)
             done.add(task)
         while self.unposted:
@@ -116,18 +125,24 @@ class _Outbox:
         return self.actions
 
     def _sends(self, letter: _Letter) -> bool:
-        return isinstance(letter.transfer, Message) and letter.transfer.source == self.rank
+        """Whether it carries what this rank makes."""
+        transfer = letter.transfer
+        return (
+            transfer.source == self.rank
+            if isinstance(transfer, Message)
+            else not isinstance(transfer, GatherWeights)
+        )
 
     def _post_next(self) -> None:
         transfer = self.unposted.popleft().transfer
-        if isinstance(transfer, ReduceGradients) and self.team.plan.backbone.tp > 1:
-            self._post(SumShared(BACKBONE))
-            self._wait(len(self.posted))
-        self._post(transfer)
-
-    def _post(self, transfer: Transfer) -> None:
+        if isinstance(transfer, ReduceGradients):
+            self._wait_for(SumShared(BACKBONE))
         self.posted.append(transfer)
         self.actions.append(Post(transfer))
+
+    def _wait_for(self, transfer: Transfer) -> None:
+        if transfer in self.posted:
+            self._wait(self.posted.index(transfer) + 1)
 
     def _wait(self, count: int) -> None:
         # Those before it in the queue arrive before it, so waiting for them is free, and frees their buffers.

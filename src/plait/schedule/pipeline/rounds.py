@@ -7,14 +7,13 @@ from itertools import count
 import numpy as np
 
 from plait.core.parts import BACKBONE
-from plait.core.plan import Plan, differentiates, overlap_chunks
+from plait.core.plan import Plan, differentiates
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
+from plait.cost.passes import gap_seconds
 from plait.cost.slices import count_gaps
-from plait.schedule.assign import deal_in_turn
-from plait.schedule.balance import balance
-from plait.schedule.joint import whole_costs
 from plait.schedule.pack import in_turns, pack_shares
+from plait.schedule.prices import Prices, balance_seconds
 
 Queues = Mapping[int, Sequence[Microbatch]]
 """Each backbone replica's microbatches, in their order."""
@@ -40,10 +39,9 @@ def team_of(plan: Plan, rank: int) -> int:
 def assign_samples(batch: BatchShape, plan: Plan) -> Ints:
     """Each sample's backbone replica: in turn, or by DistTrain's intra-microbatch reordering."""
     assert plan.pipeline
-    in_turn = deal_in_turn(batch, plan)
-    if not (plan.pipeline.intra and len(batch)):
-        return in_turn
-    return balance(whole_costs(batch, plan)[0], in_turn, plan.backbone.dp, local_search=plan.local_search)
+    if not plan.pipeline.intra:
+        return plan.deal_in_turn(len(batch))
+    return balance_seconds(Prices.of(batch, plan).of_samples(), plan)
 
 
 class Team:
@@ -83,18 +81,9 @@ class Team:
 
     def gaps(self, action: Forward | Backward) -> tuple[int, float]:
         """How many a backbone's pass has, and how long each is."""
-        backbone, links, tokens = self.plan.backbone, self.plan.links, self.tokens(action.microbatch)
-        backward = isinstance(action, Backward)
-        count = count_gaps(
-            backbone,
-            action.microbatch.stage,
-            backward=backward,
-            split=isinstance(action, Backward) and action.split,
-        )
-        ring = links.gap_latency + links.gap_per_token * tokens / (
-            overlap_chunks(tokens) if self.plan.overlap else 1
-        )
-        return count, ring if backbone.sequence_parallel else 2 * ring
+        backward, split = isinstance(action, Backward), isinstance(action, Backward) and action.split
+        count = count_gaps(self.plan.backbone, action.microbatch.stage, backward=backward, split=split)
+        return count, gap_seconds(self.plan, self.tokens(action.microbatch))
 
     def can_slice(self, microbatch: Microbatch, backward: bool) -> bool:
         """A frozen encoder's backward pass is only its projector's."""
