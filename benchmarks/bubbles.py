@@ -14,7 +14,8 @@ from benchmarks.ranks import run_ranks
 from benchmarks.rehearse import RANKS, recipe_of
 from plait.runtime.world import join
 
-SAMPLES = 8
+# Nothing hides the first microbatch's encoding or the last's, so there must be many.
+SAMPLES, PICTURES = 24, 2
 CHOICES = {
     "`optimus`, no filling": "strategy=optimus schedule.bubbles=none",
     "`optimus`, coarse": "strategy=optimus schedule.bubbles=coarse",
@@ -50,19 +51,22 @@ def save_trace(ranks, file):
 
 def rehearse(world, trace):
     cluster = SlowCluster(PATCHES, moving=0.75)
-    cluster.rehearse(
-        "schedule.overlap=false layout.backbone.pp=4", 2, world, pictures=1
-    )  # Imports what is lazy.
-    encoding = 6 * SAMPLES * PATCHES * SIZES["vision"].block_weights / (cluster.flops * RANKS)
+    # Imports what is lazy.
+    cluster.rehearse("schedule.overlap=false layout.backbone.pp=4", 1, world, pictures=1)
+    texts = {
+        name: cluster.rehearse(
+            f"layout.backbone.pp=4 strategy={name} schedule.overlap=false", SAMPLES, world, pictures=0
+        )
+        for name in ("optimus", "auto")
+    }
+    encoding = 6 * SAMPLES * PICTURES * PATCHES * SIZES["vision"].block_weights / (cluster.flops * RANKS)
     lines = [
         "| | rehearsed s | simulated s | error | rehearsed idle | simulated idle | hidden | slices in gaps |",
         "|---" * 8 + "|",
     ]
     for name, keys in CHOICES.items():
-        text, both = (
-            cluster.rehearse(f"layout.backbone.pp=4 {keys}", SAMPLES, world, pictures=count)
-            for count in (0, 1)
-        )
+        both = cluster.rehearse(f"layout.backbone.pp=4 {keys}", SAMPLES, world, pictures=PICTURES)
+        text = texts["optimus" if "optimus" in keys else "auto"]
         hidden = 1 - (both.seconds - text.seconds) / encoding
         lines.append(f"| {name} | {both} | {hidden:.0%} | {sum(map(count_inside, both.spans))} |")
     if world.rank == 0:

@@ -17,10 +17,9 @@ from benchmarks.rehearse import SHORTEST_WAIT, recipe_of
 from plait.core.parts import PartSize
 from plait.core.program import Computation, Forward, Update
 from plait.core.shapes import BatchShape, SampleShape
-from plait.cost.cluster import Cluster, Gpu
+from plait.cost.cluster import Cluster, Gpu, Link
 from plait.models.family import Model, Part
 from plait.models.skeleton import Skeleton
-from plait.planner.budgets import Devices
 from plait.planner.plan import fill_in, make_plan
 from plait.runtime import layers, tensor_group
 from plait.runtime.executor import Executor
@@ -40,7 +39,7 @@ def size_of(blocks):
     return PartSize(weights, weights, blocks=blocks, width=WIDTH, heads=2, key_heads=2)
 
 
-SIZES = {"vision": size_of(8), "vision_projector": PartSize(0, 0), "backbone": size_of(4)}
+SIZES = {"vision": size_of(4), "vision_projector": PartSize(0, 0), "backbone": size_of(4)}
 
 
 class Attention(nn.Module):
@@ -116,9 +115,7 @@ class SlowCluster:
         """That is of `rows` by a square matrix. A block's transfers take `moving` times its products."""
         self.flops = 2 * rows * WIDTH**2 / SHORTEST_WAIT
         self.bytes = 4 * (4 * TOKENS * WIDTH / TP) / (moving * 2 * TOKENS * 12 * WIDTH**2 / TP / self.flops)
-        # Its link's nominal rate is divided by the share that the simulator expects of it.
-        unit = Cluster(Gpu(1, 0, 1, 1, 1), (0, 0))
-        self.gpu = Gpu(self.flops, 0, 1, self.bytes / unit.link(0, 1)[0], 1)
+        self.gpu = Gpu(self.flops, 2**40, 1, Link(self.bytes), Link(self.bytes))
         self.link_free = self.busy = 0.0
         self.spans = []
 
@@ -127,7 +124,7 @@ class SlowCluster:
         batch = BatchShape.of(
             [SampleShape(TOKENS - pictures, 1, {"vision": [(PATCHES, 1)] * pictures})] * samples
         )
-        devices = Devices("cuda", 2**40, world.node_of_rank, self.gpu)
+        devices = Cluster(self.gpu, world.node_of_rank)
         recipe = recipe_of(f"layout.backbone.tp={TP} microbatch_tokens={TOKENS} {keys}")
         recipe = fill_in(replace(recipe, train=replace(recipe.train, precision="fp32")), sizes, devices)
         plan = make_plan(recipe, sizes, devices)
@@ -144,7 +141,7 @@ class SlowCluster:
             seconds, busy, spans = zip(
                 *world.gather((time.perf_counter() - began, self.busy, self.spans)), strict=True
             )
-        timing = InsideStages(batch, plan, devices.cluster, 4)
+        timing = InsideStages(batch, plan, devices)
         simulated, took = play(program, plan, timing).seconds, max(seconds)
         work = sum(
             timing.computing(each, 0)

@@ -13,7 +13,8 @@ from plait.core.program import Backward
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import GPUS, Cluster
 from plait.cost.dimensions import transformer
-from plait.planner.prediction import plan_on, play_step
+from plait.planner.plan import fill_in, make_plan
+from plait.planner.prediction import fit_to, play_step
 from plait.recipe import load_recipe
 
 RERUNNABLE = ("step", "throughput", "layer")
@@ -39,7 +40,7 @@ def cluster_of(run):
     known = [gpu for each, gpu in GPUS.items() if each in name] or by_rate
     if not known:
         raise PlaitError(f"its GPU, {run['gpu']}, is not one of {', '.join(GPUS)}")
-    return Cluster(known[0], tuple(rank // (run["gpus_per_node"] or 8) for rank in range(run["gpus"])))
+    return Cluster.of(known[0], run["gpus"], run["gpus_per_node"] or 8)
 
 
 def sizes_of(run, layers):
@@ -119,8 +120,9 @@ def simulated(run, tp, pp):
     cluster, batch, stages = cluster_of(run), batch_of(run), pp * (run["virtual_stages"] or 1)
     # Where that divides evenly, Megatron-LM counts the embedding and the head as a layer each.
     thin = stages > 2 and (run["layers"] + 2) % stages == 0 and not run["encoder"]
-    _, plan = plan_on(cluster, recipe_of(run, tp, pp), sizes_of(run, run["layers"] + 2 * thin), batch)
-    timeline, peak = play_step(batch, with_thin_ends(plan) if thin else plan, cluster, teams=1)
+    sizes, (_, recipe) = sizes_of(run, run["layers"] + 2 * thin), fit_to(cluster, recipe_of(run, tp, pp))
+    plan = make_plan(fill_in(recipe, sizes, cluster), sizes, cluster, batch)
+    timeline, peak, _ = play_step(batch, with_thin_ends(plan) if thin else plan, cluster, ranks=1)
     if run["kind"] == "layer":
         return False, max(span.end for span in timeline.computing[0] if isinstance(span.action, Backward))
     return peak > cluster.gpu.memory, timeline.seconds

@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.ranks import run_ranks
-from plait.core.parts import PartSize, phase_of
+from benchmarks.settings import seeded_shapes
+from plait.core.parts import phase_of
 from plait.core.program import Backward, Forward, Update
-from plait.core.shapes import BatchShape, SampleShape
+from plait.core.shapes import BatchShape
 from plait.cost.cluster import named_cluster
+from plait.cost.dimensions import projector, transformer
 from plait.data.shapes_file import read_shapes
-from plait.planner.budgets import Devices
 from plait.planner.plan import fill_in, make_plan
 from plait.planner.prediction import predict
 from plait.recipe import load_recipe
@@ -50,29 +51,11 @@ LAYOUTS = {
 LARGE = "strategy=disttrain layout.backbone.pp=4 layout.vision.dp=8"
 
 
-def transformer(blocks, width, ffn, matrices, **more):
-    weights = blocks * width * (4 * width + matrices * ffn)
-    activations = blocks * (8 * width + (matrices + 1) * ffn)
-    return PartSize(
-        weights + 2 * more.get("vocabulary", 0),
-        weights,
-        blocks=blocks,
-        width=width,
-        heads=16,
-        key_heads=16,
-        attention_width=blocks * width,
-        activation_width=activations,
-        **more,
-    )
-
-
 # An 8B Llama behind a 27-layer ViT.
 SIZES = {
-    "vision": transformer(27, 1152, 4304, 2),
-    "vision_projector": PartSize(4608 * 4096, 1152 * 4096),
-    "backbone": transformer(
-        32, 4096, 12288, 3, causal=True, vocabulary=128_256 * 4096, head_weights=128_256 * 4096
-    ),
+    "vision": transformer(27, 1152, 4304, 16),
+    "vision_projector": projector(4 * 1152, 4096, 1 / 4),
+    "backbone": transformer(32, 4096, 14336, 32, 8, gated=True, vocabulary=128_256),
 }
 
 
@@ -84,22 +67,11 @@ def recipe_of(keys, batch=BATCH):
     )
 
 
-def seeded_shapes(count):
-    rng = np.random.default_rng(0)
-
-    def sample():
-        sides = np.clip(rng.lognormal(6, 0.7, rng.choice([0, 1, 1, 2])), 256, 2048).astype(int).tolist()
-        text = int(np.clip(rng.lognormal(5.5, 0.8), 16, 4000))
-        return SampleShape(text, text // 2, {"vision": [(4 * rows, rows) for rows in sides]})
-
-    return [sample() for _ in range(count)]
-
-
 class Waits(Timing):
     """A cluster's times, stretched."""
 
     def __init__(self, batch, plan, program):
-        self.exact = ClusterTiming(batch, plan, named_cluster(f"h100:{RANKS}"), 2)
+        self.exact = ClusterTiming(batch, plan, named_cluster(f"h100:{RANKS}"))
         passes = (
             action for actions in program for action in actions if isinstance(action, Forward | Backward)
         )
@@ -204,7 +176,7 @@ def prepared(batch, plan, rank, waits):
 
 
 def rehearse(keys, batches, world):
-    devices = Devices("cuda", 80 * 10**9, world.node_of_rank)
+    devices = named_cluster(f"h100:{RANKS}")
     recipe = fill_in(recipe_of(keys), SIZES, devices)
     plan = make_plan(recipe, SIZES, devices, batches[0])
     narrow = replace(plan, phases={name: replace(phase, width=1) for name, phase in plan.phases.items()})

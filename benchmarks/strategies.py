@@ -1,70 +1,61 @@
-"""Every strategy with the same backbone layout, simulated on shapes files."""
+"""Every strategy with the same backbone layout, simulated for an 8B model on 64 H100s."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.rehearse import SIZES, batches_of, recipe_of, seeded_shapes, transformer
-from plait.core.parts import ENCODERS, PartSize
-from plait.cost.cluster import named_cluster
-from plait.data.shapes_file import read_shapes
+from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, encoder, shapes_of
+from plait.core.parts import ENCODERS
+from plait.core.shapes import BatchShape
 from plait.planner.prediction import predict
+from plait.planner.settle import best_effort
 from plait.schedule.compiler import compile_all
 from plait.simulator.memory import peak_activations
 
-DEVICES, BATCH, STEPS = 64, 512, 2
 LAYOUTS = {"`tp: 2, pp: 4`": (2, 4), "`pp: 4`": (1, 4), "`tp: 4`": (4, 1), "`dp: 64`": (1, 1)}
-# Whisper large's encoder, and a Stable Diffusion 2 UNet with its VAE at 512 pixels.
-OTHERS = {
-    "audio": (transformer(32, 1280, 5120, 2), PartSize(5120 * 4096, 2560 * 4096)),
-    "image_generator": (
-        PartSize(950_000_000, 98_000_000, fixed_weights=135_000_000, activation_width=120_000),
-        PartSize(4096 * 1024, 65_536),
-    ),
+EVERYDAY = SETTINGS["Everyday 8B, native"]
+WORKLOADS = {
+    "documents": replace(EVERYDAY, data="documents"),
+    "native": EVERYDAY,
+    "omni": replace(EVERYDAY, data="omni", audio=encoder(32, 1280, 5120)),
+    "paint": replace(EVERYDAY, data="paint", draws=True),
 }
 
 
-def sizes_for(shapes):
-    sizes = dict(SIZES)
-    for name in OTHERS.keys() & {name for shape in shapes for name in shape.items}:
-        sizes[name], sizes[f"{name}_projector"] = OTHERS[name]
-    return sizes
+def simulated(setting, folder, keys):
+    """Whether or not it fits. The parts that have devices of their own get the best number of them."""
+    recipe, sizes, cluster, workload = setting.problem(folder, f"microbatch_tokens=4096 {keys}")
+    if "disttrain" not in keys:
+        return predict(recipe, sizes, cluster, workload.batches)
+    return best_effort(recipe, sizes, replace(cluster, gpu=replace(cluster.gpu, memory=2**50)), workload)
 
 
-def simulated(keys, shapes, batch=BATCH, steps=STEPS):
-    cluster = named_cluster(f"h100:{DEVICES}")
-    return predict(recipe_of(keys, batch), sizes_for(shapes), cluster, batches_of(shapes, batch, steps))
-
-
-def encoder_gb(keys, shapes, size):
-    plan, (batch,) = simulated(keys, shapes, steps=1).plan, batches_of(shapes, size, 1)
-    return 2e-9 * max(
-        peak_activations(actions, batch, plan, ENCODERS) for actions in compile_all(batch, plan)
-    )
+def encoder_gb(plan, samples):
+    batch = BatchShape.of(samples)
+    return max(peak_activations(actions, batch, plan, ENCODERS) for actions in compile_all(batch, plan)) / 1e9
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", type=Path)
-    files = parser.parse_args().shapes
-    workloads = {file.name.split(".")[0]: read_shapes(file) for file in files} or {
-        "seeded": seeded_shapes(10 * BATCH)
-    }
-    strategies = ("monolithic", "orchmllm", "optimus", "auto")
+    parser.add_argument("workloads", nargs="?", type=Path, help=WORKLOADS_HELP)
+    folder = parser.parse_args().workloads
     print(
-        f"| workload | backbone | {' | '.join(strategies)} | encoder GB | at ten times the batch |\n"
-        + "|---" * 8
+        f"| workload | backbone | {' | '.join(STRATEGIES)} | encoder GB | at 10 times | at 100 times |\n"
+        + "|---" * 10
         + "|"
     )
-    for name, shapes in workloads.items():
+    for name, setting in WORKLOADS.items():
         for layout, (tp, pp) in LAYOUTS.items():
-            keys = f"layout.backbone.tp={tp} layout.backbone.pp={pp}"
-            seconds = [
-                ""
-                if strategy == "orchmllm" and pp > 1
-                else f"{simulated(f'{keys} strategy={strategy}', shapes).step_s:.3f}"
-                for strategy in strategies
-            ]
-            memory = [f"{encoder_gb(keys, shapes, size):.1f}" for size in (BATCH, 10 * BATCH)]
+            keys = f"layout.backbone.tp={tp} layout.backbone.pp={pp} layout.backbone.recompute=none layout.backbone.sharding=optimizer"
+            found = {
+                strategy: simulated(setting, folder, f"{keys} strategy={strategy}")
+                for strategy in STRATEGIES
+                if strategy != "orchmllm" or pp == 1
+            }
+            seconds = [f"{found[each].step_s:.2f}" if each in found else "" for each in STRATEGIES]
+            # The same samples over again, since a larger draw would also hold larger items.
+            samples = shapes_of(folder, name)[: setting.batch]
+            memory = [f"{encoder_gb(found['auto'].plan, samples * times):.1f}" for times in (1, 10, 100)]
             print(f"| {name} | {layout} | {' | '.join(seconds + memory)} |", flush=True)
 
 

@@ -1,4 +1,14 @@
+import os
+import tempfile
+
 import pytest
+
+
+def pytest_configure(config):
+    """Profiles go to a cache of the tests' own."""
+    cache = tempfile.TemporaryDirectory(prefix="plait-cache-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["PLAIT_CACHE"] = cache.name
 
 
 @pytest.fixture(scope="session")

@@ -30,18 +30,52 @@ def train(
 
     loaded = load_recipe(recipe, overrides)
     with TrainingDisplay() as display:
-        launch.run(loaded, display.show, restart=restart)
+        launch.train(loaded, display.show, restart=restart)
     return Output(loaded.output).model
+
+
+def profile(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    to: str | os.PathLike[str] | None = None,
+) -> Path | None:
+    """Measure the model's blocks and the links on the devices at hand, for `train` to plan from.
+
+    Returns the cluster file: `to`, or else the one in the cache. Under torchrun only rank 0 has it.
+    """
+    from plait.recipe import load_recipe
+    from plait.reporting.progress import TrainingDisplay
+    from plait.runtime import launch
+
+    with TrainingDisplay() as display:
+        launch.profile(
+            load_recipe(recipe, overrides), display.show, file=None if to is None else Path(to).absolute()
+        )
+    return display.profile
+
+
+def plan(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    cluster: str | os.PathLike[str],
+) -> dict[str, Any]:
+    """The best plan for a cluster, as `simulate` gives it, with its `recipe` lines and its `runners_up`."""
+    from plait.recipe import load_recipe
+    from plait.reporting import plans
+
+    return plans.plan(load_recipe(recipe, overrides), cluster)
 
 
 def simulate(
     recipe: str | os.PathLike[str] | Mapping[str, Any],
     overrides: Sequence[str] = (),
     *,
-    cluster: str,
+    cluster: str | os.PathLike[str],
     to: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Predict a run on a cluster such as `h100:64`. `to` is a folder for the result and its timeline."""
+    """Predict a run on a cluster file, or on such as `h100:64`. `to` is a folder for the results."""
     from plait.recipe import load_recipe
     from plait.reporting import simulation
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from plait.data.batches import Batches
+from plait.core.batches import Batches
 from tests.support import reference
 from tests.support.command import plait
 from tests.support.ranks import ROOT

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import plait as api
-from plait.data.batches import Batches
+from plait.core.batches import Batches
 from tests.support import reference
 from tests.support.command import plait
 from tests.support.ranks import ROOT

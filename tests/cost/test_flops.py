@@ -9,10 +9,10 @@ from plait.cost.flops import step_flops
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
 from plait.models.sources import open_model
-from plait.planner.budgets import Devices
 from plait.planner.plan import make_plan
 from tests.support import reference
 from tests.support.cases import Case
+from tests.support.clusters import cores
 from tests.support.tiny import read_lines
 
 
@@ -24,7 +24,7 @@ def test_flops_equal_pytorchs_count(tiny, frozen):
         tiny, tiny / "unused"
     )
     pretrained = open_model(recipe.model)
-    plan = make_plan(recipe, pretrained.sizes, Devices("cpu", 2**33, (0,)))
+    plan = make_plan(recipe, pretrained.sizes, cores(1))
     reader = SampleReader(open_dataset(recipe.data.path, None), pretrained.preprocessor(), 8192)
     batch = BatchShape.of([reader.sample(row).shape for row in range(2)])
 

@@ -4,11 +4,11 @@ import pytest
 
 from plait.core.phases import Cost
 from plait.models.sources import open_model
-from plait.planner.budgets import Devices
 from plait.planner.plan import make_plan
 from tests.support.cases import ComposedCase, training_only
+from tests.support.clusters import cores
 
-DEVICES = Devices("cpu", 2**30 + 2**22, (0,))
+DEVICES = cores(1, 2**30 + 2**22)
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.core.shapes import BatchShape, SampleShape
-from plait.planner.budgets import Devices
 from plait.planner.cuts import cut_by_cost
 from plait.planner.plan import fill_in, make_plan
 from plait.recipe import load_recipe
+from tests.support.clusters import cores
 
 SIZES = {
     "vision": PartSize(400, 400, blocks=4, heads=6, key_heads=6),
@@ -32,11 +32,11 @@ def filled(overrides, devices):
         "train": {"precision": "fp32"},
     }
     keys = [key if key.startswith("model.") else f"parallel.{key}" for key in overrides.split()]
-    return fill_in(load_recipe(recipe, keys), SIZES, Devices("cpu", 2**33, (0,) * devices))
+    return fill_in(load_recipe(recipe, keys), SIZES, cores(devices))
 
 
 def stages(overrides, devices):
-    plan = make_plan(filled(overrides, devices), SIZES, Devices("cpu", 2**33, (0,) * devices), TYPICAL)
+    plan = make_plan(filled(overrides, devices), SIZES, cores(devices), TYPICAL)
     return {
         name: [(len(each.blocks), each.first_rank) for each in phase.stages]
         for name, phase in plan.phases.items()
@@ -154,7 +154,7 @@ def test_under_monolithic_an_encoder_takes_what_it_can_of_the_backbones_layout()
     keys = (
         "strategy=monolithic layout.backbone.tp=4 layout.backbone.sharding=full layout.vision.recompute=full"
     )
-    plan = make_plan(filled(keys, 8), SIZES, Devices("cpu", 2**33, (0,) * 8))
+    plan = make_plan(filled(keys, 8), SIZES, cores(8))
     assert [(each.dp, each.tp, each.sharded) for each in plan.phases.values()] == [(4, 2, True), (2, 4, True)]
 
 

@@ -51,7 +51,7 @@ def test_the_sigmoid_form_of_gelu_equals_the_tanh_form():
 
 @pytest.mark.parametrize("tokens", [0, 1, 23])
 def test_chunked_loss_equals_cross_entropy(monkeypatch, tokens):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 250)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 250)
     torch.manual_seed(0)
     hidden, head = torch.randn(tokens, 8, requires_grad=True), nn.Linear(8, 50, bias=False)
     vocabulary = head.weight

@@ -8,8 +8,7 @@ from plait.core.errors import PlaitError, ProgramError
 from plait.core.parts import PartSize
 from plait.core.program import Backward, Forward, Slices, WeightGradients
 from plait.core.shapes import BatchShape, SampleShape
-from plait.cost.cluster import Gpu
-from plait.planner.budgets import Devices
+from plait.cost.cluster import Cluster, Gpu, Link
 from plait.planner.plan import fill_in, make_plan
 from plait.recipe import load_recipe
 from plait.schedule.compiler import compile_all
@@ -46,7 +45,7 @@ SIZES = {
 def planned(keys, devices, sizes=SIZES, frozen=(), link=1e9):
     settings = {"model": {"pretrained": "a/b", "freeze": list(frozen)}, "data": {"path": "."}, "output": "."}
     recipe = load_recipe(settings, ["train.precision=bf16", *(f"parallel.{key}" for key in keys.split())])
-    hardware = Devices("cuda", 2**40, (0,) * devices, Gpu(6e10, 0, 1, link, link))
+    hardware = Cluster(Gpu(6e10, 2**40, 1, *[Link(0.8 * link, 5e-6)] * 2), (0,) * devices)
     return make_plan(fill_in(recipe, sizes, hardware), sizes, hardware)
 
 

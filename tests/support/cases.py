@@ -44,6 +44,7 @@ CASES = {
     "dealt in turn": Case("parallel.strategy=monolithic"),
     "balanced jointly": Case(f"{SMALL} parallel.strategy=auto"),
     "one sample, jointly": Case("parallel.strategy=auto", data="one_row", conditions={"held_tokens": 40}),
+    "as the planner chooses": Case("parallel.strategy=auto", conditions={"searched": True}),
     "tied embeddings": Case(model="tied"),
     "clipping": Case("train.grad_clip=0.05", model="tied"),
     "a rank with no image": Case("model.processor.do_image_splitting=false", data="one_image"),
@@ -97,6 +98,10 @@ COMPOSED_CASES = {
     "dealt in turn": ComposedCase("parallel.strategy=monolithic"),
     "only backbone balanced": ComposedCase("parallel.schedule.balance=[backbone]"),
     "balanced jointly": ComposedCase("parallel.strategy=auto", data="one_row"),
+    "as the planner chooses": ComposedCase("parallel.strategy=auto", conditions={"searched": True}),
+    "planned with frozen parts": ComposedCase(
+        f"parallel.strategy=optimus {training_only('audio_projector')}", conditions={"searched": True}
+    ),
     "only generator balanced": ComposedCase("parallel.schedule.balance=[image_generator]"),
     "small microbatches": ComposedCase(f"{SMALL} train.seed=7"),
     "all recomputed": ComposedCase(SMALL, conditions={"held_tokens": 0}),

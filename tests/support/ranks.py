@@ -27,12 +27,12 @@ def run_recipes(ranks, jobs, folder):
 
 
 @contextmanager
-def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, performs=()):
+def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, performs=(), searched=False):
     """Plans as if the ranks were on these nodes, or had room for only so many encoder activations.
 
     `symmetric` takes the path of symmetric memory, with PyTorch's own stand-ins for its GPU operations.
     `most_read` is the share of the model that a rank may read before it trains. `performs` has
-    phrases that some rank's program must contain.
+    phrases that some rank's program must contain. Unless `searched`, what is open gets the plainest choice.
     """
     import torch
 
@@ -53,6 +53,8 @@ def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, p
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(planning, "make_plan", altered))
+        if not searched:
+            stack.enter_context(mock.patch.object(planning, "is_settled", return_value=True))
         if symmetric:
             from torch.distributed import _symmetric_memory as memory
 
@@ -101,7 +103,7 @@ if __name__ == "__main__":
 
     # Small enough for a tiny model to fill several buckets, chunks and files, as a real one does.
     sharding._BUCKET_NUMBERS.update(cpu=5000, cuda=5000)
-    loss._CHUNK_LOGITS.update(cpu=5000, cuda=5000)
+    loss.CHUNK_LOGITS.update(cpu=5000, cuda=5000)
     plan._LEAST_CHUNK_TOKENS, tensor_files._NUMBERS_PER_READ, saving._SHARD_BYTES = 16, 2000, 150_000
     dist.init_process_group("gloo")
     for recipe, conditions in pickle.loads(Path(sys.argv[1]).read_bytes()):

@@ -29,6 +29,10 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.lr=2e-5.")
 ]
 
+ClusterName = Annotated[
+    str, typer.Option(help="a100:N, a800:N, h100:N or h200:N for N GPUs, or a cluster file.")
+]
+
 _SHOWN_ROWS = 5
 # torchrun ends every rank as soon as one exits, so the silent ones leave the first time to speak.
 _SILENT_RANK_DELAY_S = 5
@@ -86,9 +90,36 @@ def generate(
 
 
 @app.command()
+def profile(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    to: Annotated[Path | None, typer.Option(help="A cluster file to write, beside the cached one.")] = None,
+) -> None:
+    """Measure the model's blocks and the links of the devices at hand, for planning."""
+    api.profile(recipe, overrides or (), to=to)
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    cluster: ClusterName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Find the quickest plan that fits a cluster, without its GPUs."""
+    from plait.reporting.plans import show_plan
+
+    summary = api.plan(recipe, overrides or (), cluster=cluster)
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        show_plan(summary)
+
+
+@app.command()
 def simulate(
     recipe: RecipeFile,
-    cluster: Annotated[str, typer.Option(help="a100:N, a800:N, h100:N or h200:N, for N GPUs.")],
+    cluster: ClusterName,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the prediction as JSON.")] = False,
     to: Annotated[Path | None, typer.Option(help="A folder for the prediction and its timeline.")] = None,

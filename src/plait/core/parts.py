@@ -25,6 +25,12 @@ def parts_of(phase: str) -> tuple[str, ...]:
     return (projector_of(phase), phase) if phase in GENERATORS else (phase, projector_of(phase))
 
 
+def upstream_of(phase: str) -> tuple[str, ...]:
+    """The parts whose gradients pass through a phase."""
+    earlier = () if phase in ENCODERS else ENCODERS if phase == BACKBONE else (*ENCODERS, BACKBONE)
+    return tuple(part for name in earlier for part in parts_of(name))
+
+
 def phase_of(part: str) -> str:
     return part.removesuffix(projector_of(""))
 
@@ -46,6 +52,8 @@ class PartSize:
     """Those that no gradient ever reaches or passes through, such as a generator's VAE."""
     blocks: int = 1
     """The most stages that it can be cut into."""
+    matrices: int = 4
+    """The products and convolutions in a block."""
     width: int = 0
     """Numbers per token between blocks."""
     vocabulary: int = 0

@@ -64,6 +64,9 @@ class Plan:
     overlap: bool = False
     """Whether tensor-parallel collectives move in chunks, beside their products."""
     links: Links = Links()
+    number_bytes: int = 2
+    moments: int = 2
+    """That the optimizer keeps for each weight."""
 
     @property
     def ranks(self) -> int:

@@ -1,18 +1,19 @@
-"""The built-in clusters. docs/simulation.md gives each constant's source."""
+"""Devices and their links, and the built-in clusters. docs/simulation.md gives each constant's source."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from plait.core.errors import PlaitError
+from plait.cost.measured import MeasuredPhase
 
-# The share of a data sheet's rate that NCCL reaches, and the seconds of a hop.
+# The share of a data sheet's rate that NCCL reaches.
 _LINK_EFFICIENCY = 0.8
-_LATENCY_INSIDE, _LATENCY_BETWEEN = 5e-6, 15e-6
-_PER_NODE, _MOST_DEVICES = 8, 2**16
+PER_NODE, MOST_DEVICES = 8, 2**16
 
 
 @dataclass(frozen=True)
@@ -28,29 +29,63 @@ class Kernels:
     streaming: float = math.inf
     """The share of the memory's bandwidth that the kernels between the products reach."""
     launches: float = 0.0
-    """The seconds in which a block's kernels start and drain."""
+    """The seconds in which a product and the kernels around it start and drain."""
+
+
+@dataclass(frozen=True)
+class Link:
+    bandwidth: float
+    """The bytes a second that collectives reach, in one direction, for each device."""
+    latency: float = 0.0
+    """The seconds of a hop."""
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """Or the cores of a CPU rank."""
+
     flops: float
-    """Dense bf16, a second."""
+    """Dense, a second, in its `precision`."""
     memory: int
     memory_bandwidth: float
-    nvlink: float
-    network: float
-    """Bytes a second in one direction for each GPU, as is `nvlink`."""
+    inside: Link
+    between: Link
+    """Nodes."""
     kernels: Kernels = Kernels()
+    kind: Literal["cuda", "cpu"] = "cuda"
+    precision: Literal["bf16", "fp32"] = "bf16"
+    measured: Mapping[str, MeasuredPhase] = field(default_factory=dict)
+    """By fingerprint."""
+
+    @property
+    def hides_transfers(self) -> bool:
+        """On a CPU a transfer takes the very core that would compute meanwhile."""
+        return self.kind == "cuda"
 
 
-_AMPERE = Kernels(matmul=0.9, attention=0.55, ramp_rows=64, ramp_side=400, streaming=0.8, launches=5e-5)
+def _board(
+    flops: float, gigabytes: int, memory: float, nvlink: float, network: float, kernels: Kernels
+) -> Gpu:
+    inside, between = Link(nvlink * _LINK_EFFICIENCY, 5e-6), Link(network * _LINK_EFFICIENCY, 15e-6)
+    return Gpu(flops, gigabytes * 10**9, memory, inside, between, kernels)
+
+
+_AMPERE = Kernels(matmul=0.9, attention=0.55, ramp_rows=64, ramp_side=400, streaming=0.8, launches=1.25e-5)
 _HOPPER = replace(_AMPERE, matmul=0.75, attention=0.35)
 GPUS = {
-    "a100": Gpu(312e12, 80 * 10**9, 2.039e12, 300e9, 25e9, _AMPERE),
-    "a800": Gpu(312e12, 80 * 10**9, 2.039e12, 200e9, 25e9, _AMPERE),
-    "h100": Gpu(989e12, 80 * 10**9, 3.35e12, 450e9, 50e9, _HOPPER),
-    "h200": Gpu(989e12, 141 * 10**9, 4.8e12, 450e9, 50e9, _HOPPER),
+    "a100": _board(312e12, 80, 2.039e12, 300e9, 25e9, _AMPERE),
+    "a800": _board(312e12, 80, 2.039e12, 200e9, 25e9, _AMPERE),
+    "h100": _board(989e12, 80, 3.35e12, 450e9, 50e9, _HOPPER),
+    "h200": _board(989e12, 141, 4.8e12, 450e9, 50e9, _HOPPER),
 }
+# PyTorch's CPU attention reaches about a third of the matmul rate on samples of a few hundred tokens.
+CPU_CORE = Gpu(1e11, 0, 2e10, Link(1.6e9, 1e-4), Link(8e8, 2e-4), Kernels(0.6, 0.2), "cpu", "fp32")
+
+
+def like(kind: str, flops: float) -> Gpu:
+    """The known device that comes nearest, for what has not been measured."""
+    known = list(GPUS.values()) if kind == "cuda" else [CPU_CORE]
+    return min(known, key=lambda gpu: abs(1 / gpu.flops - 1 / flops))
 
 
 @dataclass(frozen=True)
@@ -58,32 +93,41 @@ class Cluster:
     gpu: Gpu
     node_of_rank: tuple[int, ...]
 
-    def link(self, source: int, target: int) -> tuple[float, float]:
-        """Its bytes a second, and its latency."""
-        if self.node_of_rank[source] == self.node_of_rank[target]:
-            return self.gpu.nvlink * _LINK_EFFICIENCY, _LATENCY_INSIDE
-        return self.gpu.network * _LINK_EFFICIENCY, _LATENCY_BETWEEN
+    @classmethod
+    def of(cls, gpu: Gpu, devices: int, per_node: int = PER_NODE) -> "Cluster":
+        return cls(gpu, tuple(rank // per_node for rank in range(devices)))
+
+    def __len__(self) -> int:
+        return len(self.node_of_rank)
+
+    @cached_property
+    def per_node(self) -> int:
+        return max(Counter(self.node_of_rank).values())
+
+    def link(self, source: int, target: int) -> Link:
+        return self.gpu.inside if self.node_of_rank[source] == self.node_of_rank[target] else self.gpu.between
 
     def ring_seconds(self, size: float, group: Sequence[int]) -> float:
         """To gather or reduce-scatter `size` bytes in all. A node's ranks pool their network cards."""
         if group not in self._rings:
+            inside, between = self.gpu.inside, self.gpu.between
             per_node = Counter(self.node_of_rank[rank] for rank in group)
-            pooled = self.gpu.network * min(per_node.values()) if len(per_node) > 1 else math.inf
-            latency = (len(per_node) - 1) * _LATENCY_BETWEEN + (len(group) - len(per_node)) * _LATENCY_INSIDE
-            self._rings[group] = min(self.gpu.nvlink, pooled) * _LINK_EFFICIENCY, latency
-        rate, latency = self._rings[group]
-        return latency + size * (len(group) - 1) / len(group) / rate
+            pooled = between.bandwidth * min(per_node.values()) if len(per_node) > 1 else math.inf
+            latency = (len(per_node) - 1) * between.latency + (len(group) - len(per_node)) * inside.latency
+            self._rings[group] = Link(min(inside.bandwidth, pooled), latency)
+        ring = self._rings[group]
+        return ring.latency + size * (len(group) - 1) / len(group) / ring.bandwidth
 
     @cached_property
-    def _rings(self) -> dict[Sequence[int], tuple[float, float]]:
+    def _rings(self) -> dict[Sequence[int], Link]:
         return {}
 
 
 def named_cluster(name: str) -> Cluster:
     found = re.fullmatch(r"(\w+):([0-9]{1,9})", name.strip().lower())
-    if not found or found[1] not in GPUS or not 1 <= int(found[2]) <= _MOST_DEVICES:
+    if not found or found[1] not in GPUS or not 1 <= int(found[2]) <= MOST_DEVICES:
         raise PlaitError(
-            f"the cluster {name!r} is unknown; write a GPU ({', '.join(GPUS)}) "
-            f"and a number of them up to {_MOST_DEVICES:,}, such as h100:64"
+            f"the cluster {name!r} is unknown; name a cluster file, or write a GPU ({', '.join(GPUS)}) "
+            f"and a number of them up to {MOST_DEVICES:,}, such as h100:64"
         )
-    return Cluster(GPUS[found[1]], tuple(rank // _PER_NODE for rank in range(int(found[2]))))
+    return Cluster.of(GPUS[found[1]], int(found[2]))

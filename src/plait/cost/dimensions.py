@@ -1,4 +1,4 @@
-"""The size of a transformer that is known only by its dimensions."""
+"""The sizes of parts that are known only by their dimensions."""
 
 from plait.core.parts import PartSize
 
@@ -30,3 +30,26 @@ def transformer(
         causal=bool(vocabulary),
         activation_width=layers * ((9 if gated else 6) * hidden + 2 * keys + (4 if gated else 2) * ffn),
     )
+
+
+def projector(inputs: int, outputs: int, rows_per_token: float) -> PartSize:
+    """A two-layer MLP, for each token of the encoder or generator that it serves."""
+    return PartSize(
+        parameters=(inputs + outputs + 2) * outputs,
+        stem_weights=round(rows_per_token * inputs * outputs),
+        block_weights=round(rows_per_token * outputs**2),
+        activation_width=round(rows_per_token * 2 * (inputs + outputs)),
+    )
+
+
+def _stable_diffusion(parameters: int, unet_weights: int) -> PartSize:
+    return PartSize(
+        parameters, unet_weights, fixed_weights=136_310_848, matrices=282, activation_width=85_346
+    )
+
+
+GENERATORS_LIKE = {
+    "stable-diffusion-1": (_stable_diffusion(943_174_827, 97_921_680), 4096, 768),
+    "stable-diffusion-2": (_stable_diffusion(949_564_587, 98_021_520), 4096, 1024),
+}
+"""Each one's size, tokens and condition width, as `models.diffusion` counts them from its configs."""

@@ -16,7 +16,6 @@ _BACKWARD_TRAFFIC = 1.5
 _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
 # For each logit: its cast, its softmax and its gradient.
 _LOGIT_BYTES = 16
-_MATRICES_IN_A_BLOCK = 4
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class PartTimer:
     def _multiplying(self, weights: float) -> Cost:
         """Narrow matrices and few rows both fall short of the best rate."""
         size, kernels = self.size, self.gpu.kernels
-        side = math.sqrt(size.block_weights / (size.blocks * _MATRICES_IN_A_BLOCK * self.tp))
+        side = math.sqrt(size.block_weights / (size.blocks * size.matrices * self.tp))
         per_row = (
             2 * weights * (1 + kernels.ramp_side / (side or math.inf)) / (self.gpu.flops * kernels.matmul)
         )
@@ -89,7 +88,7 @@ class PartTimer:
         edges = _EDGE_WIDTHS * rows / (self.tp if self.sequence_parallel else 1)
         return Cost(
             self._streaming(self.number_bytes * (inner + edges)),
-            fixed=size.blocks * self.gpu.kernels.launches,
+            fixed=size.blocks * size.matrices * self.gpu.kernels.launches,
         )
 
     def _streaming(self, count: float) -> float:

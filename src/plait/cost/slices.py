@@ -26,7 +26,7 @@ class Slicing:
         stage = plan.phases[microbatch.phase].stages[microbatch.stage]
         size, load = stage.sizes[microbatch.phase], batch.load(microbatch.phase, microbatch.members)
         projections = min(1.0, 4 * size.width**2 * size.blocks / size.block_weights) * stage.products.of(load)
-        attention = (projections + stage.forward.quadratic * load.squares) / stage.forward.of(load)
+        attention = min(1.0, (projections + stage.forward.quadratic * load.squares) / stage.forward.of(load))
         block = length / len(stage.blocks)
         halves = block * attention, block * (1 - attention)
         return cls(stage.slices, *halves[:: -1 if backward else 1])
@@ -49,3 +49,12 @@ def count_gaps(backbone: Phase, stage: int, *, backward: bool, split: bool = Fal
     return len(backbone.stages[stage].blocks) * (
         4 if backbone.sequence_parallel and not beside_weights else 2
     )
+
+
+def count_edge_rings(phase: Phase, name: str, stage: int) -> int:
+    """A pass's gathers or scatters outside its blocks: to sum an embedding, and to make its rows whole."""
+    if phase.tp == 1:
+        return 0
+    first, last = stage == 0, stage + 1 == len(phase.stages)
+    embeds = first and bool(phase.stages[stage].sizes[name].vocabulary)
+    return 2 * embeds + (last if phase.sequence_parallel else not first)

@@ -41,7 +41,7 @@ def run_demo(folder: Path) -> None:
             if isinstance(event, Stepped):
                 steps.append(event)
 
-        launch.run(recipe, listen, restart=True)
+        launch.train(recipe, listen, restart=True)
     examine(console, folder, pictures, sounds)
     dealt = fmean(step.idle_share_if_dealt or 0 for step in steps)
     balanced = fmean(step.idle_share or 0 for step in steps)

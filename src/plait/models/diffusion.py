@@ -100,6 +100,7 @@ class Diffusion:
             parameters=sum(parameter.numel() for parameter in module.parameters()),
             block_weights=denoising.get_total_flops() // (2 * self.tokens),
             fixed_weights=encoding.get_total_flops() // (2 * self.tokens),
+            matrices=sum(isinstance(layer, nn.Linear | nn.Conv2d) for layer in module.unet.modules()),
             activation_width=sum(outputs) // self.tokens,
         )
 

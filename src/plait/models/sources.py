@@ -3,6 +3,7 @@
 import os.path
 from pathlib import Path
 
+from plait.core.errors import PlaitError
 from plait.models.composed.composition import Composition
 from plait.models.composed.config import ComposedConfig
 from plait.models.family import Source
@@ -16,6 +17,11 @@ FAMILIES = {"idefics3": Idefics3}
 
 def open_model(settings: ModelSettings, key: str = "model.pretrained") -> Source:
     """`key` is what messages call `settings.pretrained`."""
+    if settings.inline:
+        raise PlaitError(
+            f"{settings.inline[0]} has only dimensions, which serve to plan and simulate; "
+            "give it a hub name or a folder"
+        )
     if settings.pretrained is None:
         return Composition.around_backbone(settings)
     origin = Origin(key, settings.pretrained)

@@ -4,91 +4,93 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PartSize, parts_of
-from plait.cost.cluster import GPUS, Cluster, Gpu, Kernels
-from plait.cost.memory import bytes_per_weight, numbers_per_token
+from plait.cost.cluster import Gpu
+from plait.cost.memory import NUMBER_BYTES, bytes_per_weight, numbers_per_token, usable_bytes
 from plait.planner.layouts import Layouts
 from plait.recipe import Layout, Recipe
 
-PROCESS_BYTES = 2**30
-NUMBER_BYTES = {"fp32": 4, "bf16": 2}
 # Past these sizes a microbatch multiplies no faster, and only takes more memory.
-_AMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
-_LEAST_TOKENS = 256
-# PyTorch's CPU attention reaches about a third of the matmul rate on samples of a few hundred tokens.
-_TYPICAL = {"cuda": GPUS["h100"], "cpu": Gpu(1e11, 0, 2e10, 2e9, 1e9, Kernels(matmul=0.6, attention=0.2))}
+AMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}
+LEAST_TOKENS = 256
 # Of the memory beside the weights: the share for one microbatch, and for activations that wait.
 _MICROBATCH_SHARE, _HELD_SHARE = 0.3, 0.4
+# Of what the backbone's microbatches leave, where that is less.
+_HELD_SHARE_OF_REST = 0.6
+
+
+def moments(recipe: Recipe) -> int:
+    return 2 if recipe.train.optimizer == "adamw" else 0
+
+
+def in_flight(backbone: Layout) -> float:
+    """The microbatches that a pipeline's first device holds, counted as if each had all the blocks."""
+    return 1 + (backbone.virtual_stages > 1) * (backbone.pp - 1) / (backbone.pp * backbone.virtual_stages)
 
 
 @dataclass(frozen=True)
-class Devices:
-    kind: str
-    """`cpu` or `cuda`."""
-    memory: int
-    """Bytes that the one with the least can use."""
-    node_of_rank: tuple[int, ...]
-    gpu: Gpu | None = None
+class Budgets:
+    recipe: Recipe
+    sizes: Mapping[str, PartSize]
+    gpu: Gpu
 
     @property
-    def cluster(self) -> Cluster:
-        """Where its rates are not known, typical ones. They decide who gets what work, and when."""
-        return Cluster(self.gpu or _TYPICAL[self.kind], self.node_of_rank)
+    def number_bytes(self) -> int:
+        """An open precision counts as fp32."""
+        return NUMBER_BYTES.get(self.recipe.train.precision, NUMBER_BYTES["fp32"])
 
-    def __len__(self) -> int:
-        return len(self.node_of_rank)
-
-
-def state_bytes(recipe: Recipe, sizes: Mapping[str, PartSize], layouts: Layouts) -> float:
-    """On a device, with the stages taken as equal. An open precision counts as fp32."""
-    total, depth, number_bytes = 0.0, layouts[BACKBONE].pp, NUMBER_BYTES.get(recipe.train.precision, 4)
-    for phase, layout in layouts.items():
+    def state_bytes(self, phase: str, layout: Layout) -> float:
+        """On one of its devices, with the stages taken as equal."""
+        total, replicas = 0.0, layout.dp or 1
         for part in parts_of(phase):
-            size, replicas, own = sizes[part], layout.dp or 1, part == phase
-            sharded = own and layout.sharding == "full" and replicas > 1
+            size, own = self.sizes[part], part == phase
             each = bytes_per_weight(
-                number_bytes,
+                self.number_bytes,
+                moments(self.recipe),
                 replicas,
-                -(-size.blocks // depth),
-                learns=part not in recipe.model.freeze,
-                sharded=sharded,
+                -(-size.blocks // layout.pp),
+                learns=part not in self.recipe.model.freeze,
+                sharded=own and layout.sharding == "full" and replicas > 1,
             )
-            total += size.parameters * each / (layout.tp if own else 1)
-    return total / depth
+            total += size.parameters * each / (layout.tp * layout.pp if own else 1)
+        return total
 
+    def token_bytes(self, phase: str, layout: Layout) -> tuple[float, float]:
+        """Those that wait for the backward pass in all its stages, and those that a pass needs meanwhile."""
+        kept, working = numbers_per_token(
+            self.sizes[phase], layout.tp, layout.sequence_parallel is not False, layout.recompute or "none"
+        )
+        kept *= not (phase in ENCODERS and phase in self.recipe.model.freeze)
+        kept += sum(self.sizes[part].activation_width for part in parts_of(phase) if part != phase)
+        return max(kept, 1) * self.number_bytes, working * self.number_bytes
 
-def _token_numbers(size: PartSize, layout: Layout) -> tuple[float, float]:
-    return numbers_per_token(size, layout.tp, bool(layout.sequence_parallel), layout.recompute)
+    def microbatch_tokens(self, layouts: Layouts) -> int:
+        widest = max(sum(self.token_bytes(name, layout)) for name, layout in layouts.items())
+        fitting = int(_MICROBATCH_SHARE * self._spare(layouts) / widest)
+        # A pipeline needs several microbatches for each of its stages to keep them all busy.
+        return max(LEAST_TOKENS, min(fitting, AMPLE_TOKENS[self.gpu.kind] // min(layouts[BACKBONE].pp, 4)))
 
+    def held_tokens(self, phase: str, layouts: Layouts, longest: int) -> int:
+        """`longest` is the backbone's largest microbatch."""
+        # Encoders wait for the backbone's gradients, and the backbone waits for a generator's.
+        drawing = any(name in layouts for name in GENERATORS)
+        waiting, spare, backbone = (
+            sum(name in layouts for name in ENCODERS),
+            self._spare(layouts),
+            layouts[BACKBONE],
+        )
+        kept, working = self.token_bytes(BACKBONE, backbone)
+        rest = spare - longest * (kept * (in_flight(backbone) + 2 * drawing / backbone.pp) + working)
+        room = min(_HELD_SHARE * spare, _HELD_SHARE_OF_REST * rest)
+        room /= max(1, waiting + (drawing and backbone.pp == 1))
+        return int(room * layouts[phase].pp / self.token_bytes(phase, layouts[phase])[0])
 
-def microbatch_tokens(
-    recipe: Recipe, sizes: Mapping[str, PartSize], devices: Devices, layouts: Layouts
-) -> int:
-    """A pipeline's first device holds a microbatch for each stage, so as much as one whole."""
-    widest = max(sum(_token_numbers(sizes[name], layout)) for name, layout in layouts.items())
-    fitting = _tokens_within(_MICROBATCH_SHARE, widest, recipe, sizes, devices, layouts)
-    # A pipeline needs several microbatches for each of its stages to keep them all busy.
-    return max(_LEAST_TOKENS, min(fitting, _AMPLE_TOKENS[devices.kind] // min(layouts[BACKBONE].pp, 4)))
-
-
-def held_tokens(
-    recipe: Recipe, sizes: Mapping[str, PartSize], devices: Devices, layouts: Layouts, phase: str
-) -> int:
-    # Encoders wait for the backbone's gradients, and the backbone waits for a generator's.
-    waiting = sum(name in sizes for name in ENCODERS) + any(name in sizes for name in GENERATORS)
-    frozen_encoder = phase in ENCODERS and phase in recipe.model.freeze
-    width = sum(sizes[part].activation_width for part in parts_of(phase) if part != phase) + (
-        0 if frozen_encoder else _token_numbers(sizes[phase], layouts[phase])[0]
-    )
-    return _tokens_within(_HELD_SHARE / max(1, waiting), width, recipe, sizes, devices, layouts)
-
-
-def _tokens_within(
-    share: float,
-    width: float,
-    recipe: Recipe,
-    sizes: Mapping[str, PartSize],
-    devices: Devices,
-    layouts: Layouts,
-) -> int:
-    spare = devices.memory - state_bytes(recipe, sizes, layouts) - PROCESS_BYTES
-    return int(share * spare / (max(width, 1) * NUMBER_BYTES[recipe.train.precision]))
+    def _spare(self, layouts: Layouts) -> float:
+        parallel, states = (
+            self.recipe.parallel.with_preset(),
+            {name: self.state_bytes(name, layouts[name]) for name in layouts},
+        )
+        if parallel.strategy == "disttrain":
+            return usable_bytes(self.gpu.memory) - max(states.values())
+        if parallel.strategy == "monolithic":
+            states = {name: each * layouts[name].pp / layouts[BACKBONE].pp for name, each in states.items()}
+        return usable_bytes(self.gpu.memory) - sum(states.values())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE, ENCODERS, PHASE_NAMES, PartSize
-from plait.recipe import Layout, ParallelSettings
+from plait.recipe import Layout, LayoutSettings, ParallelSettings
 
 Layouts = dict[str, Layout]
 _SUGGESTIONS = 3
@@ -14,7 +14,7 @@ _SUGGESTIONS = 3
 
 def least_devices(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> int:
     """With one replica wherever the number is left open."""
-    counts = [_devices(layout) for layout in _given(parallel, sizes).values()]
+    counts = [devices_of(layout) for layout in _given(parallel, sizes).values()]
     return sum(counts) if parallel.with_preset().strategy == "disttrain" else math.lcm(*counts)
 
 
@@ -30,10 +30,12 @@ def complete_layouts(parallel: ParallelSettings, sizes: Mapping[str, PartSize], 
     layouts = {name: _with_defaults(layout, usual) for name, layout in layouts.items()}
     if strategy == "disttrain":
         others = {name: replace(each, dp=each.dp or 1) for name, each in layouts.items() if name != BACKBONE}
-        backbone, left = layouts[BACKBONE], devices - sum(map(_devices, others.values()))
-        if left < _devices(backbone):
+        backbone, left = layouts[BACKBONE], devices - sum(map(devices_of, others.values()))
+        if left < devices_of(backbone):
             raise PlaitError(_too_few(parallel, sizes, devices, left))
-        return layouts | others | {BACKBONE: replace(backbone, dp=backbone.dp or left // _devices(backbone))}
+        return (
+            layouts | others | {BACKBONE: replace(backbone, dp=backbone.dp or left // devices_of(backbone))}
+        )
     backbone = _covering(BACKBONE, layouts[BACKBONE], sizes[BACKBONE], devices, strategy)
     if strategy in ("optimus", "auto"):
         layouts = _nested(parallel, layouts, sizes, backbone)
@@ -47,6 +49,12 @@ def complete_layouts(parallel: ParallelSettings, sizes: Mapping[str, PartSize], 
     }
 
 
+def as_settings(layouts: Layouts, strategy: str) -> LayoutSettings:
+    """As a recipe gives them. Under monolithic only the backbone has degrees."""
+    following = [name for name in layouts if name != BACKBONE and strategy == "monolithic"]
+    return LayoutSettings(**layouts | {name: replace(layouts[name], dp=None, tp=1) for name in following})
+
+
 def _given(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> Layouts:
     return {name: parallel.layout.given.get(name, Layout()) for name in PHASE_NAMES if name in sizes}
 
@@ -55,16 +63,21 @@ def _with_defaults(layout: Layout, usual: Layout) -> Layout:
     sequence_parallel = (
         usual.sequence_parallel if layout.sequence_parallel is None else layout.sequence_parallel
     )
-    return replace(layout, sharding=layout.sharding or usual.sharding, sequence_parallel=sequence_parallel)
+    return replace(
+        layout,
+        recompute=layout.recompute or "none",
+        sharding=layout.sharding or usual.sharding,
+        sequence_parallel=sequence_parallel,
+    )
 
 
-def _devices(layout: Layout) -> int:
+def devices_of(layout: Layout) -> int:
     return (layout.dp or 1) * layout.tp * layout.pp
 
 
 def _covering(name: str, layout: Layout, size: PartSize, devices: int, strategy: str) -> Layout:
-    completed = replace(layout, dp=layout.dp or max(1, devices // _devices(layout)))
-    if _devices(completed) != devices:
+    completed = replace(layout, dp=layout.dp or max(1, devices // devices_of(layout)))
+    if devices_of(completed) != devices:
         raise PlaitError(
             f"parallel.layout.{name} is {_spell(layout)}, but it must cover the {devices} devices. "
             f"The nearest layouts that do: {_nearest(layout, devices, size, strategy)}."
@@ -104,7 +117,7 @@ def _nested(
 
 def _following(name: str, layout: Layout, size: PartSize, backbone: Layout) -> Layout:
     """As much of the backbone's `tp` as the part's heads allow, and replicas on the rest of those devices."""
-    tp = max(tp for tp in _widths(size) if backbone.tp % tp == 0)
+    tp = max(tp for tp in widths(size) if backbone.tp % tp == 0)
     dp = (backbone.dp or 1) * backbone.tp // tp
     if layout.dp not in (None, dp):
         raise PlaitError(
@@ -114,13 +127,13 @@ def _following(name: str, layout: Layout, size: PartSize, backbone: Layout) -> L
     return replace(layout, dp=dp, tp=tp)
 
 
-def _widths(size: PartSize) -> list[int]:
+def widths(size: PartSize) -> list[int]:
     return [tp for tp in range(1, size.heads + 1) if size.splits_over(tp)]
 
 
 def _check_width(name: str, layout: Layout, size: PartSize) -> None:
     if not size.splits_over(layout.tp):
-        nearest = sorted(_widths(size), key=lambda tp: abs(tp - layout.tp))[:_SUGGESTIONS]
+        nearest = sorted(widths(size), key=lambda tp: abs(tp - layout.tp))[:_SUGGESTIONS]
         reason = f"has {size.heads} attention heads and {size.key_heads} key heads, which do not split so"
         raise PlaitError(
             f"parallel.layout.{name} is {_spell(layout)}, but that part "
@@ -142,7 +155,7 @@ def _check_depth(name: str, layout: Layout, blocks: int) -> None:
 
 def _too_few(parallel: ParallelSettings, sizes: Mapping[str, PartSize], devices: int, left: int) -> str:
     needed, layouts = least_devices(parallel, sizes), _given(parallel, sizes)
-    counts = ", ".join(f"{name} {_devices(layout)}" for name, layout in layouts.items())
+    counts = ", ".join(f"{name} {devices_of(layout)}" for name, layout in layouts.items())
     remedies = [f"Set parallel.devices={needed}"]
     if devices >= len(layouts):
         # Where the other parts leave the backbone nothing, they shrink to a device each.
@@ -159,7 +172,7 @@ def _too_few(parallel: ParallelSettings, sizes: Mapping[str, PartSize], devices:
 
 def _nearest(layout: Layout, devices: int, size: PartSize, strategy: str) -> str:
     def working() -> Iterator[Layout]:
-        for tp in _widths(size):
+        for tp in widths(size):
             for pp in range(1, 1 + (1 if strategy == "orchmllm" else size.blocks)):
                 if devices % (tp * pp) == 0:
                     chunks = min(layout.virtual_stages, size.blocks // pp) if pp > 1 else 1

@@ -9,53 +9,51 @@ from plait.core.phases import CostModel, Phase
 from plait.core.plan import Links, Pipeline, Plan
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
-from plait.planner.budgets import NUMBER_BYTES, Devices, held_tokens, microbatch_tokens
-from plait.planner.layouts import complete_layouts
+from plait.cost.memory import FP32_BYTES
+from plait.planner.budgets import Budgets, moments
+from plait.planner.layouts import as_settings, complete_layouts
 from plait.planner.stages import Cutter
-from plait.recipe import LayoutSettings, Recipe
+from plait.recipe import Recipe
 
 
-def fill_in(recipe: Recipe, sizes: Mapping[str, PartSize], devices: Devices) -> Recipe:
-    """The recipe that replays this run. Its precision must be settled."""
+def fill_in(recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster) -> Recipe:
+    """The recipe that replays this run, with the plainest choice for what is open. Needs a precision."""
     parallel = recipe.parallel
-    layouts = complete_layouts(parallel, sizes, len(devices))
+    layouts = complete_layouts(parallel, sizes, len(cluster))
     # What the strategy presets stays open, so that a replay under another strategy gets that one's.
     models = {name: _cost_model(recipe, name) for name in layouts}
     alike = len(set(models.values())) == 1
     schedule = replace(parallel.schedule, cost_model=models[BACKBONE] if alike else dict(models))
     strategy, tokens = parallel.with_preset().strategy, parallel.microbatch_tokens
-    # On shared devices `dp` follows from their number, so left open it lets a replay have another.
-    if strategy == "disttrain":
-        parallel = replace(parallel, layout=LayoutSettings(**layouts))
+    if tokens == "auto":
+        tokens = Budgets(recipe, sizes, cluster.gpu).microbatch_tokens(layouts)
     parallel = replace(
         parallel,
         strategy=strategy,
         placement="separate" if strategy == "disttrain" else "shared",
+        layout=as_settings(layouts, strategy),
         schedule=schedule,
-        devices=len(devices),
-        device_type="cuda" if devices.kind == "cuda" else "cpu",
-        microbatch_tokens=microbatch_tokens(recipe, sizes, devices, layouts) if tokens == "auto" else tokens,
+        devices=len(cluster),
+        device_type=cluster.gpu.kind,
+        microbatch_tokens=tokens,
     )
     return replace(recipe, parallel=parallel)
 
 
 def make_plan(
-    recipe: Recipe, sizes: Mapping[str, PartSize], devices: Devices, typical: BatchShape | None = None
+    recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster, typical: BatchShape | None = None
 ) -> Plan:
     """From a recipe that has been filled in. A pipeline's stages are cut for the `typical` samples."""
-    parallel, number_bytes = recipe.parallel.with_preset(), NUMBER_BYTES[recipe.train.precision]
-    schedule, tokens = parallel.schedule, parallel.microbatch_tokens
+    parallel, budgets = recipe.parallel.with_preset(), Budgets(recipe, sizes, cluster.gpu)
+    schedule, tokens, number_bytes = parallel.schedule, parallel.microbatch_tokens, budgets.number_bytes
     assert isinstance(tokens, int)
-    layouts = complete_layouts(parallel, sizes, len(devices))
+    layouts = complete_layouts(parallel, sizes, len(cluster))
     backbone, trainable = layouts[BACKBONE], [part for part in sizes if part not in recipe.model.freeze]
-    cutter = Cutter(
-        sizes,
-        layouts,
-        trainable,
-        typical if schedule.stage_split == "cost" else None,
-        devices.cluster.gpu,
-        number_bytes,
-    )
+    cut_for = typical if schedule.stage_split == "cost" else None
+    cutter = Cutter(sizes, layouts, trainable, cut_for, cluster.gpu, number_bytes)
+    # A longer sample goes alone, but seldom in every stage at once.
+    beyond = max(0, int(typical.tokens.max(initial=0)) - tokens) if typical else 0
+    longest = tokens + beyond // min(backbone.pp, 2)
     weaving: Any = parallel.strategy if parallel.strategy in ("optimus", "auto") else None
     if weaving:
         stages = cutter.nested(generator_last=weaving == "optimus")
@@ -70,13 +68,13 @@ def make_plan(
             cost_model=_cost_model(recipe, name),
             balanced=weaving == "auto" or name in (schedule.balance or ()),
             microbatch_tokens=tokens,
-            held_tokens=max(tokens, held_tokens(recipe, sizes, devices, layouts, name)),
+            held_tokens=max(tokens, budgets.held_tokens(name, layouts, longest)),
             width=sizes[name].width,
             tp=layout.tp,
             key_heads=sizes[name].key_heads,
             sequence_parallel=bool(layout.sequence_parallel),
             sharded=layout.sharding == "full" and layout.dp != 1,
-            recompute=layout.recompute,
+            recompute=layout.recompute or "none",
             tied=sizes[name].tied and name in trainable,
         )
         for name, layout in layouts.items()
@@ -91,14 +89,16 @@ def make_plan(
         schedule.bubbles or "none",
     )
     return Plan(
-        devices.node_of_rank,
+        cluster.node_of_rank,
         phases,
         weaving == "auto" or bool(schedule.nodewise),
         schedule.local_search,
         pipeline if parallel.is_pipelined else None,
         jointly=weaving == "auto",
         overlap=bool(schedule.overlap),
-        links=_links(phases[BACKBONE], devices.cluster, number_bytes),
+        links=_links(phases[BACKBONE], cluster, number_bytes),
+        number_bytes=number_bytes,
+        moments=moments(recipe),
     )
 
 
@@ -109,8 +109,7 @@ def _links(backbone: Phase, cluster: Cluster, number_bytes: int) -> Links:
     )
     weights = backbone.parameters_on(rank)[BACKBONE] * bool(backbone.trainable)
     gather, reduce = (
-        cluster.ring_seconds(weights * size, backbone.copies(rank))
-        for size in (number_bytes, NUMBER_BYTES["fp32"])
+        cluster.ring_seconds(weights * size, backbone.copies(rank)) for size in (number_bytes, FP32_BYTES)
     )
     return Links(latency, token - latency, gather, reduce)
 

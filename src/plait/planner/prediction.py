@@ -1,25 +1,41 @@
 """A run as the simulator predicts it."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.core.plan import Plan
+from plait.core.program import RankProgram
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.cost.flops import step_flops
-from plait.planner.budgets import NUMBER_BYTES, PROCESS_BYTES, Devices
 from plait.planner.layouts import Layouts, complete_layouts
 from plait.planner.plan import fill_in, make_plan
 from plait.recipe import Recipe
-from plait.schedule.compiler import compile_ranks
-from plait.schedule.pipeline.rounds import team_of
+from plait.schedule.compiler import compile_busiest
 from plait.simulator.idle import CAUSES, idle_shares
 from plait.simulator.memory import peak_bytes
 from plait.simulator.play import Timeline, play
 from plait.simulator.timing import ClusterTiming
+
+PLAYED_RANKS = 64
+"""Of a larger cluster, only about so many of the busiest are played."""
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A simulation makes a million objects and hardly a cycle, so looking for those only slows it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -30,68 +46,80 @@ class Prediction:
     step_s: float
     mfu: float
     peak_bytes: float
-    """Of the fullest rank in the heaviest step."""
+    """Of the fullest rank's tensors, in the heaviest step."""
     idle: Mapping[str, float]
     timeline: Timeline
     """Of the first step."""
+    actions: int
+    """How many were played, which is what a prediction costs."""
+
+    @_uncollected()
+    def with_room_for(self, heavy: BatchShape, cluster: Cluster) -> "Prediction":
+        programs, _ = compile_busiest(heavy, self.plan, PLAYED_RANKS, for_memory=True)
+        return replace(self, peak_bytes=max(self.peak_bytes, _fullest(programs, heavy, self.plan, cluster)))
 
 
-def plan_on(
-    cluster: Cluster, recipe: Recipe, sizes: Mapping[str, PartSize], typical: BatchShape
-) -> tuple[Recipe, Plan]:
-    """With the recipe filled in."""
-    count = len(cluster.node_of_rank) if recipe.parallel.devices == "auto" else recipe.parallel.devices
-    if count > len(cluster.node_of_rank):
+def fit_to(cluster: Cluster, recipe: Recipe) -> tuple[Cluster, Recipe]:
+    """The devices that the recipe asks for, and the recipe in their precision."""
+    count, precision = recipe.parallel.devices, cluster.gpu.precision
+    if count != "auto" and count > len(cluster):
+        raise PlaitError(f"parallel.devices is {count}, but the cluster has {len(cluster)}; set it to auto")
+    if recipe.train.precision not in ("auto", precision):
         raise PlaitError(
-            f"parallel.devices is {count}, but the cluster has {len(cluster.node_of_rank)}; set it to auto"
+            f"train.precision is {recipe.train.precision}, but the cluster's rates are for {precision}; "
+            f"set it to {precision} or auto"
         )
-    if recipe.train.precision == "fp32":
-        raise PlaitError(
-            "train.precision is fp32, but the clusters' rates are for bf16; set it to bf16 or auto"
-        )
-    devices = Devices("cuda", cluster.gpu.memory, cluster.node_of_rank[:count], cluster.gpu)
-    recipe = fill_in(replace(recipe, train=replace(recipe.train, precision="bf16")), sizes, devices)
-    return recipe, make_plan(recipe, sizes, devices, typical)
+    used = cluster if count in ("auto", len(cluster)) else Cluster(cluster.gpu, cluster.node_of_rank[:count])
+    return used, replace(recipe, train=replace(recipe.train, precision=precision))
 
 
-def _standing_for_all(plan: Plan, teams: int | None) -> Sequence[int]:
-    """So many of a pipeline's teams. Where all parts split alike, a tensor group's ranks do the same."""
-    if teams is None or plan.pipeline is None or (plan.jointly and plan.pipeline.depth == 1):
-        return range(plan.ranks)
-    alike = all(phase.tp == plan.backbone.tp for phase in plan.phases.values())
-    return [
-        rank for rank in range(0, plan.ranks, plan.backbone.tp if alike else 1) if team_of(plan, rank) < teams
-    ]
+def play_step(batch: BatchShape, plan: Plan, cluster: Cluster, ranks: int) -> tuple[Timeline, float, float]:
+    """With the fullest rank's bytes, and all ranks' mean work as a share of the played ones'."""
+    programs, typical = compile_busiest(batch, plan, ranks)
+    timeline = play(programs, plan, ClusterTiming(batch, plan, cluster))
+    return timeline, _fullest(programs, batch, plan, cluster), typical
 
 
-def play_step(
-    batch: BatchShape, plan: Plan, cluster: Cluster, teams: int | None = None
-) -> tuple[Timeline, float]:
-    """With the fullest rank's bytes. Of a pipeline, only so many `teams` are played, which is quicker."""
-    programs, number_bytes = compile_ranks(batch, plan, _standing_for_all(plan, teams)), NUMBER_BYTES["bf16"]
-    peak = max(peak_bytes(rank, actions, batch, plan, number_bytes) for rank, actions in programs.items())
-    return play(programs, plan, ClusterTiming(batch, plan, cluster, number_bytes)), peak + PROCESS_BYTES
+def _count_actions(timeline: Timeline, plan: Plan) -> int:
+    """Ordering a pipeline's passes takes as long as playing them on a few ranks."""
+    played = sum(len(spans) for spans in (*timeline.computing, *timeline.moving))
+    fillers = sum(len(span.fillers) for spans in timeline.computing for span in spans)
+    leaders = (
+        spans
+        for rank, spans in zip(timeline.ranks, timeline.computing, strict=True)
+        if rank % plan.backbone.tp == 0
+    )
+    return played + 3 * fillers + 2 * sum(map(len, leaders)) * bool(plan.pipeline)
 
 
+def _fullest(programs: Mapping[int, RankProgram], batch: BatchShape, plan: Plan, cluster: Cluster) -> float:
+    return max(peak_bytes(rank, actions, batch, plan, cluster.gpu.kind) for rank, actions in programs.items())
+
+
+@_uncollected()
 def predict(
     recipe: Recipe,
     sizes: Mapping[str, PartSize],
     cluster: Cluster,
     batches: Sequence[BatchShape],
-    teams: int | None = None,
+    ranks: int = PLAYED_RANKS,
 ) -> Prediction:
-    recipe, plan = plan_on(cluster, recipe, sizes, batches[0])
-    timelines, peaks = zip(*(play_step(batch, plan, cluster, teams) for batch in batches), strict=True)
-    seconds = [timeline.seconds for timeline in timelines]
-    shares = [idle_shares(timeline, plan.pipeline is not None) for timeline in timelines]
+    """With the plainest choice for whatever the recipe leaves open."""
+    cluster, recipe = fit_to(cluster, recipe)
+    recipe = fill_in(recipe, sizes, cluster)
+    plan = make_plan(recipe, sizes, cluster, batches[0])
+    steps = [play_step(batch, plan, cluster, ranks) for batch in batches]
+    seconds = [timeline.seconds for timeline, _, _ in steps]
+    shares = [idle_shares(timeline, plan.pipeline is not None, typical) for timeline, _, typical in steps]
+    flops = sum(step_flops(batch, plan) for batch in batches)
     return Prediction(
         recipe=recipe,
         layouts=complete_layouts(recipe.parallel, sizes, plan.ranks),
         plan=plan,
         step_s=fmean(seconds),
-        mfu=sum(step_flops(batch, plan) for batch in batches)
-        / (sum(seconds) * plan.ranks * cluster.gpu.flops),
-        peak_bytes=max(peaks),
+        mfu=flops / (sum(seconds) * plan.ranks * cluster.gpu.flops),
+        peak_bytes=max(peak for _, peak, _ in steps),
         idle={cause: fmean([each[cause] for each in shares], seconds) for cause in CAUSES},
-        timeline=timelines[0],
+        timeline=steps[0][0],
+        actions=sum(_count_actions(timeline, plan) for timeline, _, _ in steps),
     )

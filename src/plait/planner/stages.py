@@ -1,15 +1,17 @@
 """Cuts each phase into stages, and gives each stage its devices."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PartSize, parts_of
+from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PartSize, parts_of, upstream_of
 from plait.core.phases import Cost, Stage
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Gpu
 from plait.cost.flops import backward_flops, forward_flops
 from plait.cost.kernels import PartTimer
+from plait.cost.measured import PassCosts, fingerprint, scaled
 from plait.planner.cuts import cut_by_cost, cut_evenly
 from plait.recipe import Layout
 
@@ -40,13 +42,13 @@ class Cutter:
             stops = [ahead + run.stop for run in cut_evenly(self.sizes[BACKBONE].blocks, count)[:-1]]
             runs = list(map(range, [0, *stops], [*stops, len(chain)]))
         else:
-            runs = cut_by_cost([self._cost(*link) for link in chain], count)
+            runs = cut_by_cost([cost for phase in phases for cost in self.block_costs(phase)], count)
         stages: dict[str, list[Stage]] = {phase: [] for phase in phases}
         for position, run in enumerate(runs):
             for phase, links in groupby(chain[run.start : run.stop], key=lambda link: link[0]):
                 blocks = [block for _, block in links]
                 held = range(blocks[0], blocks[-1] + 1)
-                stages[phase].append(self._stage(phase, held, position % layout.pp * width, position))
+                stages[phase].append(self.stage(phase, held, position % layout.pp * width, position))
         return stages
 
     def nested(self, *, generator_last: bool) -> dict[str, list[Stage]]:
@@ -66,54 +68,84 @@ class Cutter:
         """`after` is further work for the last stage."""
         layout, blocks = self.layouts[phase], self.sizes[phase].blocks
         count, width = layout.pp * layout.virtual_stages, (layout.dp or 1) * layout.tp
-        costs = [self._cost(phase, block) + after * (block == blocks - 1) for block in range(blocks)]
+        costs = self.block_costs(phase)
+        costs[-1] += after
         runs = cut_by_cost(costs, count) if any(costs) else cut_evenly(blocks, count)
         backbone_stages = self.layouts[BACKBONE].pp * self.layouts[BACKBONE].virtual_stages
         start = -count if phase in ENCODERS else 0 if phase == BACKBONE else backbone_stages
         return [
-            self._stage(phase, run, first_rank + at % layout.pp * width, start + at)
+            self.stage(phase, run, first_rank + at % layout.pp * width, start + at)
             for at, run in enumerate(runs)
         ]
 
-    def _stage(self, phase: str, blocks: range, first_rank: int, position: int) -> Stage:
-        earlier = () if phase in ENCODERS else ENCODERS if phase == BACKBONE else (*ENCODERS, BACKBONE)
-        upstream = any(part in self.trainable for name in earlier for part in parts_of(name))
-        sizes = stage_sizes(self.sizes, phase, blocks)
-        forward = backward = flops_forward = flops_backward = Cost()
-        for part, size in sizes.items():
-            learns, timer = part in self.trainable, self._timer(part, size)
-            recompute = self.layouts[phase].recompute if part == phase else "none"
-            forward += timer.forward
-            backward += timer.backward(trainable=learns, upstream_trainable=upstream, recompute=recompute)
-            flops_forward += forward_flops(size)
-            flops_backward += backward_flops(size, trainable=learns, upstream_trainable=upstream)
-            upstream = upstream or learns
-        learning, products = (
-            tuple(part for part in sizes if part in self.trainable),
-            self._timer(phase, sizes[phase]).products,
-        )
+    def stage(self, phase: str, blocks: range, first_rank: int = 0, position: int = 0) -> Stage:
+        sizes, layout = stage_sizes(self.sizes, phase, blocks), self.layouts[phase]
+        costs, products = self._modelled(phase, sizes, layout), self._timer(sizes[phase], layout).products
+        if self.gpu.measured and (
+            known := self.gpu.measured.get(fingerprint(phase, self.sizes, self.trainable))
+        ):
+            found, plain = (
+                known.of_blocks(blocks, self.sizes[phase].blocks),
+                self._modelled(phase, sizes, Layout()),
+            )
+            products *= min(
+                found.forward.linear / plain.forward.linear,
+                found.backward.linear / plain.backward.linear if plain.backward.linear else math.inf,
+            )
+            costs = PassCosts(
+                scaled(found.forward, costs.forward, plain.forward),
+                scaled(found.backward, costs.backward, plain.backward),
+            )
+        forward, backward = Cost(), Cost()
+        for part, learns, upstream in self._learning(phase, sizes):
+            forward += forward_flops(sizes[part])
+            backward += backward_flops(sizes[part], trainable=learns, upstream_trainable=upstream)
+        learning = tuple(part for part in sizes if part in self.trainable)
         return Stage(
             blocks,
             first_rank,
             position,
             learning,
-            forward,
-            backward,
+            costs.forward,
+            costs.backward,
             products,
-            (flops_forward, flops_backward),
+            (forward, backward),
             sizes,
         )
 
-    def _timer(self, part: str, size: PartSize) -> PartTimer:
-        """A projector runs whole on every rank."""
-        layout = self.layouts.get(part, Layout())
-        return PartTimer(self.gpu, self.number_bytes, size, layout.tp, bool(layout.sequence_parallel))
+    def _modelled(self, phase: str, sizes: Mapping[str, PartSize], layout: Layout) -> PassCosts:
+        forward, backward = Cost(), Cost()
+        for part, learns, upstream in self._learning(phase, sizes):
+            # A projector runs whole on every rank.
+            own = layout if part == phase else Layout()
+            timer = self._timer(sizes[part], own)
+            forward += timer.forward
+            backward += timer.backward(
+                trainable=learns, upstream_trainable=upstream, recompute=own.recompute or "none"
+            )
+        return PassCosts(forward, backward)
+
+    def _learning(self, phase: str, parts: Iterable[str]) -> Iterator[tuple[str, bool, bool]]:
+        """Each part, whether it learns, and whether one before it does."""
+        upstream = any(part in self.trainable for part in upstream_of(phase))
+        for part in parts:
+            yield part, part in self.trainable, upstream
+            upstream = upstream or part in self.trainable
+
+    def _timer(self, size: PartSize, layout: Layout) -> PartTimer:
+        return PartTimer(self.gpu, self.number_bytes, size, layout.tp, layout.sequence_parallel is not False)
+
+    def block_costs(self, phase: str) -> list[float]:
+        """Those between the first and the last are alike."""
+        last = self.sizes[phase].blocks - 1
+        costs = {block: self._cost(phase, block) for block in {0, min(1, last), last}}
+        return [costs[block if block in costs else 1] for block in range(last + 1)]
 
     def _cost(self, phase: str, block: int) -> float:
         """In seconds of one device."""
         if self.typical is None or not (phase == BACKBONE or phase in self.typical.items):
             return 0.0
-        stage = self._stage(phase, range(block, block + 1), 0, 0)
+        stage = self.stage(phase, range(block, block + 1))
         return self.layouts[phase].tp * float(
             (stage.forward + stage.backward).of_each(self.typical, phase).sum()
         )

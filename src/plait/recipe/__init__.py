@@ -1,8 +1,9 @@
 """The recipe: what to train, on what, and how."""
 
+from plait.recipe.conflicts import is_consistent
 from plait.recipe.layouts import Layout, LayoutSettings
 from plait.recipe.loading import dump_recipe, load_recipe
-from plait.recipe.part_checks import check_parts
+from plait.recipe.part_checks import check_parts, check_shapes
 from plait.recipe.pieces import (
     PIECE_KEYS,
     AudioSettings,
@@ -11,6 +12,7 @@ from plait.recipe.pieces import (
     GeneratorSettings,
     ImageGeneratorSettings,
     PieceSettings,
+    TransformerSettings,
     VisionSettings,
 )
 from plait.recipe.settings import (
@@ -19,6 +21,7 @@ from plait.recipe.settings import (
     ParallelSettings,
     Recipe,
     ScheduleSettings,
+    Strategy,
     TrainSettings,
 )
 
@@ -37,9 +40,13 @@ __all__ = [
     "PieceSettings",
     "Recipe",
     "ScheduleSettings",
+    "Strategy",
     "TrainSettings",
+    "TransformerSettings",
     "VisionSettings",
     "check_parts",
+    "check_shapes",
     "dump_recipe",
+    "is_consistent",
     "load_recipe",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from plait.core.parts import BACKBONE
-from plait.recipe.pieces import PIECE_KEYS
+from plait.recipe.pieces import PIECE_KEYS, PieceSettings, TransformerSettings
 from plait.recipe.settings import ModelSettings, ParallelSettings, Recipe
 
 # A section, and two of its keys of which a recipe gives at most one.
@@ -24,9 +24,29 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
             yield keys, f"{' and '.join(keys)} are both set. Keep one."
     if not (recipe.data.path or recipe.data.shapes):
         yield ["data"], "data.path is required. Add it, as a path."
+    for phase, piece in {BACKBONE: recipe.model.backbone, **recipe.model.pieces}.items():
+        if piece and piece.is_inline:
+            yield from _dimension_conflicts(PIECE_KEYS[phase], piece)
     if not recipe.model.pretrained:
         yield from _composition_conflicts(recipe.model)
     yield from _layout_conflicts(recipe.parallel)
+
+
+def is_consistent(recipe: Recipe) -> bool:
+    return next(conflicts(recipe), None) is None
+
+
+def _dimension_conflicts(key: str, piece: PieceSettings) -> Iterator[Conflict]:
+    if piece.pretrained:
+        yield [key], f"{key} has both pretrained and {piece.dimensions[0]}. Give a checkpoint or dimensions."
+    if isinstance(piece, TransformerSettings):
+        if not (piece.layers and piece.hidden):
+            yield [key], f"{key} has dimensions, and so needs layers and hidden. Add them."
+        elif piece.hidden % piece.query_heads or piece.query_heads % (piece.kv_heads or 1):
+            yield (
+                [key],
+                f"{key}.heads is {piece.query_heads}. It must divide hidden, and kv_heads must divide it.",
+            )
 
 
 def _composition_conflicts(model: ModelSettings) -> Iterator[Conflict]:
@@ -38,7 +58,7 @@ def _composition_conflicts(model: ModelSettings) -> Iterator[Conflict]:
         yield ["model"], message
         return
     for phase, piece in {BACKBONE: model.backbone, **model.pieces}.items():
-        if not piece.pretrained:
+        if not (piece.pretrained or piece.is_inline):
             key = PIECE_KEYS[phase]
             yield [key], f"{key}.pretrained is required to compose a model. Add it, as a hub name or folder."
     if model.processor:

@@ -55,8 +55,8 @@ def from_python(value: Any, origin: str) -> Entry:
     return Entry(value, origin, Path.cwd(), value if isinstance(value, str) else None)
 
 
-def from_file(path: Path) -> Entry:
-    text, base = _read_text(path), path.absolute().parent
+def from_file(path: Path, kind: str = "recipe") -> Entry:
+    text, base = _read_text(path, kind), path.absolute().parent
     with suppress(ValueError):
         json.loads(text)
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
@@ -69,7 +69,7 @@ def from_file(path: Path) -> Entry:
         context = f" ({error.context}{start})" if error.context else ""
         raise PlaitError(f"{path}{line}: not valid YAML: {error.problem}{context}. {_advise(text)}") from None
     except yaml.YAMLError:
-        raise PlaitError(f"{path}: holds control characters. Save the recipe as UTF-8 text.") from None
+        raise PlaitError(f"{path}: holds control characters. Save the {kind} as UTF-8 text.") from None
     except RecursionError:
         raise PlaitError(f"{path}: a value contains itself. Remove the alias that does so.") from None
     return replace(root, origin=str(path))
@@ -110,12 +110,12 @@ def _advise(bad_yaml: str) -> str:
     return "Indent with spaces, close every bracket, and quote text that holds any of : { [ * %."
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, kind: str) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise PlaitError(
-            f"{path}: cannot read the recipe: {error.strerror}. Give the path of a YAML or JSON file."
+            f"{path}: cannot read the {kind}: {error.strerror}. Give the path of a YAML or JSON file."
         ) from None
     # Without a byte order mark, the zero half of an ASCII character tells UTF-16.
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -126,7 +126,7 @@ def _read_text(path: Path) -> str:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise PlaitError(f"{path}, line {line}: not UTF-8 or UTF-16. Save the recipe as UTF-8.") from None
+        raise PlaitError(f"{path}, line {line}: not UTF-8 or UTF-16. Save the {kind} as UTF-8.") from None
 
 
 def _from_node(node: yaml.Node, origin: str, base: Path, key: str = "") -> Entry:

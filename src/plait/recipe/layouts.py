@@ -19,7 +19,8 @@ class Layout:
     """Devices along the pipeline."""
     virtual_stages: Count = 1
     """Stages on each of them."""
-    recompute: Literal["none", "selective", "full"] = "none"
+    recompute: Literal["none", "selective", "full"] | None = None
+    """None is the least that fits."""
     sharding: Literal["optimizer", "full"] | None = None
     """What replicas divide among them. None is the optimizer's state, or under monolithic the backbone's."""
     sequence_parallel: bool | None = None

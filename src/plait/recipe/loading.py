@@ -11,6 +11,7 @@ from plait.recipe.conflicts import conflicts
 from plait.recipe.entries import Entry, from_file, from_python, to_yaml
 from plait.recipe.overrides import apply_overrides, find
 from plait.recipe.parsing import parse
+from plait.recipe.pieces import DIMENSIONS
 from plait.recipe.settings import Recipe
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -30,8 +31,16 @@ def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every key, which loads back equal from any folder."""
-    return to_yaml(_entries_of(load_recipe(recipe)).plain())
+    """YAML with every key but unused dimensions, which loads back equal from any folder."""
+    values = _entries_of(load_recipe(recipe)).plain()
+    model = values["model"]
+    for piece in filter(
+        None, (model["backbone"], *model["encoders"].values(), *model["generators"].values())
+    ):
+        for key in DIMENSIONS:
+            if piece.get(key) is None:
+                piece.pop(key, None)
+    return to_yaml(values)
 
 
 def _entries_of(source: RecipeSource) -> Entry:

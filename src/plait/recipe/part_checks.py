@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 
 from plait.core.errors import PlaitError
 from plait.core.parts import PART_NAMES, PHASE_NAMES
+from plait.core.shapes import SampleShape
+from plait.recipe.pieces import PIECE_KEYS
 from plait.recipe.settings import DEFAULT, Recipe, TrainSettings
 
 
@@ -22,6 +24,13 @@ def check_parts(recipe: Recipe, parts: Collection[str]) -> None:
         raise PlaitError("model.freeze lists every part of the model, so nothing would train. Leave one out.")
     for part in trainable:
         _check_rate(recipe.train, part)
+
+
+def check_shapes(shapes: Sequence[SampleShape], parts: Collection[str]) -> None:
+    if lacking := sorted({phase for shape in shapes for phase in shape.items if phase not in parts}):
+        raise PlaitError(
+            f"data.shapes has {lacking[0]} items, but the model has no {PIECE_KEYS[lacking[0]]}; add one"
+        )
 
 
 def _check_names(key: str, setting: object, noun: str, present: Sequence[str]) -> None:

@@ -4,11 +4,13 @@ A setting left at None keeps what an earlier stage saved, or else takes its defa
 resolves it, since only that knows the earlier stage.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal
 
 from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, VISION
-from plait.recipe.constraints import Count, NonNegative, Origin, Share
+from plait.recipe.constraints import Count, NonNegative, Origin, Range, Share
 
+Dimension = Annotated[int, Range(least=1, most=2**22)]
 PIECE_KEYS = {
     BACKBONE: "model.backbone",
     VISION: "model.encoders.vision",
@@ -24,14 +26,43 @@ class PieceSettings:
     pretrained: Origin | None = None
     """A hub name, or the absolute path of a folder. None keeps the piece in `model.pretrained`."""
 
+    @property
+    def dimensions(self) -> list[str]:
+        """The keys that describe it in place of a checkpoint, which serves only to plan and simulate."""
+        return [name for name in DIMENSIONS if getattr(self, name, None) is not None]
+
+    @property
+    def is_inline(self) -> bool:
+        return bool(self.dimensions)
+
 
 @dataclass(frozen=True)
-class BackboneSettings(PieceSettings):
+class TransformerSettings(PieceSettings):
+    layers: Annotated[int, Range(least=1, most=1024)] | None = None
+    hidden: Dimension | None = None
+    ffn: Dimension | None = None
+    heads: Dimension | None = None
+    kv_heads: Dimension | None = None
+    gated_mlp: bool | None = None
+
+    @property
+    def query_heads(self) -> int:
+        """If they are not given: 128 wide where that makes a multiple of 8, and otherwise at most 16."""
+        assert self.hidden
+        fitting = (count for count in (16, 8, 4, 2) if self.hidden % count == 0 and self.hidden >= 64 * count)
+        return self.heads or (self.hidden // 128 if self.hidden % 1024 == 0 else next(fitting, 1))
+
+
+@dataclass(frozen=True)
+class BackboneSettings(TransformerSettings):
     """The language model."""
 
+    vocab: Dimension | None = None
+    tied: bool | None = None
+
 
 @dataclass(frozen=True)
-class VisionSettings(PieceSettings):
+class VisionSettings(TransformerSettings):
     """The image encoder and its projector."""
 
     merge: Count | None = None
@@ -43,7 +74,7 @@ class VisionSettings(PieceSettings):
 
 
 @dataclass(frozen=True)
-class AudioSettings(PieceSettings):
+class AudioSettings(TransformerSettings):
     """The audio encoder and its projector."""
 
     merge: Count | None = None
@@ -62,6 +93,11 @@ class ImageGeneratorSettings(PieceSettings):
     """Pixels a side. The default is the pipeline's own."""
     condition_dropout: Share | None = None
     """The share of images trained without their condition, for guidance. The default is 0.1."""
+    like: Literal["stable-diffusion-1", "stable-diffusion-2"] | None = None
+    """In place of `pretrained`: a known pipeline's dimensions, at 512 pixels."""
+
+
+DIMENSIONS = [*(field.name for field in fields(BackboneSettings) if field.name != "pretrained"), "like"]
 
 
 @dataclass(frozen=True)

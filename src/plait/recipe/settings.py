@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from plait.core.errors import PlaitError
-from plait.core.parts import AUDIO, IMAGE_GENERATOR, PART_NAMES, PHASE_NAMES, VISION, projector_of
+from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, PART_NAMES, PHASE_NAMES, VISION, projector_of
 from plait.recipe.constraints import Count, CountOrZero, NonNegative, OneOf, Origin, Positive, Range, Share
 from plait.recipe.layouts import Layout, LayoutSettings
-from plait.recipe.pieces import BackboneSettings, EncoderSettings, GeneratorSettings, PieceSettings
+from plait.recipe.pieces import (
+    PIECE_KEYS,
+    BackboneSettings,
+    EncoderSettings,
+    GeneratorSettings,
+    PieceSettings,
+)
 
 # In a mapping by part or phase, the key for all those without one of their own.
 DEFAULT = "default"
@@ -48,6 +54,12 @@ class ModelSettings:
             IMAGE_GENERATOR: self.generators.image,
         }
         return {phase: piece for phase, piece in slots.items() if piece}
+
+    @property
+    def inline(self) -> list[str]:
+        """The keys of the pieces that have only dimensions."""
+        pieces = {BACKBONE: self.backbone, **self.pieces}
+        return [PIECE_KEYS[phase] for phase, piece in pieces.items() if piece and piece.is_inline]
 
     @property
     def origins(self) -> list[str]:

@@ -1,14 +1,16 @@
 """A run's progress: a live bar on a terminal, and plain lines in a log."""
 
 import time
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from plait.data.samples import Rejection
+from plait.reporting.plans import describe
 from plait.reporting.text import plain_console, printable
-from plait.runtime.events import Event, Started, StepMetrics, Stepped
+from plait.runtime.events import Event, Planned, Profiled, Profiling, Started, StepMetrics, Stepped
 from plait.runtime.output import Output
 
 _REJECTIONS_SHOWN = 5
@@ -32,6 +34,7 @@ class TrainingDisplay:
             console=self.console,
         )
         self.started: Started | None = None
+        self.profile: Path | None = None
         self.rejections = 0
         self.logged_at = -float("inf")
 
@@ -51,6 +54,14 @@ class TrainingDisplay:
 
     def show(self, event: Event) -> None:
         match event:
+            case Profiling():
+                self.console.print("Measuring the model's blocks and the links")
+            case Profiled():
+                self._profiled(event)
+            case Planned(parallel, seconds, peak):
+                chosen = describe(parallel.strategy, parallel.layout.given, parallel.microbatch_tokens)
+                time_ = f"{seconds:.3g} s a step and " if seconds else ""
+                self.console.print(f"Planned {chosen}. Expect {time_}{peak / 1e9:.2g} GB of tensors.")
             case Started():
                 self._start(event)
             case Stepped(metrics):
@@ -59,6 +70,14 @@ class TrainingDisplay:
                 self.rejections += 1
                 if self.rejections <= _REJECTIONS_SHOWN:
                     self.console.print(describe_rejection(event), style="yellow")
+
+    def _profiled(self, event: Profiled) -> None:
+        self.profile, gpu = event.file, event.cluster.gpu
+        links = f", linked at {gpu.inside.bandwidth / 1e9:.3g} GB/s" * (len(event.cluster) > 1)
+        self.console.print(
+            f"{len(event.cluster)} x {gpu.kind} of {gpu.flops / 1e12:.3g} TFLOP/s in {gpu.precision}{links}"
+        )
+        self.console.print(f"The cluster file is {printable(str(event.file))}")
 
     def _start(self, started: Started) -> None:
         self.started, parallel = started, started.recipe.parallel

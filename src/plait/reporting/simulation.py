@@ -1,47 +1,30 @@
 """`plait simulate`: what a recipe would do on a cluster."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
-from plait.core.errors import PlaitError, RowError
+from plait.core.errors import PlaitError
 from plait.core.program import Post, Update, Wait
-from plait.core.shapes import BatchShape, SampleShape
-from plait.cost.cluster import named_cluster
-from plait.data.batches import Batches
-from plait.data.dataset import open_dataset
-from plait.data.samples import SampleReader
-from plait.data.shapes_file import read_shapes
-from plait.models.family import Source
-from plait.models.sources import open_model
-from plait.planner.prediction import Prediction, predict
-from plait.recipe import PIECE_KEYS, Recipe, check_parts
+from plait.cost.cluster import Cluster
+from plait.cost.memory import usable_bytes
+from plait.planner.cluster_file import open_cluster
+from plait.planner.prediction import Prediction
+from plait.planner.settle import best_effort
+from plait.recipe import Recipe
+from plait.reporting.subject import sizes_and_workload
 from plait.reporting.text import plain_console
 from plait.simulator.play import Timeline
 
-_STEPS = 3
-_MOST_ROWS_MEASURED = 4096
 
-
-def simulate(recipe: Recipe, cluster_name: str, folder: Path | None) -> dict[str, Any]:
-    cluster, source = named_cluster(cluster_name), open_model(recipe.model)
-    check_parts(recipe, source.sizes)
-    shapes = read_shapes(recipe.data.shapes) if recipe.data.shapes else _measure(recipe, source)
-    if lacking := sorted({phase for shape in shapes for phase in shape.items if phase not in source.sizes}):
-        raise PlaitError(
-            f"data.shapes has {lacking[0]} items, but the model has no {PIECE_KEYS[lacking[0]]}; add one"
-        )
-    # Whole batches, also from fewer samples than they take.
-    size = recipe.train.global_batch
-    order = Batches(len(shapes), len(shapes), recipe.train.seed, recipe.data.shuffle)
-    drawn = [shapes[row] for epoch in range(-(-_STEPS * size // len(shapes))) for row in order.indices(epoch)]
-    prediction = predict(
-        recipe, source.sizes, cluster, [BatchShape.of(drawn[step * size :][:size]) for step in range(_STEPS)]
-    )
-    summary = _summary(prediction) | {"fits": prediction.peak_bytes <= cluster.gpu.memory}
+def simulate(recipe: Recipe, cluster_name: str | os.PathLike[str], folder: Path | None) -> dict[str, Any]:
+    cluster, (sizes, workload) = open_cluster(cluster_name), sizes_and_workload(recipe)
+    prediction = best_effort(recipe, sizes, cluster, workload)
+    summary = summary_of(prediction, cluster)
     if folder is not None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -68,32 +51,19 @@ def show_simulation(summary: dict[str, Any]) -> None:
         )
     console.print(table)
     console.print(
-        f"Simulated under {summary['strategy']}: {summary['step_s']:.3g} s a step, mfu {summary['mfu']:.1%}"
+        f"Simulated under {summary['strategy']}, with microbatches of {summary['microbatch_tokens']} tokens: "
+        f"{summary['step_s']:.3g} s a step, mfu {summary['mfu']:.1%}"
     )
     warning = (
         ""
         if summary["fits"]
         else ", which does not fit: raise tp or pp, shard, recompute, or lower parallel.microbatch_tokens"
     )
-    console.print(f"Peak memory {summary['peak_memory_gb']:.1f} GB{warning}")
+    console.print(f"Peak memory of tensors {summary['peak_memory_gb']:.1f} GB{warning}")
     console.print("Idle: " + ", ".join(f"{cause} {share:.1%}" for cause, share in summary["idle"].items()))
 
 
-def _measure(recipe: Recipe, source: Source) -> list[SampleShape]:
-    dataset = open_dataset(recipe.data.rows, recipe.data.media_root)
-    reader, shapes, reason = SampleReader(dataset, source.preprocessor(), recipe.data.max_length), [], ""
-    wanted = min(_STEPS * recipe.train.global_batch, _MOST_ROWS_MEASURED)
-    for row in Batches(len(dataset), wanted, recipe.train.seed, recipe.data.shuffle).indices(0):
-        try:
-            shapes.append(reader.sample(row).shape)
-        except RowError as error:
-            reason = str(error)
-    if not shapes:
-        raise PlaitError(f"data.path: every row that was tried is rejected, the last since {reason}")
-    return shapes
-
-
-def _summary(prediction: Prediction) -> dict[str, Any]:
+def summary_of(prediction: Prediction, cluster: Cluster) -> dict[str, Any]:
     return {
         "strategy": prediction.recipe.parallel.strategy,
         "layout": {name: asdict(layout) for name, layout in prediction.layouts.items()},
@@ -101,9 +71,11 @@ def _summary(prediction: Prediction) -> dict[str, Any]:
             name: [len(stage.blocks) for stage in phase.stages]
             for name, phase in prediction.plan.phases.items()
         },
+        "microbatch_tokens": prediction.recipe.parallel.microbatch_tokens,
         "step_s": prediction.step_s,
         "mfu": prediction.mfu,
         "peak_memory_gb": prediction.peak_bytes / 1e9,
+        "fits": prediction.peak_bytes <= usable_bytes(cluster.gpu.memory),
         "idle": dict(prediction.idle),
     }
 
@@ -112,7 +84,7 @@ def _trace(timeline: Timeline) -> dict[str, Any]:
     """In the Trace Event format that Perfetto opens: a process per rank, and a thread per lane."""
     events = []
     for lane, ranks in enumerate((timeline.computing, timeline.moving)):
-        for rank, spans in enumerate(ranks):
+        for rank, spans in zip(timeline.ranks, ranks, strict=True):
             for span in spans:
                 action = span.action
                 if isinstance(action, Wait):

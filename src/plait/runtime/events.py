@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from plait.cost.cluster import Cluster
 from plait.data.samples import Rejection
-from plait.recipe import Recipe
+from plait.recipe import ParallelSettings, Recipe
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,25 @@ class StepMetrics:
 
 
 @dataclass(frozen=True)
+class Profiling:
+    """It has begun."""
+
+
+@dataclass(frozen=True)
+class Profiled:
+    cluster: Cluster
+    file: Path
+
+
+@dataclass(frozen=True)
+class Planned:
+    parallel: ParallelSettings
+    step_s: float | None
+    """None where the devices have not been measured."""
+    peak_bytes: float
+
+
+@dataclass(frozen=True)
 class Started:
     recipe: Recipe
     """With every choice filled in."""
@@ -43,5 +64,5 @@ class Stepped:
     idle_share_if_dealt: float | None
 
 
-Event = Started | Stepped | Rejection
+Event = Profiling | Profiled | Planned | Started | Stepped | Rejection
 Listener = Callable[[Event], None]

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plait.core.batches import Batches
 from plait.core.errors import ProgramError
 from plait.core.parts import BACKBONE, GENERATORS
 from plait.core.plan import Plan
 from plait.core.preprocessor import Payload, Sample
 from plait.core.program import Forward, Microbatch
 from plait.core.shapes import BatchShape, ItemKey, SampleShape
-from plait.data.batches import Batches
 from plait.data.samples import Rejection
 from plait.models.family import Bundle
 from plait.runtime import tasks

@@ -1,9 +1,11 @@
 """What the machine at hand has, and how fast it multiplies."""
 
 import ctypes
+import gc
 import os
 import platform
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import torch
 
 from plait.core.errors import PlaitError
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # Dense bf16 FLOP/s from NVIDIA's data sheets, by a piece of the device's name. The first match counts.
 _PEAK_BF16 = {
     "H100 PCIe": 756e12,
@@ -85,18 +88,30 @@ def host_memory() -> int:
     return total
 
 
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def timed(run: Callable[[], object], device: torch.device) -> float:
+    """The seconds until the device has finished."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    run()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
     """FLOP/s, the best of a few tries."""
     left = torch.randn(size, size, device=device).to(dtype)
     right, product = left.clone(), torch.empty_like(left)
-    seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        torch.mm(left, right.T, out=product)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    return 2 * size**3 / min(timed(lambda: torch.mm(left, right.T, out=product), device) for _ in range(6))
 
 
 def prefers_bf16(device: torch.device) -> bool:
@@ -108,10 +123,14 @@ def prefers_bf16(device: torch.device) -> bool:
     )
 
 
+def listed_rate(device: torch.device) -> float | None:
+    """The data sheet's, in bf16."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((rate for model, rate in _PEAK_BF16.items() if model in name), None)
+
+
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The divisor of `mfu`: the data sheet's figure where it is known, and otherwise a measured one."""
     if device.type != "cuda":
         return matmul_rate(device, dtype, 768)
-    name = torch.cuda.get_device_name(device)
-    listed = [rate for model, rate in _PEAK_BF16.items() if model in name and dtype == torch.bfloat16]
-    return listed[0] if listed else matmul_rate(device, dtype, 8192)
+    return (dtype == torch.bfloat16 and listed_rate(device)) or matmul_rate(device, dtype, 8192)

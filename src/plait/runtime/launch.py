@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pkgutil
 import queue
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from plait.core.errors import PlaitError, RankError
@@ -21,25 +23,44 @@ from plait.runtime.output import Output
 Message = Event | PlaitError | RankError | int
 
 
+@dataclass(frozen=True)
+class Job:
+    """What each rank runs."""
+
+    function: str
+    """By its name, so that a process that only watches its ranks does not pay for torch."""
+    recipe: Recipe
+    options: dict[str, object]
+
+    def run(self, listener: Listener, rendezvous: Path | None = None) -> None:
+        pkgutil.resolve_name(self.function)(self.recipe, listener, rendezvous=rendezvous, **self.options)
+
+
 def started_by_launcher() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def run(recipe: Recipe, listener: Listener, *, restart: bool) -> None:
-    # Imports are late so that a process that only watches its ranks does not pay for torch.
-    if started_by_launcher():
-        from plait.runtime.trainer import train_rank
+def train(recipe: Recipe, listener: Listener, *, restart: bool) -> None:
+    if not started_by_launcher():
+        Output(recipe.output).check_free(recipe.model.origins, restart)
+    _run(Job("plait.runtime.trainer:train_rank", recipe, {"restart": restart}), listener)
 
-        train_rank(recipe, listener, restart=restart)
+
+def profile(recipe: Recipe, listener: Listener, *, file: Path | None) -> None:
+    _run(Job("plait.runtime.setting_up:profile_rank", recipe, {"file": file}), listener)
+
+
+def _run(job: Job, listener: Listener) -> None:
+    if started_by_launcher():
+        job.run(listener)
         return
-    Output(recipe.output).check_free(recipe.model.origins, restart)
-    count = _count_devices(recipe)
+    count = _count_devices(job.recipe)
     with tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True) as scratch:
-        job = Path(scratch, "job")
-        job.write_bytes(pickle.dumps((recipe, restart, os.getpid())))
+        file = Path(scratch, "job")
+        file.write_bytes(pickle.dumps((job, os.getpid())))
         ranks: list[subprocess.Popen[bytes]] = []
         try:
-            ranks.extend(_start(job, rank, count) for rank in range(count))
+            ranks.extend(_start(file, rank, count) for rank in range(count))
             _watch(ranks, listener)
         finally:
             for process in ranks:
@@ -64,7 +85,8 @@ def _count_devices(recipe: Recipe) -> int:
     if count == "auto":
         on_gpus = hardware.choose_device_type(parallel.device_type) == "cuda"
         count = torch.cuda.device_count() if on_gpus else planning.count_ranks(recipe, sizes)
-    complete_layouts(parallel, sizes, count)
+    if parallel.layout.backbone or parallel.with_preset().strategy == "disttrain":
+        complete_layouts(parallel, sizes, count)
     return count
 
 

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from plait.cost.memory import CHUNK_LOGITS
 from plait.runtime.collectives import wait_for
 from plait.runtime.layers import add_product
 from plait.runtime.tensor_group import TensorGroup
-
-# Logits per chunk. Each chunk reads the whole vocabulary matrix, so smaller chunks multiply more slowly.
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 
 
 @torch.no_grad()
@@ -23,7 +21,7 @@ def summed_cross_entropy(
     vocabulary, own = head.weight, ranks.share(head.out_features)
     loss = hidden.new_zeros((), dtype=torch.float32)
     gradient = torch.empty_like(hidden) if differentiate else None
-    chunks = max(1, -(-len(hidden) * head.out_features // (ranks.size * _CHUNK_LOGITS[hidden.device.type])))
+    chunks = max(1, -(-len(hidden) * head.out_features // (ranks.size * CHUNK_LOGITS[hidden.device.type])))
     size = max(1, -(-len(hidden) // chunks))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)

@@ -1,55 +1,141 @@
 """What planning has to learn from the machine and the data at hand."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.core.plan import Plan
-from plait.core.shapes import BatchShape, SampleShape
-from plait.planner import plan as planner
-from plait.planner.budgets import PROCESS_BYTES, state_bytes
+from plait.core.shapes import SampleShape
+from plait.cost.cluster import CPU_CORE, Cluster
+from plait.cost.memory import PROCESS_BYTES
+from plait.models.family import Source
+from plait.planner.budgets import Budgets
+from plait.planner.cluster_file import read_cluster, write_cluster
 from plait.planner.layouts import complete_layouts, least_devices
-from plait.recipe import Recipe
-from plait.runtime import hardware, tasks
+from plait.planner.plan import fill_in, make_plan
+from plait.planner.search import EFFORT
+from plait.planner.settle import best_effort, is_settled, ranked_plans
+from plait.planner.workload import Workload
+from plait.recipe import ParallelSettings, Recipe
+from plait.runtime import hardware, profiling, tasks
+from plait.runtime.events import Listener, Planned, Profiled, Profiling
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
 # On a CPU each further rank adds a copy of the weights to keep in step; beyond this, threads do better.
 _MOST_CPU_RANKS = 8
-_TYPICAL_ROWS = 256
+_TYPICAL_ROWS = 512
+# For timing the blocks: before a run that has no profile, and when asked to.
+_QUICK_SECONDS, _THOROUGH_SECONDS = 1.0, 40.0
+# A run waits for its plan, so small ones search less: a twentieth of the effort for each rank.
+_EFFORT_PER_RANK = EFFORT / 20
 
 
 def count_ranks(recipe: Recipe, sizes: Mapping[str, PartSize]) -> int:
     """For `devices: auto` on a CPU: what a layout needs, or a rank per core within half the memory."""
-    parallel = recipe.parallel
-    if parallel.is_pipelined or any(each.dp or each.tp > 1 for each in parallel.layout.given.values()):
+    parallel, budgets = recipe.parallel, Budgets(recipe, sizes, CPU_CORE)
+    degrees = any(each.dp or each.tp * each.pp > 1 for each in parallel.layout.given.values())
+    if degrees or parallel.with_preset().strategy == "disttrain":
         return least_devices(parallel, sizes)
+
+    def taken(ranks: int) -> float:
+        layouts = complete_layouts(parallel, sizes, ranks)
+        return ranks * (sum(budgets.state_bytes(*each) for each in layouts.items()) + PROCESS_BYTES)
+
     most = min(hardware.thread_count(hardware.usable_cores()), recipe.train.global_batch, _MOST_CPU_RANKS)
-    fitting = [
-        ranks
-        for ranks in range(1, most + 1)
-        if ranks * (state_bytes(recipe, sizes, complete_layouts(parallel, sizes, ranks)) + PROCESS_BYTES)
-        <= hardware.host_memory() / 2
-    ]
-    return max(fitting, default=1)
+    return max(
+        (ranks for ranks in range(1, most + 1) if taken(ranks) <= hardware.host_memory() / 2), default=1
+    )
 
 
-def fill_in(recipe: Recipe, sizes: Mapping[str, PartSize], world: World) -> Recipe:
-    """The recipe that replays this run. Every rank must call this, and all get the same."""
-    if recipe.train.precision == "auto":
-        fast = all(world.gather(hardware.prefers_bf16(world.device)))
-        recipe = replace(recipe, train=replace(recipe.train, precision="bf16" if fast else "fp32"))
-    return planner.fill_in(recipe, sizes, world.devices)
+class Planning:
+    """Every rank must call the same methods, and all get the same."""
 
+    def __init__(self, recipe: Recipe, source: Source, world: World, listener: Listener) -> None:
+        if recipe.train.precision == "auto":
+            fast = all(world.gather(hardware.prefers_bf16(world.device)))
+            recipe = replace(recipe, train=replace(recipe.train, precision="bf16" if fast else "fp32"))
+        self.recipe, self.source, self.world = recipe, source, world
+        self.tell: Listener = listener if world.rank == 0 else lambda _: None
+        self.cached = profiling.cache_file(recipe, source, world)
 
-def make_plan(recipe: Recipe, sizes: Mapping[str, PartSize], world: World, workers: Workers) -> Plan:
-    """A pipeline is cut for rows from all through the data, since files are often sorted by kind."""
-    if not recipe.parallel.is_pipelined:
-        return planner.make_plan(recipe, sizes, world.devices)
-    count = len(workers.reader.dataset)
-    rows = np.linspace(0, count - 1, min(count, _TYPICAL_ROWS)).round().astype(int).tolist()
-    shares = world.gather(workers.submit(tasks.measure, rows[world.rank :: world.size]).result())
-    shapes = [shape for share in shares for shape in share if isinstance(shape, SampleShape)]
-    return planner.make_plan(recipe, sizes, world.devices, BatchShape.of(shapes) if shapes else None)
+    def sample_shapes(self, workers: Workers) -> list[SampleShape]:
+        """From all through the data, since files are often sorted by kind."""
+        count, world = len(workers.reader.dataset), self.world
+        rows = np.linspace(0, count - 1, min(count, _TYPICAL_ROWS)).round().astype(int).tolist()
+        shares = world.gather(workers.submit(tasks.measure, rows[world.rank :: world.size]).result())
+        in_order = (shares[at % world.size][at // world.size] for at in range(len(rows)))
+        return [shape for shape in in_order if isinstance(shape, SampleShape)]
+
+    def profile(self, shapes: list[SampleShape], file: Path | None) -> None:
+        cluster = self._measure(shapes, _THOROUGH_SECONDS)
+        with self.world.together():
+            if self.world.rank == 0:
+                write_cluster(cluster, file or self.cached)
+        self.tell(Profiled(cluster, file or self.cached))
+
+    def plan(self, shapes: list[SampleShape], rows: int) -> tuple[Recipe, Plan]:
+        """For the `shapes` of some of so many `rows`, with the recipe that replays it."""
+        recipe, sizes = self.recipe, self.source.sizes
+        searches = not is_settled(recipe.parallel, sizes)
+        cluster = self._cluster(shapes, measures=searches and not recipe.parallel.layout.backbone)
+        # With no row accepted there is nothing to plan for, and the first step says why.
+        if not shapes:
+            recipe = fill_in(recipe, sizes, cluster)
+            return recipe, make_plan(recipe, sizes, cluster)
+        workload = Workload.of(
+            shapes, min(recipe.train.global_batch, rows), recipe.train.seed, recipe.data.shuffle
+        )
+        if searches:
+            with self.world.together():
+                chosen = self._search(cluster, workload) if self.world.rank == 0 else recipe.parallel
+            recipe = replace(recipe, parallel=self.world.gather(chosen)[0])
+        recipe = fill_in(recipe, sizes, cluster)
+        return recipe, make_plan(recipe, sizes, cluster, workload.batches[0])
+
+    def _search(self, cluster: Cluster, workload: Workload) -> ParallelSettings:
+        """A layout that was given runs even if it seems not to fit."""
+        arguments = (
+            self.recipe,
+            self.source.sizes,
+            cluster,
+            workload,
+            min(EFFORT, _EFFORT_PER_RANK * len(cluster)),
+        )
+        best = (
+            best_effort(*arguments)
+            if self.recipe.parallel.layout.backbone
+            else ranked_plans(*arguments)[0].prediction
+        )
+        self.tell(
+            Planned(best.recipe.parallel, best.step_s if cluster.gpu.measured else None, best.peak_bytes)
+        )
+        return best.recipe.parallel
+
+    def _cluster(self, shapes: list[SampleShape], *, measures: bool) -> Cluster:
+        """As it was profiled. Failing that it `measures` now, or is taken as typical."""
+        world, known = self.world, None
+        if world.rank == 0:
+            with suppress(PlaitError):
+                known = read_cluster(self.cached)
+        known = world.gather(known)[0]
+        if not known and shapes and world.size > 1 and measures:
+            known = self._measure(shapes, _QUICK_SECONDS)
+        gpu = (known or world.cluster).gpu
+        precision: Any = self.recipe.train.precision
+        return Cluster(replace(gpu, memory=world.memory, precision=precision), world.node_of_rank)
+
+    def _measure(self, shapes: list[SampleShape], seconds: float) -> Cluster:
+        self.tell(Profiling())
+        cluster = profiling.measure(self.recipe, self.source, shapes, self.world, seconds)
+        if self.world.rank == 0:
+            # A run goes on without a cache.
+            with suppress(PlaitError):
+                write_cluster(cluster, self.cached)
+        return cluster

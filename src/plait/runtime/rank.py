@@ -19,8 +19,8 @@ def main() -> None:
     channel = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle.
-    job = Path(sys.argv[1])
-    recipe, restart, launcher = pickle.loads(job.read_bytes())
+    file = Path(sys.argv[1])
+    job, launcher = pickle.loads(file.read_bytes())
     threading.Thread(target=_exit_with, args=(launcher,), daemon=True).start()
 
     def send(message: object) -> None:
@@ -31,9 +31,7 @@ def main() -> None:
             os._exit(1)
 
     try:
-        from plait.runtime.trainer import train_rank
-
-        train_rank(recipe, send, restart=restart, rendezvous=job.with_name("rendezvous"))
+        job.run(send, file.with_name("rendezvous"))
     except (PlaitError, RankError) as error:
         send(error)
     except Exception:

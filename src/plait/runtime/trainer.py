@@ -4,24 +4,19 @@ import math
 import time
 from collections.abc import Mapping
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from plait.core.batches import Batches
 from plait.core.errors import PlaitError, RankError
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape
 from plait.cost.flops import step_flops
-from plait.data.batches import Batches
-from plait.data.dataset import open_dataset
-from plait.data.samples import SampleReader
 from plait.models.family import Source
-from plait.models.sources import open_model
-from plait.recipe import Recipe, check_parts
-from plait.runtime import hardware, planning
+from plait.recipe import Recipe
+from plait.runtime import hardware
 from plait.runtime.events import Event, Listener, Started, StepMetrics, Stepped
 from plait.runtime.executor import Executor
 from plait.runtime.export import export
@@ -29,39 +24,23 @@ from plait.runtime.feeder import Feeder
 from plait.runtime.optimizer import ShardedOptimizer
 from plait.runtime.output import Output
 from plait.runtime.placing import place
+from plait.runtime.planning import Planning
 from plait.runtime.rejections import RejectionCount
+from plait.runtime.setting_up import set_up
 from plait.runtime.workers import Workers
-from plait.runtime.world import World, join
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+from plait.runtime.world import World
 
 
 def train_rank(recipe: Recipe, listener: Listener, *, restart: bool, rendezvous: Path | None = None) -> None:
     """Only rank 0 writes files and tells the listener."""
-    with ExitStack() as stack:
-        mistake = None
-        try:
-            dataset = open_dataset(recipe.data.rows, recipe.data.media_root)
-            source = open_model(recipe.model)
-            recipe = replace(recipe, model=source.resolved(recipe.model))
-            check_parts(recipe, source.sizes)
-            reader = SampleReader(dataset, source.preprocessor(), recipe.data.max_length)
-            workers = Workers(reader, recipe.data.workers)
-            stack.callback(workers.close)
-        except PlaitError as error:
-            # Workers must start before the ranks meet, so the others can be told only afterwards.
-            mistake = error
-        world = stack.enter_context(join(recipe.parallel, rendezvous))
+    with set_up(recipe, rendezvous) as (recipe, source, workers, world):
         with world.together():
-            if mistake:
-                raise mistake
             if world.rank == 0:
                 Output(recipe.output).check_free(recipe.model.origins, restart)
         try:
-            recipe = planning.fill_in(recipe, source.sizes, world)
-            trainer = Trainer(
-                recipe, source, planning.make_plan(recipe, source.sizes, world, workers), world, listener
-            )
+            planning = Planning(recipe, source, world, listener)
+            recipe, plan = planning.plan(planning.sample_shapes(workers), len(workers.reader.dataset))
+            trainer = Trainer(recipe, source, plan, world, listener)
             trainer.train(workers)
         except torch.OutOfMemoryError as error:
             raise RankError(
@@ -79,7 +58,7 @@ class Trainer:
     def __init__(self, recipe: Recipe, source: Source, plan: Plan, world: World, listener: Listener) -> None:
         self.recipe, self.source, self.plan, self.world, self.listener = recipe, source, plan, world, listener
         self.output = Output(recipe.output)
-        dtype = _DTYPES[recipe.train.precision]
+        dtype = hardware.DTYPES[recipe.train.precision]
         self.peak_rate = sum(world.gather(hardware.peak_rate(world.device, dtype)))
         with world.together():
             skeleton = source.skeleton(recipe.train.seed)

@@ -1,10 +1,11 @@
 """The ranks of a run: joining them, and agreeing with them."""
 
+import math
 import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from plait.core.errors import PlaitError
-from plait.planner.budgets import Devices
+from plait.cost.cluster import Cluster, like
 from plait.recipe import ParallelSettings
 from plait.runtime import hardware
 
@@ -31,15 +32,22 @@ class World:
     host: dist.ProcessGroup
     """A CPU group for shapes and decisions. While steps run, only the feeder's thread uses it."""
 
+    listed_rate: float | None
+    """Of the first rank's device, where it is known."""
     subgroups: dict[tuple[int, ...], dist.ProcessGroup] = field(default_factory=dict)
+    formed: set[tuple[int, ...]] = field(default_factory=set)
+    """Also those that this rank is not in."""
 
     @property
-    def devices(self) -> Devices:
-        return Devices(self.device.type, self.memory, self.node_of_rank)
+    def cluster(self) -> Cluster:
+        """With typical rates."""
+        gpu = like(self.device.type, self.listed_rate or math.inf)
+        return Cluster(replace(gpu, memory=self.memory), self.node_of_rank)
 
     def form_groups(self, groups: Iterable[Sequence[int]]) -> None:
         """Every rank must call this with the same groups, whether or not it is in them."""
-        for ranks in sorted({tuple(group) for group in groups if 0 < len(group) < self.size}):
+        for ranks in sorted({tuple(group) for group in groups if 0 < len(group) < self.size} - self.formed):
+            self.formed.add(ranks)
             group = dist.new_group(list(ranks), backend=dist.get_backend(self.tensors))
             if self.rank in ranks:
                 self.subgroups[ranks] = group
@@ -91,7 +99,15 @@ def join(settings: ParallelSettings, rendezvous: Path | None = None) -> Iterator
         if all(layout.sharding != "full" for layout in settings.layout.given.values()):
             hardware.reuse_freed_memory()
     tensors = dist.new_group(backend="nccl" if device.type == "cuda" and len(nodes) > 1 else "gloo")
-    world = World(rank, device, nodes, min(_gather(memory, host)), tensors, host)
+    world = World(
+        rank,
+        device,
+        nodes,
+        min(_gather(memory, host)),
+        tensors,
+        host,
+        _gather(hardware.listed_rate(device), host)[0],
+    )
     try:
         yield world
     finally:

@@ -10,6 +10,7 @@ from plait.core.shapes import BatchShape, Ints
 from plait.schedule.assign import Assignment, assign, by_phase, deal
 from plait.schedule.bubbles import auto, optimus
 from plait.schedule.bubbles.shares import share_samples
+from plait.schedule.busiest import busiest_ranks
 from plait.schedule.lockstep import Lockstep
 from plait.schedule.lower import lower
 from plait.schedule.order import order
@@ -34,60 +35,71 @@ class CompiledStep:
 
 
 def compile_rank(batch: BatchShape, plan: Plan, rank: int, *, verify_all: bool = False) -> CompiledStep:
-    if not verify_all:
-        return _compile(batch, plan, [rank])[0]
-    steps = _compile(batch, plan, range(plan.ranks))
-    verify([step.actions for step in steps], batch, plan)
+    steps = _compile(batch, plan, _share_out(batch, plan), range(plan.ranks) if verify_all else [rank])
+    if verify_all:
+        verify([step.actions for step in steps.values()], batch, plan)
     return steps[rank]
 
 
 def compile_all(batch: BatchShape, plan: Plan) -> Program:
-    return [step.actions for step in _compile(batch, plan, range(plan.ranks))]
+    return [
+        step.actions for step in _compile(batch, plan, _share_out(batch, plan), range(plan.ranks)).values()
+    ]
 
 
-def compile_ranks(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> dict[int, RankProgram]:
-    return {rank: step.actions for rank, step in zip(ranks, _compile(batch, plan, ranks), strict=True)}
+def compile_busiest(
+    batch: BatchShape, plan: Plan, most: int, *, for_memory: bool = False
+) -> tuple[dict[int, RankProgram], float]:
+    """The programs of about so many ranks, with all ranks' mean work as a share of theirs."""
+    shares = _share_out(batch, plan)
+    ranks, typical = busiest_ranks(Prices.of(batch, plan), shares, most, for_memory)
+    return {rank: step.actions for rank, step in _compile(batch, plan, shares, ranks).items()}, typical
 
 
-def _compile(batch: BatchShape, plan: Plan, ranks: Sequence[int]) -> list[CompiledStep]:
+def _share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
+    """Each item's rank, or in a pipeline each sample's replica."""
     if not plan.pipeline:
-        return _compile_flat(assign(batch, plan), ranks)
+        return assign(batch, plan)
     if not (plan.jointly and plan.pipeline.intra and len(batch)):
-        return _compile_pipeline(batch, plan, assign_samples(batch, plan), ranks)
+        return assign_samples(batch, plan)
     prices = Prices.of(batch, plan)
     replica_of = share_samples(prices)
     # Without stages, replicas can also share their items, at the price of meeting twice.
     if plan.pipeline.depth == 1 and plan.backbone.dp > 1 and plan.backbone.tp > 1:
         shared = by_phase(batch, plan)
         if not auto.beats(prices, replica_of, span(prices, shared.rank_of)):
-            return _compile_flat(shared, ranks)
-    return _compile_pipeline(batch, plan, replica_of, ranks)
+            return shared
+    return replica_of
 
 
-def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> list[CompiledStep]:
-    batch, plan, digest = assignment.batch, assignment.plan, assignment.digest()
-    if any(phase.computes_jointly for phase in plan.phases.values()):
-        lockstep = Lockstep(assignment)
-        return [CompiledStep(lockstep.program(rank), digest) for rank in ranks]
-    prices = Prices.of(batch, plan)
-    idle = [
-        idle_share(prices, each.rank_of, jointly=each.jointly) for each in (assignment, deal(batch, plan))
-    ]
-    return [CompiledStep(lower(order(assignment, rank), assignment, rank), digest, *idle) for rank in ranks]
-
-
-def _compile_pipeline(
-    batch: BatchShape, plan: Plan, replica_of: Ints, ranks: Sequence[int]
-) -> list[CompiledStep]:
+def _compile(
+    batch: BatchShape, plan: Plan, shares: Assignment | Ints, ranks: Sequence[int]
+) -> dict[int, CompiledStep]:
+    if isinstance(shares, Assignment):
+        return _compile_flat(shares, ranks)
     teams: dict[int, list[int]] = {}
     for rank in ranks:
         teams.setdefault(team_of(plan, rank), []).append(rank)
     programs: dict[int, RankProgram] = {}
     for number, members in teams.items():
         team = Team(batch, plan, number)
-        programs |= lower_team(_order_team(team, replica_of), team, members)
-    digest = hashlib.sha256(replica_of.tobytes()).hexdigest()
-    return [CompiledStep(programs[rank], digest) for rank in ranks]
+        programs |= lower_team(_order_team(team, shares), team, members)
+    digest = hashlib.sha256(shares.tobytes()).hexdigest()
+    return {rank: CompiledStep(programs[rank], digest) for rank in ranks}
+
+
+def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> dict[int, CompiledStep]:
+    batch, plan, digest = assignment.batch, assignment.plan, assignment.digest()
+    if any(phase.computes_jointly for phase in plan.phases.values()):
+        lockstep = Lockstep(assignment)
+        return {rank: CompiledStep(lockstep.program(rank), digest) for rank in ranks}
+    prices = Prices.of(batch, plan)
+    idle = [
+        idle_share(prices, each.rank_of, jointly=each.jointly) for each in (assignment, deal(batch, plan))
+    ]
+    return {
+        rank: CompiledStep(lower(order(assignment, rank), assignment, rank), digest, *idle) for rank in ranks
+    }
 
 
 def _order_team(team: Team, replica_of: Ints) -> list[tasks.Task]:

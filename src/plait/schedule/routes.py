@@ -1,6 +1,7 @@
 """Without a pipeline: one hop between the ranks that compute an item and those that hold its sample."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -17,6 +18,17 @@ def enters_backbone(phase: str, gradients: bool) -> bool:
 
 def exchanges(assignment: Assignment, rank: int) -> Iterator[Exchange]:
     """A rank's side of each exchange in which anything moves, in the order of the step."""
+    for phase, gradients, items, sources, targets in _hops(assignment):
+        sends, receives = sources == rank, targets == rank
+        yield Exchange(
+            phase, gradients, _route(targets[sends], items[sends]), _route(sources[receives], items[receives])
+        )
+
+
+@lru_cache(maxsize=1)
+def _hops(assignment: Assignment) -> list[tuple[str, bool, Ints, Ints, Ints]]:
+    """For each exchange, the item, the source and the target of all that moves. Each rank asks again."""
+    hops = []
     batch, plan = assignment.batch, assignment.plan
     passes = plan.passes_gradients(batch)
     forward = [(phase, False) for phase in (*batch.encoders, *batch.generators)]
@@ -34,13 +46,8 @@ def exchanges(assignment: Assignment, rank: int) -> Iterator[Exchange]:
         if gradients:
             moving &= passes[phase][:, None]
         if moving.any():
-            sends, receives = moving & (sources == rank), moving & (targets == rank)
-            yield Exchange(
-                phase,
-                gradients,
-                _route(targets[sends], np.nonzero(sends)[0]),
-                _route(sources[receives], np.nonzero(receives)[0]),
-            )
+            hops.append((phase, gradients, np.nonzero(moving)[0], sources[moving], targets[moving]))
+    return hops
 
 
 def _route(peers: Ints, items: Ints) -> Route:

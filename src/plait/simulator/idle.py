@@ -11,8 +11,11 @@ _CAUSE_WHILE_MOVING: dict[type[Transfer], str] = {
 }
 
 
-def idle_shares(timeline: Timeline, pipelined: bool) -> dict[str, float]:
-    """Of all the ranks' time. A wait is for the other ranks until the transfer starts, and then for it."""
+def idle_shares(timeline: Timeline, pipelined: bool, typical: float = 1.0) -> dict[str, float]:
+    """Of all the ranks' time. A wait is for the other ranks until the transfer starts, and then for it.
+
+    The ranks have a `typical` share of the work of those that were played, and wait for them.
+    """
     seconds = dict.fromkeys(CAUSES, 0.0)
     for computing, moving in zip(timeline.computing, timeline.moving, strict=True):
         started = {span.action: span.start for span in moving}
@@ -28,4 +31,5 @@ def idle_shares(timeline: Timeline, pipelined: bool) -> dict[str, float]:
                 seconds[_CAUSE_WHILE_MOVING.get(type(transfer), "gradients")] += span.end - start
         seconds["weights"] += timeline.seconds - (computing[-1].end if computing else 0.0)
     total = timeline.seconds * len(timeline.computing)
-    return {cause: idle / total if total else 0.0 for cause, idle in seconds.items()}
+    shares = {cause: typical * idle / total if total else 0.0 for cause, idle in seconds.items()}
+    return shares | {"imbalance": shares["imbalance"] + 1 - typical}

@@ -1,57 +1,69 @@
 """A rank's peak bytes: weights, optimizer state, and the activations that its program holds."""
 
 from collections.abc import Collection
+from functools import cache, partial
 
-from plait.core.parts import ENCODERS
-from plait.core.phases import Phase
+from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.plan import Plan
 from plait.core.program import (
     Backward,
-    Computation,
     Forward,
     Microbatch,
+    Post,
     RankProgram,
     Recompute,
     Slices,
+    Update,
+    Wait,
     WeightGradients,
 )
 from plait.core.shapes import BatchShape
-from plait.cost.memory import bytes_per_weight, numbers_per_token
+from plait.cost.memory import CHUNK_LOGITS, bytes_per_weight, logits_bytes, numbers_per_token
 
 # The matrices' inputs and their outputs' gradients, as a share of a block's activations.
 _KEPT_FOR_WEIGHTS = 0.76
 
 
-def peak_bytes(rank: int, actions: RankProgram, batch: BatchShape, plan: Plan, number_bytes: int) -> float:
-    state = sum(_state_bytes(name, phase, rank, number_bytes) for name, phase in plan.phases.items())
-    return state + number_bytes * peak_activations(actions, batch, plan, plan.phases)
+def peak_bytes(rank: int, actions: RankProgram, batch: BatchShape, plan: Plan, kind: str) -> float:
+    """Of tensors, on a device of that kind."""
+    state = sum(_state_bytes(name, plan, rank) for name in plan.phases)
+    return state + peak_activations(actions, batch, plan, plan.phases, kind)
 
 
-def peak_activations(actions: RankProgram, batch: BatchShape, plan: Plan, phases: Collection[str]) -> float:
-    """The most numbers that a rank holds of these phases. A pass in slices holds all of its own at once."""
+def peak_activations(
+    actions: RankProgram, batch: BatchShape, plan: Plan, phases: Collection[str], kind: str = "cuda"
+) -> float:
+    """The most bytes that a rank holds of these phases. A pass in slices holds all of its own at once."""
     held = most = 0.0
+    token_bytes = cache(partial(_token_bytes, plan))
     for action in actions:
-        if not isinstance(action, Computation) or action.microbatch.phase not in phases:
+        if isinstance(action, Post | Wait | Update) or (microbatch := action.microbatch).phase not in phases:
             continue
-        kept, rebuilt = _activations(action.microbatch, batch, plan)
+        tokens = batch.load(microbatch.phase, microbatch.members).tokens
+        kept, working = token_bytes(microbatch.phase, microbatch.stage)
+        kept, working = kept * tokens, working * tokens
         match action:
             case Recompute() | Forward(_, True, 0) | Slices(Forward(_, True), range(start=0)):
                 held += kept
-                most = max(most, held)
+                most = max(most, held + _logits(microbatch, batch, plan, kind))
+            case Forward(_, False):
+                most = max(most, held + max(working, _logits(microbatch, batch, plan, kind)))
             case Backward(_, _, split):
-                most = max(most, held + rebuilt)
+                most = max(most, held + working)
                 held -= kept * (1 - _KEPT_FOR_WEIGHTS * split)
             case WeightGradients():
                 held -= kept * _KEPT_FOR_WEIGHTS
     return most
 
 
-def _state_bytes(name: str, phase: Phase, rank: int, number_bytes: int) -> float:
+def _state_bytes(name: str, plan: Plan, rank: int) -> float:
+    phase = plan.phases[name]
     blocks = sum(len(phase.stages[stage].blocks) for stage in phase.stages_on(rank))
     return sum(
         count
         * bytes_per_weight(
-            number_bytes,
+            plan.number_bytes,
+            plan.moments,
             phase.dp,
             blocks,
             learns=part in phase.trainable,
@@ -61,16 +73,21 @@ def _state_bytes(name: str, phase: Phase, rank: int, number_bytes: int) -> float
     )
 
 
-def _activations(microbatch: Microbatch, batch: BatchShape, plan: Plan) -> tuple[float, float]:
-    """The numbers that wait for the backward pass, and those that it rebuilds for one block at a time."""
-    phase = plan.phases[microbatch.phase]
-    stage = phase.stages[microbatch.stage]
-    kept = rebuilt = 0.0
-    for part, size in stage.sizes.items():
-        if part != microbatch.phase:
-            kept += size.activation_width
-        elif part not in ENCODERS or part in stage.trainable:
-            waiting, rebuilt = numbers_per_token(size, phase.tp, phase.sequence_parallel, phase.recompute)
-            kept += waiting
-    tokens = batch.load(microbatch.phase, microbatch.members).tokens
-    return tokens * kept, tokens * rebuilt
+def _logits(microbatch: Microbatch, batch: BatchShape, plan: Plan, kind: str) -> float:
+    backbone = plan.backbone
+    if microbatch.phase != BACKBONE or microbatch.stage + 1 < len(backbone.stages) or not backbone.width:
+        return 0.0
+    words = backbone.stages[-1].sizes[BACKBONE].vocabulary / (backbone.width * backbone.tp)
+    return logits_bytes(
+        words * batch.load(BACKBONE, microbatch.members).supervised, CHUNK_LOGITS[kind], plan.number_bytes
+    )
+
+
+def _token_bytes(plan: Plan, name: str, at: int) -> tuple[float, float]:
+    """Those that wait for a stage's backward pass, and those that it needs for one block at a time."""
+    phase = plan.phases[name]
+    stage = phase.stages[at]
+    kept, working = numbers_per_token(stage.sizes[name], phase.tp, phase.sequence_parallel, phase.recompute)
+    kept *= name not in ENCODERS or name in stage.trainable
+    kept += sum(size.activation_width for part, size in stage.sizes.items() if part != name)
+    return kept * plan.number_bytes, working * plan.number_bytes

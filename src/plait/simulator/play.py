@@ -30,6 +30,9 @@ from plait.core.program import (
 class Timing:
     """How long things take. These take no time, which is enough to find a deadlock."""
 
+    hides_transfers = True
+    """Otherwise a transfer also takes its time from the computing, when it is waited for."""
+
     def computing(self, action: Computation | Update, rank: int) -> float:
         return 0.0
 
@@ -41,7 +44,7 @@ class Timing:
         """How much of the host's stalls the slices that run in its gaps use."""
         return 0.0
 
-    def moving(self, sides: Sequence[Transfer], group: Sequence[int]) -> tuple[float, float]:
+    def moving(self, sides: Mapping[int, Transfer], group: Sequence[int]) -> tuple[float, float]:
         """How long a transfer holds its ranks' lanes, and how much later it arrives. Each rank has a side."""
         return 0.0, 0.0
 
@@ -58,6 +61,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Timeline:
+    ranks: Sequence[int]
+    """Those that were played."""
     computing: Sequence[Sequence[Span]]
     """For each rank, its computations and the waits that took time."""
     moving: Sequence[Sequence[Span]]
@@ -77,7 +82,7 @@ def play(
 ) -> Timeline:
     """Raises `ProgramError`, saying who waits for what, if the ranks would hang.
 
-    A mapping may hold only some of a pipeline's ranks. The others are taken to keep nobody waiting.
+    A mapping may hold only some of the ranks. The others are taken to keep nobody waiting.
     Different communicators may run side by side, but are safe only if they need not. With `one_queue`
     the collectives inside a pass also wait for all that was posted before them.
     """
@@ -109,6 +114,7 @@ class _Player:
         self.ranks = {number: _Rank(actions) for number, actions in programs.items()}
         self.runnable = deque(programs)
         self.present: dict[Hashable, int] = {}
+        self.played: dict[Sequence[int], Sequence[int]] = {}
 
     def run(self) -> Timeline:
         while self.runnable:
@@ -118,7 +124,7 @@ class _Player:
         if stuck := [number for number, rank in self.ranks.items() if rank.actions or rank.queue]:
             raise ProgramError("deadlock: " + "; ".join(map(self._predicament, stuck[:8])))
         ranks = self.ranks.values()
-        return Timeline([rank.computing for rank in ranks], [rank.moving for rank in ranks])
+        return Timeline(list(self.ranks), [rank.computing for rank in ranks], [rank.moving for rank in ranks])
 
     def _advance(self, number: int) -> bool:
         rank = self.ranks[number]
@@ -139,8 +145,9 @@ class _Player:
         # The runtime may put a transfer off until it is waited for, so waits must keep the posts' order.
         if moved.action != Post(action.transfer):
             raise ProgramError(f"rank {number} comes to `{action}` before it waits for `{moved.action}`")
-        if moved.end > rank.clock:
-            rank.spend(moved.end)
+        end = max(moved.end, rank.clock + (moved.end - moved.start) * (not self.timing.hides_transfers))
+        if end > rank.clock:
+            rank.spend(end)
         else:
             rank.actions.popleft()
         return True
@@ -213,13 +220,17 @@ class _Player:
     def _played(self, group: Sequence[int]) -> Sequence[int]:
         if len(self.ranks) == self.plan.ranks:
             return group
-        return tuple(filter(self.ranks.__contains__, group))
+        if group not in self.played:
+            self.played[group] = tuple(filter(self.ranks.__contains__, group))
+        return self.played[group]
 
     def _move(self, group: Sequence[int], played: Sequence[int]) -> None:
         ranks = [self.ranks[member] for member in played]
         heads = [rank.queue.popleft() for rank in ranks]
         start = max(*(posted for _, posted in heads), *(rank.lane_free for rank in ranks))
-        holding, latency = self.timing.moving([post.transfer for post, _ in heads], group)
+        holding, latency = self.timing.moving(
+            {member: post.transfer for member, (post, _) in zip(played, heads, strict=True)}, group
+        )
         for rank, (post, _) in zip(ranks, heads, strict=True):
             rank.lane_free = start + holding
             rank.moving.append(Span(post, start, start + holding + latency))

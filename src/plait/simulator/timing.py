@@ -23,26 +23,23 @@ from plait.core.program import (
 )
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
-from plait.cost.slices import Slicing, count_gaps
+from plait.cost.memory import FP32_BYTES, UPDATE_BYTES
+from plait.cost.slices import Slicing, count_edge_rings, count_gaps
+from plait.cost.stalls import TensorStalls, exposed
 from plait.simulator.play import Timing
-
-_FP32_BYTES = 4
-# Scaling, AdamW and the cast read and write the gradient, two moments and the weight about this much.
-_UPDATE_BYTES = 44
-# Of a block's matrices, the share that ends its attention and its MLP.
-_NARROWING_SHARE = 1 / 3
 
 
 class ClusterTiming(Timing):
-    def __init__(self, batch: BatchShape, plan: Plan, cluster: Cluster, number_bytes: int) -> None:
-        self.batch, self.plan, self.cluster, self.number_bytes = batch, plan, cluster, number_bytes
+    def __init__(self, batch: BatchShape, plan: Plan, cluster: Cluster) -> None:
+        self.batch, self.plan, self.cluster, self.number_bytes = batch, plan, cluster, plan.number_bytes
+        self.hides_transfers = cluster.gpu.hides_transfers
 
     def computing(self, action: Computation | Update, rank: int) -> float:
         if isinstance(action, Update):
             shards = (
                 self._parameters(part, rank) / self.plan.phases[phase_of(part)].dp for part in action.parts
             )
-            return _UPDATE_BYTES * sum(shards) / self.cluster.gpu.memory_bandwidth
+            return UPDATE_BYTES * sum(shards) / self.cluster.gpu.memory_bandwidth
         whole, microbatch = action.whole if isinstance(action, Slices) else action, action.microbatch
         if isinstance(whole, WeightGradients):
             return self._products(microbatch)
@@ -64,7 +61,7 @@ class ClusterTiming(Timing):
         backward, split = isinstance(host, Backward), isinstance(host, Backward) and host.split
         gaps = count_gaps(self.plan.backbone, host.microbatch.stage, backward=backward, split=split)
         room = self._tensor_stall(host, self.plan.backbone, rank) * len(filler.gaps) / gaps
-        return min(room, self.computing(filler, rank))
+        return min(room, self.computing(filler, rank)) * self.cluster.gpu.hides_transfers
 
     def _products(self, microbatch: Microbatch) -> float:
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
@@ -76,12 +73,16 @@ class ClusterTiming(Timing):
         learns = name in phase.stages[action.microbatch.stage].trainable
         if isinstance(action, Backward) and name in ENCODERS and not learns:
             return {}
-        stalls = {"tensor": self._tensor_stall(action, phase, rank)} if phase.tp > 1 else {}
+        stalls = {}
+        if phase.tp > 1:
+            stalls["tensor"] = self._tensor_stall(action, phase, rank) + self._edges(
+                action.microbatch, phase, rank
+            )
         if phase.sharded:
             size = phase.stages[action.microbatch.stage].sizes[name]
             widths = {
                 "weights": self.number_bytes,
-                "gradients": _FP32_BYTES * (learns and isinstance(action, Backward)),
+                "gradients": FP32_BYTES * (learns and isinstance(action, Backward)),
             }
             moving = {
                 cause: size.blocks
@@ -92,9 +93,18 @@ class ClusterTiming(Timing):
                 if width
             }
             # Each block's weights come while the one before computes.
-            exposed = _exposed(sum(moving.values()), self.computing(action, rank), size.blocks)
-            stalls |= {cause: exposed * seconds / sum(moving.values()) for cause, seconds in moving.items()}
+            beside = self.computing(action, rank) * self.cluster.gpu.hides_transfers
+            stall = exposed(sum(moving.values()), beside, size.blocks)
+            stalls |= {cause: stall * seconds / sum(moving.values()) for cause, seconds in moving.items()}
         return stalls
+
+    def _edges(self, microbatch: Microbatch, phase: Phase, rank: int) -> float:
+        if not (count := count_edge_rings(phase, microbatch.phase, microbatch.stage)):
+            return 0.0
+        tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
+        return count * self.cluster.ring_seconds(
+            tokens * phase.width * self.number_bytes, phase.tensor_group(rank)
+        )
 
     def _tensor_stall(self, action: Computation, phase: Phase, rank: int) -> float:
         microbatch = action.microbatch
@@ -104,31 +114,29 @@ class ClusterTiming(Timing):
         ring = self.cluster.ring_seconds(
             tokens * phase.width * self.number_bytes / chunks, phase.tensor_group(rank)
         )
-        products = self._products(microbatch)
-        # In each direction a block gathers its rows twice and scatters them twice. A sum is one of each.
-        twice, narrowing = 2 * size.blocks * chunks * ring * bool(tokens), products * _NARROWING_SHARE
-        if phase.sequence_parallel:
-            forward = _exposed(twice, narrowing, chunks) + _exposed(twice, products - narrowing, chunks)
-        else:
-            forward = _exposed(2 * twice, narrowing, chunks)
+        stalls = TensorStalls(
+            2 * size.blocks * chunks * ring * bool(tokens),
+            self._products(microbatch) * self.cluster.gpu.hides_transfers,
+            chunks,
+            phase.sequence_parallel,
+        )
         if not isinstance(action, Backward):
-            return forward
-        backward = forward
-        if phase.sequence_parallel and microbatch.phase in phase.trainable and not action.split:
-            # Inputs are gathered again beside one product, and their gradients scattered beside the other.
-            backward = _exposed(twice, narrowing, chunks) + 2 * max(0.0, twice - (products - narrowing))
-        return backward + forward * (phase.recompute == "full")
+            return stalls.forward
+        with_weights = microbatch.phase in phase.trainable and not action.split
+        return stalls.backward(with_weights=with_weights, recomputes=phase.recompute == "full")
 
-    def moving(self, sides: Sequence[Transfer], group: Sequence[int]) -> tuple[float, float]:
-        ring, transfer = self.cluster.ring_seconds, sides[0]
+    def moving(self, sides: Mapping[int, Transfer], group: Sequence[int]) -> tuple[float, float]:
+        ring, transfer = self.cluster.ring_seconds, next(iter(sides.values()))
         match transfer:
             case Message():
-                rate, latency = self.cluster.link(transfer.source, transfer.target)
-                return self._bytes(transfer.phase, transfer.members, transfer.stage) / rate, latency
+                link = self.cluster.link(transfer.source, transfer.target)
+                return self._bytes(
+                    transfer.phase, transfer.members, transfer.stage
+                ) / link.bandwidth, link.latency
             case Exchange():
-                return self._all_to_all(sides, group), ring(0, group)
+                return self._all_to_all(sides), ring(0, group)
             case ReduceGradients(part):
-                return ring(_FP32_BYTES * self._parameters(part, group[0]), group), 0.0
+                return ring(FP32_BYTES * self._parameters(part, group[0]), group), 0.0
             case GatherWeights(part):
                 return ring(self.number_bytes * self._parameters(part, group[0]), group), 0.0
             case SumTied():
@@ -136,19 +144,19 @@ class ClusterTiming(Timing):
                 size = backbone.stages[0].sizes[BACKBONE].vocabulary / (
                     backbone.tp * (backbone.dp if backbone.sharded else 1)
                 )
-                return 2 * ring(_FP32_BYTES * size, group), 0.0
+                return 2 * ring(FP32_BYTES * size, group), 0.0
         # A few numbers go up a tree and down again.
-        return 2 * (len(group) - 1).bit_length() * self.cluster.link(group[0], group[-1])[1], 0.0
+        return 2 * (len(group) - 1).bit_length() * self.cluster.link(group[0], group[-1]).latency, 0.0
 
-    def _all_to_all(self, sides: Sequence[Transfer], group: Sequence[int]) -> float:
+    def _all_to_all(self, sides: Mapping[int, Transfer]) -> float:
         """The busiest rank's time on its slower kind of link, in or out."""
-        busy: dict[tuple[int, bool, float], float] = defaultdict(float)
-        for source, side in zip(group, sides, strict=True):
+        busy: dict[tuple[int, int, float], float] = defaultdict(float)
+        for rank, side in sides.items():
             assert isinstance(side, Exchange)
-            for target, items in side.sends:
-                rate, _ = self.cluster.link(source, target)
-                for end in ((source, True, rate), (target, False, rate)):
-                    busy[end] += self._bytes(side.phase, items, None) / rate
+            for outward, route in enumerate((side.receives, side.sends)):
+                for peer, items in route:
+                    rate = self.cluster.link(rank, peer).bandwidth
+                    busy[rank, outward, rate] += self._bytes(side.phase, items, None) / rate
         return max(busy.values(), default=0.0)
 
     def _bytes(self, phase: str, members: Sequence[int], stage: int | None) -> float:
@@ -159,12 +167,7 @@ class ClusterTiming(Timing):
                 self.batch.tokens_of(phase),
                 self.plan.phases[phase].width / self.plan.phases[phase].tp,
             )
-        return int(rows[list(members)].sum()) * width * self.number_bytes
+        return sum(map(rows.item, members)) * width * self.number_bytes
 
     def _parameters(self, part: str, rank: int) -> float:
         return self.plan.phases[phase_of(part)].parameters_on(rank).get(part, 0)
-
-
-def _exposed(moving: float, computing: float, chunks: int) -> float:
-    """How much longer than the computing both take, when one chunk moves while another is computed on."""
-    return max(moving, computing) + min(moving, computing) / chunks - computing

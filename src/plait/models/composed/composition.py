@@ -105,6 +105,12 @@ class Composition:
             backbone = config.backbone_config()
         return cls(origin, config, backbone, config.pieces, settings)
 
+    @classmethod
+    def sizes_beside(cls, width: int, settings: ModelSettings) -> Mapping[str, PartSize]:
+        """Of the pieces and their projectors, with a stand-in for a backbone that has only dimensions."""
+        config = transformers.LlamaConfig(hidden_size=width, num_attention_heads=1, head_dim=2)
+        return cls(Origin(PIECE_KEYS[BACKBONE], "its dimensions"), config, config, {}, settings).sizes
+
     @cached_property
     def sizes(self) -> Mapping[str, PartSize]:
         backbone = self.outline.backbone_config()

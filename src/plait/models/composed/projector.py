@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from plait.core.parts import PartSize
+from plait.cost.dimensions import projector
 from plait.models.family import Bundle, Part
 
 
@@ -35,12 +36,7 @@ class Projector(nn.Module):
             layer.weight.detach().copy_(torch.from_numpy(rng.uniform(-bound, bound, layer.weight.shape)))
 
     def size(self, rows_per_token: float) -> PartSize:
-        return PartSize(
-            parameters=sum(parameter.numel() for parameter in self.parameters()),
-            stem_weights=round(rows_per_token * self.first.weight.numel()),
-            block_weights=round(rows_per_token * self.second.weight.numel()),
-            activation_width=round(rows_per_token * 2 * sum(self.first.weight.shape)),
-        )
+        return projector(self.first.in_features, self.first.out_features, rows_per_token)
 
 
 class ConditionProjector(Projector):

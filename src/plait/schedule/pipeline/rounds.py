@@ -1,5 +1,6 @@
 """Who computes what in a pipeline. A round is one microbatch of each backbone replica, with its items."""
 
+import heapq
 import math
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -11,7 +12,7 @@ from plait.core.plan import Plan, differentiates
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
 from plait.cost.passes import gap_seconds
-from plait.cost.slices import count_gaps
+from plait.cost.slices import count_edge_rings, count_gaps
 from plait.schedule.pack import in_turns, pack_shares
 from plait.schedule.prices import Prices, balance_seconds
 
@@ -54,6 +55,9 @@ class Team:
         self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
         self.replicas = {name: self._replicas_of(name) for name in self.phases}
         self._blanks = count(1)
+        self._edges = [
+            count_edge_rings(plan.backbone, BACKBONE, at) for at in range(len(plan.backbone.stages))
+        ]
 
     def _replicas_of(self, name: str) -> Sequence[int]:
         phase, backbone = self.phases[name], self.plan.backbone
@@ -91,11 +95,13 @@ class Team:
         return self.plan.slices(name) and (not backward or name in self.phases[name].trainable)
 
     def work(self, microbatch: Microbatch, backward: bool) -> float:
-        """A pass's seconds of computing."""
+        """A pass's seconds outside its gaps."""
         stage = self.phases[microbatch.phase].stages[microbatch.stage]
-        return (stage.backward if backward else stage.forward).of(
-            self.batch.load(microbatch.phase, microbatch.members)
-        )
+        load, links = self.batch.load(microbatch.phase, microbatch.members), self.plan.links
+        seconds = (stage.backward if backward else stage.forward).of(load)
+        if microbatch.phase == BACKBONE:
+            seconds += self._edges[microbatch.stage] * (links.gap_latency + links.gap_per_token * load.tokens)
+        return seconds
 
     def pack(self, replica_of: Ints) -> Queues:
         shares = {
@@ -135,8 +141,10 @@ class Team:
         else:
             lots = [(list(items), 1.0) for sample in samples if (items := table.of_sample(sample))]
         shares: dict[int, list[int]] = {replica: [] for replica in loads}
+        idlest = sorted((load, replica) for replica, load in loads.items())
         for lot, work in sorted(lots, key=lambda pair: -pair[1]):
-            replica = min(loads, key=loads.__getitem__)
+            replica = idlest[0][1]
             shares[replica] += lot
             loads[replica] += work
+            heapq.heapreplace(idlest, (loads[replica], replica))
         return self._packed(name, shares)

@@ -1,6 +1,6 @@
 import pytest
 
-from plait.data.batches import Batches
+from plait.core.batches import Batches
 
 
 def epoch(batches, number):

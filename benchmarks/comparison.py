@@ -1,0 +1,102 @@
+"""All five strategies, each with its best plan, simulated in each setting, beside the backbone on uniform text."""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, best_plan, workload_of
+from plait.reporting.plans import describe
+
+COLOURS = dict(zip(STRATEGIES, ("#999999", "#e69f00", "#56b4e9", "#009e73", "#d55e00"), strict=True))
+
+
+def on_uniform_text(setting, folder):
+    """Samples of the data's mean length, with as many supervised tokens."""
+    batch = workload_of(folder, setting.data, setting.batch).batches[0]
+    data = f"text {round(batch.tokens.mean())} {round(batch.supervised.mean())}"
+    return replace(setting, vision=None, audio=None, draws=False, data=data)
+
+
+def compare(name, folder):
+    found, setting = {}, SETTINGS[name]
+    for strategy in (*STRATEGIES, "text"):
+        began = time.process_time()
+        own, keys = (
+            (on_uniform_text(setting, folder), "")
+            if strategy == "text"
+            else (setting, f"strategy={strategy}")
+        )
+        best = found[strategy] = best_plan(own, folder, keys)
+        text = "does not fit"
+        if best:
+            parallel = best.recipe.parallel
+            text = f"{best.step_s:.3f} s, {describe(parallel.strategy, best.layouts, parallel.microbatch_tokens)}; "
+            text += ", ".join(f"{cause} {share:.1%}" for cause, share in best.idle.items() if share > 0.005)
+        print(f"{name}, {strategy} (found in {time.process_time() - began:.0f} s): {text}", flush=True)
+    return {strategy: best and best.mfu for strategy, best in found.items()}
+
+
+def table(results):
+    lines = [
+        f"| setting | {' | '.join(f'`{each}`' for each in STRATEGIES)} | uniform text | `auto` ÷ text |",
+        "|---" * 8 + "|",
+    ]
+    for name, mfu in results.items():
+        plain = mfu["monolithic"]
+        cells = [
+            f"{mfu[each]:.1%}" + (f" ({mfu[each] / plain:.2f})" if plain and each != "monolithic" else "")
+            if mfu[each]
+            else "does not fit"
+            for each in STRATEGIES
+        ]
+        lines.append(
+            f"| {name} | {' | '.join(cells)} | {mfu['text']:.1%} | {(mfu['auto'] or 0) / mfu['text']:.0%} |"
+        )
+    return "\n".join(lines)
+
+
+def chart(results):
+    """Bars by setting, with uniform text as a line across each group."""
+    group, bar, base, scale = 170, 28, 250, 300
+    width = group * len(results) + 20
+    shapes = [f'<rect width="{width}" height="310" fill="white"/>']
+
+    def label(x, y, text, anchor="middle"):
+        shapes.append(f'<text x="{x}" y="{y:.0f}" text-anchor="{anchor}">{escape(text)}</text>')
+
+    label(20, 20, "Simulated MFU, in percent. The dashed line is the same backbone on uniform text.", "start")
+    for at, (name, mfu) in enumerate(results.items()):
+        left, line = 25 + at * group, base - scale * mfu["text"]
+        for place, strategy in enumerate(STRATEGIES):
+            x, height = left + place * bar, scale * (mfu[strategy] or 0)
+            shapes.append(
+                f'<rect x="{x}" y="{base - height:.0f}" width="{bar - 3}" height="{height:.0f}" fill="{COLOURS[strategy]}"/>'
+            )
+            label(x + 12, base - 6, f"{100 * mfu[strategy]:.0f}" if mfu[strategy] else "-")
+        shapes.append(f'<path d="M{left} {line:.0f}h{5 * bar}" stroke="black" stroke-dasharray="4 3"/>')
+        label(left + 70, base + 16, name)
+    for place, strategy in enumerate(STRATEGIES):
+        shapes.append(
+            f'<rect x="{25 + 110 * place}" y="285" width="12" height="12" fill="{COLOURS[strategy]}"/>'
+        )
+        label(42 + 110 * place, 296, strategy, "start")
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 310" font-family="sans-serif" font-size="12">'
+    return "\n".join([opening, *shapes, "</svg>\n"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="?", type=Path, help=WORKLOADS_HELP)
+    parser.add_argument("--only", default="", help="a part of the names of the settings to run")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args()
+    results = {name: compare(name, options.workloads) for name in SETTINGS if options.only in name}
+    print(f"\nMFU, and in brackets the speed over monolithic's:\n\n{table(results)}")
+    if options.chart:
+        options.chart.write_text(chart(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

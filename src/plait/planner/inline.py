@@ -1,0 +1,42 @@
+"""The sizes of the pieces that a recipe gives by their dimensions."""
+
+from dataclasses import replace
+
+from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of
+from plait.cost.dimensions import GENERATORS_LIKE, projector, transformer
+from plait.recipe import BackboneSettings, ImageGeneratorSettings, PieceSettings, TransformerSettings
+
+_VOCABULARY, _TOKENS_JOINED, _QUERIES = 32_000, 4, 64
+
+
+def backbone_size(piece: BackboneSettings) -> PartSize:
+    size = _transformer(piece, gated=piece.gated_mlp is not False, vocabulary=piece.vocab or _VOCABULARY)
+    tied = bool(piece.tied)
+    return replace(size, tied=tied, parameters=size.parameters - size.vocabulary * tied)
+
+
+def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartSize]:
+    """Of an encoder or generator and its projector, beside a backbone of that width."""
+    assert phase != BACKBONE
+    if isinstance(piece, ImageGeneratorSettings):
+        assert piece.like
+        size, tokens, condition = GENERATORS_LIKE[piece.like]
+        return {
+            phase: size,
+            projector_of(phase): projector(width, condition, (piece.queries or _QUERIES) / tokens),
+        }
+    assert isinstance(piece, TransformerSettings)
+    size, merge = (
+        _transformer(piece, gated=bool(piece.gated_mlp), vocabulary=0),
+        getattr(piece, "merge", None),
+    )
+    joined = _TOKENS_JOINED if merge is None else merge if phase == AUDIO else merge**2
+    return {phase: size, projector_of(phase): projector(size.width * joined, width, 1 / joined)}
+
+
+def _transformer(piece: TransformerSettings, *, gated: bool, vocabulary: int) -> PartSize:
+    assert piece.layers and piece.hidden
+    ffn = piece.ffn or 4 * piece.hidden
+    return transformer(
+        piece.layers, piece.hidden, ffn, piece.query_heads, piece.kv_heads, gated=gated, vocabulary=vocabulary
+    )

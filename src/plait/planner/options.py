@@ -1,0 +1,95 @@
+"""The values that a recipe leaves open."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+from typing import Literal
+
+from plait.core.parts import BACKBONE, GENERATORS, PHASE_NAMES, PartSize
+from plait.core.phases import Recomputation
+from plait.cost.cluster import Cluster
+from plait.planner.budgets import AMPLE_TOKENS, LEAST_TOKENS
+from plait.planner.layouts import widths
+from plait.recipe import Layout, ParallelSettings, Strategy
+
+Sharding = Literal["optimizer", "full"]
+_CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12)
+# With sharded weights in a pipeline, every rank compiles every other's passes.
+_MOST_SHARDED_IN_A_PIPELINE = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    parallel: ParallelSettings
+    sizes: Mapping[str, PartSize]
+    cluster: Cluster
+    smallest: int
+    """The tokens of the smallest item of any phase."""
+
+    @property
+    def others(self) -> list[str]:
+        return [name for name in PHASE_NAMES if name in self.sizes and name != BACKBONE]
+
+    def given(self, name: str) -> Layout | None:
+        layout: Layout | None = getattr(self.parallel.layout, name)
+        return layout
+
+    def strategies(self) -> list[Strategy]:
+        """`auto` also tries those that it gives way to."""
+        settled = self.parallel.with_preset().strategy
+        if settled != "auto":
+            return [settled]
+        shared: list[Strategy] = ["auto", "orchmllm", "monolithic"]
+        return [*shared, "disttrain"] if self.parallel.placement == "auto" and self.others else shared
+
+    def tokens(self) -> list[int]:
+        if self.parallel.microbatch_tokens != "auto":
+            return [self.parallel.microbatch_tokens]
+        steps = (half * LEAST_TOKENS // 2 << power for power in range(8) for half in (2, 3))
+        budgets = [each for each in steps if each <= AMPLE_TOKENS[self.cluster.gpu.kind]]
+        # All those below the smallest item pack alike.
+        return [each for each, larger in pairwise([*budgets, math.inf]) if larger > self.smallest]
+
+    def widths(self, name: str) -> list[int]:
+        """A tensor group stays inside a node."""
+        if given := self.given(name):
+            return [given.tp]
+        nodes = self.cluster.per_node
+        return [
+            tp
+            for tp in widths(self.sizes[name])
+            if tp <= nodes and (nodes % tp == 0 or len(self.cluster) == nodes)
+        ]
+
+    def depths(self, name: str) -> Sequence[int]:
+        if given := self.given(name):
+            return [given.pp]
+        return range(1, min(self.sizes[name].blocks, len(self.cluster)) + 1)
+
+    def chunks(self, depth: int) -> list[int]:
+        if given := self.given(BACKBONE):
+            return [given.virtual_stages]
+        return [each for each in _CHUNKS if each == 1 or 1 < depth <= self.sizes[BACKBONE].blocks // each]
+
+    def savings(
+        self, name: str, strategy: Strategy, pipelined: bool
+    ) -> Iterator[tuple[Recomputation, Sharding]]:
+        given = self.given(name) or Layout()
+        recomputations: Sequence[Recomputation] = (
+            [given.recompute] if given.recompute else ["none", "selective", "full"]
+        )
+        shardings: Sequence[Sharding] = [given.sharding] if given.sharding else ["optimizer", "full"]
+        if not given.sharding and (
+            strategy in ("auto", "optimus")
+            or name in GENERATORS
+            or (pipelined and len(self.cluster) > _MOST_SHARDED_IN_A_PIPELINE)
+        ):
+            shardings = ["optimizer"]
+        return product(recomputations, shardings)
+
+    def layouts(self, name: str, strategy: Strategy, tp: int, pp: int, pipelined: bool) -> Iterator[Layout]:
+        """With these degrees, and with `dp` as it was given."""
+        given = self.given(name) or Layout()
+        for recompute, sharding in self.savings(name, strategy, pipelined):
+            yield Layout(given.dp, tp, pp, 1, recompute, sharding, given.sequence_parallel is not False)

@@ -1,0 +1,161 @@
+"""The quickest plan that fits. Estimates decide what to simulate next, and learn from each simulation."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from plait.core.errors import PlaitError
+from plait.core.parts import BACKBONE, PartSize
+from plait.cost.cluster import Cluster
+from plait.cost.memory import usable_bytes
+from plait.planner.choice import Choice
+from plait.planner.estimate import Estimate, Estimator
+from plait.planner.options import Options
+from plait.planner.orchestrate import Orchestration
+from plait.planner.prediction import Prediction, fit_to, predict
+from plait.planner.sharing import Sharing
+from plait.planner.shortfall import Shortfall
+from plait.planner.work import WorkModel
+from plait.planner.workload import Workload
+from plait.recipe import Recipe, is_consistent
+
+# Effort is counted, not timed, so that every machine finds the same plan. This is about 15 s on one core.
+EFFORT = 1_000_000
+# What a prediction takes beside its actions, and for each of its items, in actions.
+_EFFORT_TO_BEGIN, _EFFORT_PER_ITEM = 1000, 0.1
+_KEPT_OF_A_FAMILY = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    choice: Choice
+    prediction: Prediction
+    fits: bool
+
+
+class Search:
+    def __init__(self, recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster, workload: Workload):
+        self.cluster, self.recipe = fit_to(cluster, recipe)
+        self.sizes, self.workload, self.room = sizes, workload, usable_bytes(cluster.gpu.memory)
+        batch = workload.batches[0]
+        smallest = min(int(batch.tokens_of(name).min()) for name in (BACKBONE, *batch.items))
+        options = Options(self.recipe.parallel, sizes, self.cluster, smallest)
+        self.estimator = Estimator(self.recipe, WorkModel(self.recipe, sizes, self.cluster, workload))
+        self.spaces: dict[str, Sharing | Orchestration] = {
+            name: Orchestration(options, self.estimator)
+            if name == "disttrain"
+            else Sharing(name, options, self.estimator)
+            for name in options.strategies()
+        }
+        self.pending: dict[Choice, Estimate] = {}
+        self.seen: set[Choice] = set()
+        self.trials: dict[Choice, Trial] = {}
+        self.shortfall = Shortfall()
+        self.larger: dict[tuple[object, ...], float] = {}
+        """By family: how much larger than estimated the activations were that did not fit."""
+        self.spent = 0.0
+
+    def choices(self, room: float) -> list[Choice]:
+        return [choice for space in self.spaces.values() for choice in space.choices(room)]
+
+    def has_hope(self) -> bool:
+        return any(True for space in self.spaces.values() for _ in space.choices(self.room))
+
+    def run(self, effort: float = EFFORT) -> list[Trial]:
+        """Those that were simulated: the ones that fit first, the quickest first."""
+        self._offer(_leading(map(self.estimator, self.choices(self.room))))
+        checked: set[Choice] = set()
+        while True:
+            # Where nothing has fitted yet, it is worth going on for longer.
+            while self.spent < effort * (1 if self._best() else 2) and (estimate := self._next()):
+                self._try(estimate)
+            if not (best := self._best()) or best.choice in checked:
+                return sorted(self.trials.values(), key=lambda each: (not each.fits, each.prediction.step_s))
+            checked.add(best.choice)
+            self._record(
+                self.estimator(best.choice), best.prediction.with_room_for(self.workload.heavy, self.cluster)
+            )
+
+    def simulate(self, choice: Choice) -> Prediction | None:
+        """None where it conflicts with what the recipe gives."""
+        recipe = choice.applied_to(self.recipe)
+        with suppress(PlaitError):
+            if is_consistent(recipe) and recipe.parallel.with_preset().strategy == choice.strategy:
+                return predict(recipe, self.sizes, self.cluster, self.workload.batches)
+        return None
+
+    def _best(self) -> Trial | None:
+        fitting = (each for each in self.trials.values() if each.fits)
+        return min(fitting, key=lambda each: each.prediction.step_s, default=None)
+
+    def _offer(self, estimates: Iterable[Estimate]) -> None:
+        for each in estimates:
+            if each.choice not in self.seen:
+                self.seen.add(each.choice)
+                self.pending[each.choice] = each
+
+    def _next(self) -> Estimate | None:
+        """The one that might be quickest, if it might beat the best."""
+        best, estimates = self._best(), list(self.pending.values())
+        if not estimates:
+            return None
+        hopes = self.shortfall.least_factors(list(self.pending)) * [each.seconds for each in estimates]
+        fitted = {
+            each.choice.but_for_recomputation: each.choice for each in self.trials.values() if each.fits
+        }
+        for at in np.argsort(hopes, kind="stable").tolist():
+            estimate, choice = estimates[at], estimates[at].choice
+            if best and hopes[at] > best.prediction.step_s:
+                break
+            if (twin := fitted.get(choice.but_for_recomputation)) and choice.recomputes_no_less(twin):
+                continue
+            del self.pending[choice]
+            factor = self.larger.get(choice.family, 1.0)
+            if estimate.state + factor * estimate.activations <= self.room:
+                return estimate
+            self._offer_choices(
+                [self.spaces[choice.strategy].fitting(choice.backbone, choice.tokens, self.room, factor)]
+            )
+        return self._next() if not self.pending.keys() <= {each.choice for each in estimates} else None
+
+    def _offer_choices(self, choices: Iterable[Choice | None]) -> None:
+        self._offer(self.estimator(choice) for choice in choices if choice and choice not in self.seen)
+
+    def _try(self, estimate: Estimate) -> None:
+        if prediction := self.simulate(estimate.choice):
+            items = sum(
+                len(each.tokens_of(name))
+                for each in self.workload.batches
+                for name in (BACKBONE, *each.items)
+            )
+            self.spent += _EFFORT_TO_BEGIN + _EFFORT_PER_ITEM * items + prediction.actions
+            self.shortfall.learn(estimate.choice, estimate.seconds, prediction.step_s)
+            self._record(estimate, prediction)
+
+    def _record(self, estimate: Estimate, prediction: Prediction) -> None:
+        choice, space = estimate.choice, self.spaces[estimate.choice.strategy]
+        trial = self.trials[choice] = Trial(choice, prediction, prediction.peak_bytes <= self.room)
+        if not trial.fits:
+            factor = (prediction.peak_bytes - estimate.state) / max(estimate.activations, 1.0)
+            self.larger[choice.family] = max(self.larger.get(choice.family, 1.0), factor)
+            self._offer_choices([space.fitting(choice.backbone, choice.tokens, self.room, factor)])
+        if not trial.fits or self._best() is trial:
+            self._offer_choices(space.variants(choice))
+
+
+def _leading(estimates: Iterable[Estimate]) -> Sequence[Estimate]:
+    """Of each family the quickest, and those with the fewest activations, in case these do not fit."""
+    families: dict[tuple[object, ...], dict[tuple[float, float], Estimate]] = {}
+    for each in estimates:
+        # Budgets that pack alike give the same estimate.
+        families.setdefault(each.choice.family, {}).setdefault((each.seconds, each.state), each)
+    leading = []
+    for members in families.values():
+        least = float("inf")
+        for place, each in enumerate(sorted(members.values(), key=lambda each: each.seconds)):
+            if place < _KEPT_OF_A_FAMILY or each.activations < least:
+                leading.append(each)
+            least = min(least, each.activations)
+    return leading

@@ -1,0 +1,127 @@
+"""Settles what a recipe leaves open, or says why nothing fits."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from plait.core.errors import PlaitError
+from plait.core.parts import PHASE_NAMES, PartSize
+from plait.cost.cluster import MOST_DEVICES, PER_NODE, Cluster
+from plait.cost.memory import usable_bytes
+from plait.planner.layouts import complete_layouts
+from plait.planner.prediction import Prediction, predict
+from plait.planner.search import EFFORT, Search, Trial
+from plait.planner.workload import Workload
+from plait.recipe import ParallelSettings, Recipe
+
+_MOST_CONFIRMATIONS = 6
+
+
+def is_settled(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> bool:
+    """Whether it leaves nothing to search, as a run's own recipe does."""
+    layouts, apart = parallel.layout.given, parallel.with_preset().strategy == "disttrain"
+    return (
+        parallel.microbatch_tokens != "auto"
+        and all(
+            name in layouts
+            and layouts[name].recompute
+            and layouts[name].sharding
+            and (layouts[name].dp or not apart)
+            for name in PHASE_NAMES
+            if name in sizes
+        )
+        and (parallel.strategy, parallel.placement) != ("auto", "auto")
+    )
+
+
+def best_effort(
+    recipe: Recipe,
+    sizes: Mapping[str, PartSize],
+    cluster: Cluster,
+    workload: Workload,
+    effort: float = EFFORT,
+) -> Prediction:
+    """The best plan. If none fits, the smallest that was simulated, or else the plainest."""
+    trials = (
+        [] if is_settled(recipe.parallel, sizes) else Search(recipe, sizes, cluster, workload).run(effort)
+    )
+    if trials and trials[0].fits:
+        return trials[0].prediction
+    smallest = min((each.prediction for each in trials), key=lambda each: each.peak_bytes, default=None)
+    return (smallest or predict(recipe, sizes, cluster, workload.batches)).with_room_for(
+        workload.heavy, cluster
+    )
+
+
+def ranked_plans(
+    recipe: Recipe,
+    sizes: Mapping[str, PartSize],
+    cluster: Cluster,
+    workload: Workload,
+    effort: float = EFFORT,
+) -> list[Trial]:
+    """The best first. Raises `PlaitError` unless it fits."""
+    search = Search(recipe, sizes, cluster, workload)
+    trials = search.run(effort)
+    if trials and trials[0].fits:
+        return trials
+    if not search.choices(math.inf):
+        complete_layouts(search.recipe.parallel, sizes, len(search.cluster))
+    raise PlaitError(f"no plan fits {_too_large(search, trials)} {_remedy(search)}")
+
+
+def _too_large(search: Search, trials: list[Trial]) -> str:
+    estimator, count = search.estimator, len(search.cluster)
+    room = usable_bytes(search.cluster.gpu.memory)
+    # The smallest layouts are offered only where the room is tight.
+    choices = next((found for scale in range(64) if (found := search.choices(room * 1.25**scale))), [])
+    place = f"{count} device{'s' * (count > 1)} with {room / 1e9:.1f} GB for tensors"
+    if not choices:
+        return f"{place}."
+    smallest = min(map(estimator, choices), key=lambda each: each.state + each.activations)
+    choice, needs = smallest.choice, {}
+    for name, layout in choice.parts:
+        state, held = estimator.needs(choice.strategy, name, layout, choice.backbone, choice.tokens)
+        needs[f"the {name}'s weights and optimizer state"] = state
+        needs[
+            f"the {name}'s activations, with {estimator.work.largest(name):,} tokens in its largest item"
+        ] = held
+    total = min(
+        (each.prediction.peak_bytes for each in trials), default=smallest.state + smallest.activations
+    )
+    what = max(needs, key=needs.__getitem__)
+    return (
+        f"{place}: the smallest needs {total / 1e9:.1f} GB, of which {needs[what] / 1e9:.1f} GB are {what}."
+    )
+
+
+def _remedy(search: Search) -> str:
+    recipe, confirmations = search.recipe, 0
+    recipe = replace(recipe, parallel=replace(recipe.parallel, devices="auto"))
+    per_node = (
+        search.cluster.per_node
+        if len(set(search.cluster.node_of_rank)) > 1
+        else max(PER_NODE, len(search.cluster))
+    )
+    others = "leave more of parallel open, " * bool(recipe.parallel.layout.given)
+    others += "freeze parts, lower data.max_length, or use devices with more memory"
+    for count in _counts(len(search.cluster), per_node):
+        larger = Search(
+            recipe, search.sizes, Cluster.of(search.cluster.gpu, count, per_node), search.workload
+        )
+        if larger.has_hope():
+            trials, confirmations = larger.run(EFFORT / 20), confirmations + 1
+            if trials and trials[0].fits:
+                return f"The fewest devices that would do are {count}. Otherwise {others}."
+            if confirmations == _MOST_CONFIRMATIONS:
+                break
+    return f"No number of them up to {count} was found that would do: {others}."
+
+
+def _counts(start: int, per_node: int) -> Iterator[int]:
+    """Each number within the first two nodes, then whole nodes, and among hundreds of those ever fewer."""
+    count = start
+    while count < MOST_DEVICES // 4:
+        step = 1 if count < 2 * per_node else per_node * 2 ** max(0, (count // per_node).bit_length() - 5)
+        count += step - count % step
+        yield count

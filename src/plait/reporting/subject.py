@@ -1,0 +1,80 @@
+"""What `plan` and `simulate` need of a recipe: its parts' sizes and its data's shapes, and no weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from plait.core.batches import Batches
+from plait.core.errors import PlaitError, RowError
+from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, VISION, PartSize
+from plait.core.shapes import SampleShape
+from plait.data.shapes_file import read_shapes
+from plait.planner.inline import backbone_size, piece_sizes
+from plait.planner.workload import Workload
+from plait.recipe import EncoderSettings, GeneratorSettings, ModelSettings, Recipe, check_parts, check_shapes
+
+if TYPE_CHECKING:
+    from plait.models.family import Source
+
+_LEAST_ROWS_MEASURED, _MOST_ROWS_MEASURED = 1024, 4096
+
+
+def sizes_and_workload(recipe: Recipe) -> tuple[Mapping[str, PartSize], Workload]:
+    if recipe.model.inline and not recipe.data.shapes:
+        raise PlaitError(
+            f"{recipe.model.inline[0]} has only dimensions, which cannot measure rows; give data.shapes"
+        )
+    if recipe.data.shapes:
+        sizes, shapes = sizes_of(recipe.model), read_shapes(recipe.data.shapes)
+    else:
+        source = _opened(recipe.model)
+        sizes, shapes = source.sizes, _measure(recipe, source)
+    check_parts(recipe, sizes)
+    check_shapes(shapes, sizes)
+    return sizes, Workload.of(shapes, recipe.train.global_batch, recipe.train.seed, recipe.data.shuffle)
+
+
+def sizes_of(model: ModelSettings) -> Mapping[str, PartSize]:
+    """With dimensions alone, PyTorch is never imported."""
+    named = {phase: piece for phase, piece in model.pieces.items() if not piece.is_inline}
+    pieces: dict[str, Any] = named
+    rest = replace(
+        model,
+        encoders=EncoderSettings(pieces.get(VISION), pieces.get(AUDIO)),
+        generators=GeneratorSettings(pieces.get(IMAGE_GENERATOR)),
+    )
+    if model.backbone and model.backbone.is_inline:
+        sizes = {BACKBONE: backbone_size(model.backbone)}
+        if named:
+            from plait.models.composed.composition import Composition
+
+            sizes = {**Composition.sizes_beside(sizes[BACKBONE].width, rest), **sizes}
+    else:
+        sizes = dict(_opened(rest).sizes)
+    for phase in model.pieces.keys() - named.keys():
+        sizes |= piece_sizes(phase, model.pieces[phase], sizes[BACKBONE].width)
+    return dict(sorted(sizes.items()))
+
+
+def _opened(model: ModelSettings) -> "Source":
+    from plait.models.sources import open_model
+
+    return open_model(model)
+
+
+def _measure(recipe: Recipe, source: "Source") -> list[SampleShape]:
+    """The rows that training would begin with."""
+    from plait.data.dataset import open_dataset
+    from plait.data.samples import SampleReader
+
+    dataset = open_dataset(recipe.data.rows, recipe.data.media_root)
+    reader, shapes, reason = SampleReader(dataset, source.preprocessor(), recipe.data.max_length), [], ""
+    wanted = min(max(3 * recipe.train.global_batch, _LEAST_ROWS_MEASURED), _MOST_ROWS_MEASURED)
+    for row in sorted(Batches(len(dataset), wanted, recipe.train.seed, recipe.data.shuffle).indices(0)):
+        try:
+            shapes.append(reader.sample(row).shape)
+        except RowError as error:
+            reason = str(error)
+    if not shapes:
+        raise PlaitError(f"data.path: every row that was tried is rejected, the last since {reason}")
+    return shapes
