@@ -1,4 +1,4 @@
-"""All five strategies, each with its best plan, simulated in each setting, beside the backbone on uniform text."""
+"""Every strategy with its best plan, simulated in each setting, beside the backbone on uniform text."""
 
 import argparse
 import time
@@ -32,7 +32,8 @@ def compare(name, folder):
         text = "does not fit"
         if best:
             parallel = best.recipe.parallel
-            text = f"{best.step_s:.3f} s, {describe(parallel.strategy, best.layouts, parallel.microbatch_tokens)}; "
+            text = f"{best.step_s:.3f} s, "
+            text += describe(parallel.strategy, best.layouts, parallel.microbatch_tokens) + "; "
             text += ", ".join(f"{cause} {share:.1%}" for cause, share in best.idle.items() if share > 0.005)
         print(f"{name}, {strategy} (found in {time.process_time() - began:.0f} s): {text}", flush=True)
     return {strategy: best and best.mfu for strategy, best in found.items()}
@@ -63,6 +64,9 @@ def chart(results):
     width = group * len(results) + 20
     shapes = [f'<rect width="{width}" height="310" fill="white"/>']
 
+    def box(x, y, across, down, colour):
+        shapes.append(f'<rect x="{x}" y="{y:.0f}" width="{across}" height="{down:.0f}" fill="{colour}"/>')
+
     def label(x, y, text, anchor="middle"):
         shapes.append(f'<text x="{x}" y="{y:.0f}" text-anchor="{anchor}">{escape(text)}</text>')
 
@@ -71,18 +75,16 @@ def chart(results):
         left, line = 25 + at * group, base - scale * mfu["text"]
         for place, strategy in enumerate(STRATEGIES):
             x, height = left + place * bar, scale * (mfu[strategy] or 0)
-            shapes.append(
-                f'<rect x="{x}" y="{base - height:.0f}" width="{bar - 3}" height="{height:.0f}" fill="{COLOURS[strategy]}"/>'
-            )
+            box(x, base - height, bar - 3, height, COLOURS[strategy])
             label(x + 12, base - 6, f"{100 * mfu[strategy]:.0f}" if mfu[strategy] else "-")
         shapes.append(f'<path d="M{left} {line:.0f}h{5 * bar}" stroke="black" stroke-dasharray="4 3"/>')
         label(left + 70, base + 16, name)
     for place, strategy in enumerate(STRATEGIES):
-        shapes.append(
-            f'<rect x="{25 + 110 * place}" y="285" width="12" height="12" fill="{COLOURS[strategy]}"/>'
-        )
+        box(25 + 110 * place, 285, 12, 12, COLOURS[strategy])
         label(42 + 110 * place, 296, strategy, "start")
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 310" font-family="sans-serif" font-size="12">'
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 310" style="font: 12px sans-serif">'
+    )
     return "\n".join([opening, *shapes, "</svg>\n"])
 
 

@@ -46,7 +46,8 @@ def main():
     )
     for name, setting in WORKLOADS.items():
         for layout, (tp, pp) in LAYOUTS.items():
-            keys = f"layout.backbone.tp={tp} layout.backbone.pp={pp} layout.backbone.recompute=none layout.backbone.sharding=optimizer"
+            given = f"tp={tp} pp={pp} recompute=none sharding=optimizer"
+            keys = " ".join(f"layout.backbone.{key}" for key in given.split())
             found = {
                 strategy: simulated(setting, folder, f"{keys} strategy={strategy}")
                 for strategy in STRATEGIES

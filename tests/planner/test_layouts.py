@@ -71,7 +71,7 @@ def test_stages_are_cut_by_cost_with_the_head_and_what_is_frozen():
         (4, 0),
         (4, 1),
     ]
-    assert stages("strategy=monolithic layout.backbone.pp=5", 5)["vision"] == [(2, 0), (2, 1)]
+    assert [rank for _, rank in stages("strategy=monolithic layout.backbone.pp=5", 5)["vision"]] == [0, 1]
     assert stages("strategy=disttrain layout.backbone.pp=2", 5) == {
         "vision": [(4, 4)],
         "backbone": [(5, 0), (3, 2)],

@@ -94,7 +94,7 @@ SPLIT = "layout.backbone.tp=2 layout.backbone.pp=2 microbatch_tokens=110 schedul
 
 
 def test_the_verifier_misses_no_dropped_or_repeated_slice_or_weight_pass():
-    plan, batch = planned(f"{SPLIT} layout.backbone.pp=3", 6, NO_GENERATOR, link=4e9), pictures(4)
+    plan, batch = planned(f"{SPLIT} layout.backbone.pp=3", 6, NO_GENERATOR, link=4e9), pictures(6)
     program = compile_all(batch, plan)
     kinds = {(type(action), bool(getattr(action, "gaps", None))) for actions in program for action in actions}
     assert {(Slices, True), (Slices, False), (WeightGradients, False)} <= kinds

@@ -49,7 +49,7 @@ class Fixed(Timing):
         return self.times[type(action)]
 
     def moving(self, sides, group):
-        return 0.0, self.hop * isinstance(sides[0], Message)
+        return 0.0, self.hop * isinstance(next(iter(sides.values())), Message)
 
 
 def random_plan(rng, most_ranks):

@@ -70,8 +70,8 @@ def _board(
     return Gpu(flops, gigabytes * 10**9, memory, inside, between, kernels)
 
 
-_AMPERE = Kernels(matmul=0.9, attention=0.55, ramp_rows=64, ramp_side=400, streaming=0.8, launches=1.25e-5)
-_HOPPER = replace(_AMPERE, matmul=0.75, attention=0.35)
+_AMPERE = Kernels(matmul=0.86, attention=0.55, ramp_rows=64, ramp_side=400, streaming=0.8, launches=1.25e-5)
+_HOPPER = replace(_AMPERE, matmul=0.7, attention=0.35)
 GPUS = {
     "a100": _board(312e12, 80, 2.039e12, 300e9, 25e9, _AMPERE),
     "a800": _board(312e12, 80, 2.039e12, 200e9, 25e9, _AMPERE),

@@ -16,6 +16,8 @@ _BACKWARD_TRAFFIC = 1.5
 _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
 # For each logit: its cast, its softmax and its gradient.
 _LOGIT_BYTES = 16
+# Each backward pass reads and writes the fp32 gradient of every weight that learns.
+_ACCUMULATING_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,14 @@ class PartTimer:
             + self._attention(backward=True)
             + self._between * _BACKWARD_TRAFFIC
             + again[recompute]
+            + Cost(fixed=self._streaming(_ACCUMULATING_BYTES * self._matrices * trainable))
         )
+
+    @property
+    def _matrices(self) -> float:
+        """The weights that a pass multiplies by on this rank. A convolution uses each for many tokens."""
+        size = self.size
+        return (size.block_weights + size.head_weights if size.width else size.parameters) / self.tp
 
     @property
     def _blocks_forward(self) -> Cost:

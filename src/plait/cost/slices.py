@@ -51,10 +51,10 @@ def count_gaps(backbone: Phase, stage: int, *, backward: bool, split: bool = Fal
     )
 
 
-def count_edge_rings(phase: Phase, name: str, stage: int) -> int:
+def count_edge_rings(phase: Phase, stage: int) -> int:
     """A pass's gathers or scatters outside its blocks: to sum an embedding, and to make its rows whole."""
     if phase.tp == 1:
         return 0
     first, last = stage == 0, stage + 1 == len(phase.stages)
-    embeds = first and bool(phase.stages[stage].sizes[name].vocabulary)
+    embeds = first and any(size.vocabulary for size in phase.stages[stage].sizes.values())
     return 2 * embeds + (last if phase.sequence_parallel else not first)

@@ -22,6 +22,11 @@ def moments(recipe: Recipe) -> int:
     return 2 if recipe.train.optimizer == "adamw" else 0
 
 
+def held_bytes(spare: float, backbones: float) -> float:
+    """For activations that wait, given the bytes beside the weights and the backbone's own activations."""
+    return min(_HELD_SHARE * spare, _HELD_SHARE_OF_REST * (spare - backbones))
+
+
 def in_flight(backbone: Layout) -> float:
     """The microbatches that a pipeline's first device holds, counted as if each had all the blocks."""
     return 1 + (backbone.virtual_stages > 1) * (backbone.pp - 1) / (backbone.pp * backbone.virtual_stages)
@@ -79,8 +84,9 @@ class Budgets:
             layouts[BACKBONE],
         )
         kept, working = self.token_bytes(BACKBONE, backbone)
-        rest = spare - longest * (kept * (in_flight(backbone) + 2 * drawing / backbone.pp) + working)
-        room = min(_HELD_SHARE * spare, _HELD_SHARE_OF_REST * rest)
+        room = held_bytes(
+            spare, longest * (kept * (in_flight(backbone) + 2 * drawing / backbone.pp) + working)
+        )
         room /= max(1, waiting + (drawing and backbone.pp == 1))
         return int(room * layouts[phase].pp / self.token_bytes(phase, layouts[phase])[0])
 

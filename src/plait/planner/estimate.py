@@ -5,13 +5,20 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS
-from plait.planner.budgets import in_flight
+from plait.cost.memory import usable_bytes
+from plait.planner.budgets import held_bytes, in_flight
 from plait.planner.choice import Choice
 from plait.planner.work import Work, WorkModel
 from plait.recipe import Layout, Recipe, Strategy
 
 # Of a pipeline's waits, and of a tensor group's gaps: what other parts' work can fill.
 _FILLED_WAITS, _FILLED_GAPS = 0.8, 0.4
+# An item holds a pipeline up for as long as it outlasts so many of a stage's rounds, or for a share of that.
+_ROUNDS_OF_SLACK, _FELT_BY_AUTO = 1.0, 0.25
+# Of an encoder's time. It is not only recomputed, but too late to fill any wait.
+_LOST_IN_A_PIPELINE = 1.3
+# Of a step, for each further stage on a device. More messages leave less slack.
+_LOST_PER_CHUNK = 0.002
 
 
 @dataclass(frozen=True)
@@ -38,12 +45,22 @@ class Estimator:
             return Estimate(choice, self._separate(choice), *max(needs, key=sum))
         state, activations = zip(*needs, strict=True)
         seconds = self._flat(choice) if choice.backbone.pp == 1 else self._pipelined(choice)
+        seconds += self._lacking_room(choice, sum(state), activations[list(choice.layouts).index(BACKBONE)])
         # A monolithic pipeline's first device has an encoder's blocks in place of the backbone's.
         apart = choice.strategy == "monolithic" and choice.backbone.pp > 1
         return Estimate(choice, seconds, sum(state), max(activations) if apart else sum(activations))
 
     def of(self, strategy: Strategy, name: str, layout: Layout, tokens: int) -> Work:
         return self.work.of(name, layout, tokens, self.overlaps(strategy))
+
+    def holding_up(
+        self, strategy: Strategy, name: str, layout: Layout, backbone: Layout, tokens: int
+    ) -> float:
+        """The seconds for which a pipeline waits on a phase's long items. Where bubbles are filled, less."""
+        work = self.of(strategy, BACKBONE, backbone, tokens)
+        slack = _ROUNDS_OF_SLACK * work.seconds / (work.passes * backbone.pp)
+        overrun = self.work.overrun(name, layout, slack) / (backbone.dp or 1)
+        return overrun * (_FELT_BY_AUTO if strategy == "auto" else 1)
 
     def rounds(self, backbone: Layout, tokens: int) -> int:
         return math.ceil(self.work.passes(BACKBONE, tokens) / (backbone.dp or 1))
@@ -68,14 +85,39 @@ class Estimator:
             held = each * flying + max(0, largest - each)
             return state, held * kept / layout.pp + max(each, largest) * working
         held = max(largest, min(each, own / rounds))
+        # The share of a replica's samples whose items wait for their gradients at once.
+        window = 1.0 if strategy == "optimus" else min(1.0, (flying + (strategy == "disttrain")) / rounds)
+        waiting = work.crowd(name, window / (backbone.dp or 1)) * (backbone.dp or 1) / (layout.dp or 1)
+        waiting *= name in ENCODERS and strategy not in ("auto", "orchmllm")
         if strategy == "monolithic" and backbone.pp > 1:
             share = self._share_of_a_stage(name, layout, backbone, tokens)
-            waiting = own / rounds * (flying - 1) * (name in ENCODERS)
-            return state / backbone.pp, (held + waiting) * kept * share + held * working
-        waiting = 0.0
-        if name in ENCODERS and strategy in ("optimus", "disttrain"):
-            waiting = own if strategy == "optimus" else own / rounds * min(rounds, flying + layout.pp)
+            return state / backbone.pp, max(held, waiting) * kept * share + held * working
+        waiting *= strategy != "monolithic"
         return state, max(held, waiting) * kept / layout.pp + held * working
+
+    def _lacking_room(self, choice: Choice, state: float, backbones: float) -> float:
+        """The seconds that are lost where encoders cannot hold their activations until the gradients come."""
+        backbone, woven = choice.backbone, choice.strategy == "auto" and choice.backbone.pp > 1
+        if not (woven or choice.strategy == "orchmllm"):
+            return 0.0
+        encoders = [
+            (name, each) for name, each in choice.parts if name in ENCODERS and name in self.work.trainable
+        ]
+        room = held_bytes(usable_bytes(self.work.cluster.gpu.memory) - state, backbones) / max(
+            1, len(encoders)
+        )
+        waiting = min(1.0, 2 * backbone.pp / self.rounds(backbone, choice.tokens)) if woven else 1.0
+        lost = 0.0
+        for name, layout in encoders:
+            wanted = (
+                waiting
+                * self.work.tokens(name)
+                * self.token_bytes(name, layout)[0]
+                / ((layout.dp or 1) * layout.pp)
+            )
+            seconds = self.of(choice.strategy, name, layout, choice.tokens).seconds * layout.tp / self.devices
+            lost += seconds * max(0.0, 1 - max(room, 0.0) / wanted) if wanted else 0.0
+        return lost * (_LOST_IN_A_PIPELINE if woven else 1 / 3)
 
     def _share_of_a_stage(self, name: str, layout: Layout, backbone: Layout, tokens: int) -> float:
         """How much of a phase a monolithic pipeline's one device has."""
@@ -130,6 +172,7 @@ class Estimator:
         # A sample longer than a microbatch holds the pipeline up for its own length.
         round_ = max(whole / rounds, (whole / rounds + work.longest) / 2)
         bubble = (layout.pp - 1) * round_ / (layout.pp * layout.virtual_stages)
+        bubble += busy * _LOST_PER_CHUNK * (layout.virtual_stages - 1)
         return work, busy, max(bubble, round_ + (rounds - 1) * busy / (rounds * layout.virtual_stages) - busy)
 
     def _ending(self, name: str, layout: Layout) -> float:
@@ -140,7 +183,7 @@ class Estimator:
     def _pipelined(self, choice: Choice) -> float:
         backbone, strategy = choice.backbone, choice.strategy
         work, busy, bubble = self._backbone(choice)
-        ending, others, longest, own_ending = self._ending(BACKBONE, backbone), 0.0, 0.0, 0.0
+        ending, others, longest, own_ending, held_up = self._ending(BACKBONE, backbone), 0.0, 0.0, 0.0, 0.0
         for name, layout in choice.parts:
             if name != BACKBONE:
                 each = self.of(strategy, name, layout, choice.tokens)
@@ -148,14 +191,17 @@ class Estimator:
                 others += each.seconds * layout.tp / self.devices * dealt
                 longest = max(longest, each.longest)
                 own_ending += self._ending(name, layout)
+                held_up += self.holding_up(strategy, name, layout, backbone, choice.tokens)
         if strategy == "monolithic":
-            return (busy + bubble) * (1 + others / busy) + longest + ending
+            return (busy + bubble) * (1 + others / busy) + max(longest, held_up / 2) + ending
         mean = work.seconds * backbone.tp / self.devices
         gaps = work.stalled * backbone.tp / self.devices * self.work.cluster.gpu.hides_transfers
         hidden = _FILLED_WAITS * (busy - mean + bubble + ending) + _FILLED_GAPS * gaps
         # Waits fill ever less well. Only the replicas' transfers hide the first item and the last.
         exposed = (others**3 + hidden**3) ** (1 / 3) - hidden + others / 10
-        return busy + bubble + ending + own_ending + min(others, exposed) + max(0.0, longest - ending) / 2
+        return (
+            busy + bubble + ending + own_ending + min(others, exposed) + max((longest - ending) / 2, held_up)
+        )
 
     def _separate(self, choice: Choice) -> float:
         """DistTrain's objective: one round through every stage, and then the slowest stage for each other."""
@@ -166,6 +212,7 @@ class Estimator:
                 work = self.of("disttrain", name, layout, choice.tokens)
                 loads.append(work.seconds / ((layout.dp or 1) * layout.pp))
                 warm_up += layout.pp * loads[-1] / rounds
-                longest = max(longest, work.longest / layout.pp)
+                held_up = self.holding_up("disttrain", name, layout, choice.backbone, choice.tokens)
+                longest = max(longest, work.longest / 2, held_up)
         ending = max(self._ending(*each) for each in choice.parts)
-        return warm_up + (busy + (rounds - 1) * max(loads)) / rounds + longest / 2 + ending
+        return warm_up + (busy + (rounds - 1) * max(loads)) / rounds + longest + ending

@@ -1,6 +1,5 @@
 """The values that a recipe leaves open."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
@@ -49,7 +48,7 @@ class Options:
         steps = (half * LEAST_TOKENS // 2 << power for power in range(8) for half in (2, 3))
         budgets = [each for each in steps if each <= AMPLE_TOKENS[self.cluster.gpu.kind]]
         # All those below the smallest item pack alike.
-        return [each for each, larger in pairwise([*budgets, math.inf]) if larger > self.smallest]
+        return [*(each for each, larger in pairwise(budgets) if larger > self.smallest), budgets[-1]]
 
     def widths(self, name: str) -> list[int]:
         """A tensor group stays inside a node."""

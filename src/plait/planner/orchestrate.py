@@ -58,8 +58,13 @@ class Orchestration:
     def fitting(self, backbone: Layout, tokens: int, room: float, factor: float = 1.0) -> Choice | None:
         """Each other part has devices of its own, and so takes its quickest layout that fits there."""
         rungs = dict.fromkeys(self.options.others, 0)
-        while all(rung < len(self.ladder(name, tokens)) for name, rung in rungs.items()):
-            others = {name: self.ladder(name, tokens)[rung] for name, rung in rungs.items()}
+        while all(
+            rung < len(self.ladder(name, backbone.tp, backbone.pp, tokens)) for name, rung in rungs.items()
+        ):
+            others = {
+                name: self.ladder(name, backbone.tp, backbone.pp, tokens)[rung]
+                for name, rung in rungs.items()
+            }
             if not (choice := self.assemble(backbone, others, tokens)):
                 return None
             needs = {
@@ -82,7 +87,7 @@ class Orchestration:
         for replicas in () if given[BACKBONE] else {max(1, (backbone.dp or 1) + step) for step in (-1, 1)}:
             yield self.assemble(replace(backbone, dp=replicas), others, tokens)
         for name in others:
-            for layout in self.ladder(name, tokens):
+            for layout in self.ladder(name, backbone.tp, backbone.pp, tokens):
                 yield self.assemble(backbone, others | {name: layout}, tokens)
 
     def assemble(self, backbone: Layout, others: Layouts, tokens: int) -> Choice | None:
@@ -118,7 +123,7 @@ class Orchestration:
         work = estimator.of("disttrain", BACKBONE, layout, tokens)
         whole, others = work.seconds * layout.tp, []
         for name in options.others:
-            quickest = self.ladder(name, tokens)[0]
+            quickest = self.ladder(name, layout.tp, 1, tokens)[0]
             others.append(estimator.of("disttrain", name, quickest, tokens).seconds * quickest.tp)
         replicas = np.array([layout.dp]) if layout.dp else np.arange(1, devices // layout.tp + 1)
         rounds = np.ceil(work.passes / replicas)
@@ -162,8 +167,8 @@ class Orchestration:
         )
         return sum(self.estimator.needs("disttrain", BACKBONE, deep, deep, tokens)) <= room
 
-    def _ladder(self, name: str, tokens: int) -> list[Layout]:
-        """A part's layouts from the quickest on."""
+    def _ladder(self, name: str, width: int, depth: int, tokens: int) -> list[Layout]:
+        """A part's layouts from the quickest on, beside a backbone of these degrees."""
         options = self.options
         depths = [pp for pp in options.depths(name) if pp in _OTHERS_DEPTHS or options.given(name)]
         layouts = [
@@ -174,7 +179,9 @@ class Orchestration:
 
         def seconds(layout: Layout) -> tuple[bool, int, float]:
             work = self.estimator.of("disttrain", name, layout, tokens)
-            return layout.sharding == "full", layout.pp, work.seconds * layout.tp
+            backbone = Layout(max(1, self.devices // (width * depth)), width, depth)
+            held_up = self.estimator.holding_up("disttrain", name, layout, backbone, tokens)
+            return layout.sharding == "full", layout.pp, work.seconds * layout.tp / self.devices + held_up
 
         return sorted(layouts, key=seconds)
 

@@ -24,7 +24,7 @@ from plait.recipe import Recipe, is_consistent
 # Effort is counted, not timed, so that every machine finds the same plan. This is about 15 s on one core.
 EFFORT = 1_000_000
 # What a prediction takes beside its actions, and for each of its items, in actions.
-_EFFORT_TO_BEGIN, _EFFORT_PER_ITEM = 1000, 0.1
+_EFFORT_TO_BEGIN, _EFFORT_PER_ITEM = 1000, 0.25
 _KEPT_OF_A_FAMILY = 24
 
 
@@ -69,7 +69,7 @@ class Search:
         checked: set[Choice] = set()
         while True:
             # Where nothing has fitted yet, it is worth going on for longer.
-            while self.spent < effort * (1 if self._best() else 2) and (estimate := self._next()):
+            while self.spent < effort * (1 if self._best() else 2) and (estimate := self._next(effort)):
                 self._try(estimate)
             if not (best := self._best()) or best.choice in checked:
                 return sorted(self.trials.values(), key=lambda each: (not each.fits, each.prediction.step_s))
@@ -96,7 +96,7 @@ class Search:
                 self.seen.add(each.choice)
                 self.pending[each.choice] = each
 
-    def _next(self) -> Estimate | None:
+    def _next(self, effort: float) -> Estimate | None:
         """The one that might be quickest, if it might beat the best."""
         best, estimates = self._best(), list(self.pending.values())
         if not estimates:
@@ -111,14 +111,23 @@ class Search:
                 break
             if (twin := fitted.get(choice.but_for_recomputation)) and choice.recomputes_no_less(twin):
                 continue
+            if best and self._least_effort(choice) > effort - self.spent:
+                continue
             del self.pending[choice]
-            factor = self.larger.get(choice.family, 1.0)
+            kin = [each for family, each in self.larger.items() if family[0] == choice.strategy]
+            factor = self.larger.get(choice.family, min(kin) if len(kin) > 1 and not best else 1.0)
             if estimate.state + factor * estimate.activations <= self.room:
                 return estimate
             self._offer_choices(
                 [self.spaces[choice.strategy].fitting(choice.backbone, choice.tokens, self.room, factor)]
             )
-        return self._next() if not self.pending.keys() <= {each.choice for each in estimates} else None
+        return self._next(effort) if not self.pending.keys() <= {each.choice for each in estimates} else None
+
+    def _least_effort(self, choice: Choice) -> float:
+        """Of a pipeline's passes, with their messages and their ordering."""
+        backbone = choice.backbone
+        passes = 2 * self.estimator.rounds(backbone, choice.tokens) * backbone.pp * backbone.virtual_stages
+        return 6 * passes * len(self.workload.batches)
 
     def _offer_choices(self, choices: Iterable[Choice | None]) -> None:
         self._offer(self.estimator(choice) for choice in choices if choice and choice not in self.seen)

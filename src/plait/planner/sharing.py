@@ -27,6 +27,7 @@ class Sharing:
             estimator,
             len(options.cluster),
         )
+        self.stands_in = options.parallel.with_preset().strategy == "auto" != strategy
         self.ladder, self.of_part = cache(self._ladder), cache(self._of_part)
 
     def choices(self, room: float) -> Iterator[Choice]:
@@ -54,7 +55,7 @@ class Sharing:
         if self.strategy == "optimus" and len(degrees) > 1:
             return None
         # `auto` does all that these do, but for sharded weights and tensor groups wider than the backbone's.
-        if self.options.parallel.with_preset().strategy == "auto" != self.strategy and not any(
+        if self.stands_in and not any(
             each.sharding == "full" or each.tp > backbone.tp for each in layouts.values()
         ):
             return None
@@ -125,8 +126,13 @@ class Sharing:
             for layout in self.of_part(name, tp, pp):
                 work = estimator.of(strategy, name, layout, tokens)
                 seconds = work.seconds * layout.tp / self.devices * (1 + _STAGE_PENALTY * (layout.pp - 1))
-                seconds += work.longest / 2 + sum(estimator.work.exchanging(name, layout)) * (
-                    2 if layout.sharding == "full" else 1
+                seconds += max(
+                    work.longest / 2,
+                    estimator.holding_up(strategy, name, layout, backbone, tokens) * (pp > 1),
+                )
+                moving, passes = sum(estimator.work.exchanging(name, layout)), work.passes / (layout.dp or 1)
+                seconds += (
+                    max(moving, 1.5 * passes * moving - seconds) if layout.sharding == "full" else moving
                 )
                 own.append((seconds, layout, *estimator.needs(strategy, name, layout, backbone, tokens)))
             rungs = [

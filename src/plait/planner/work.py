@@ -19,9 +19,12 @@ from plait.planner.cuts import cut_by_cost
 from plait.planner.stages import Cutter
 from plait.planner.workload import Workload
 from plait.recipe import Layout, Recipe
+from plait.schedule.prices import Seconds
 
 # How full packing leaves microbatches of unequal members.
 _FILL = 0.97
+# Standard deviations.
+_RARE = 3.0
 
 
 class Work(NamedTuple):
@@ -45,6 +48,8 @@ class WorkModel:
         self.trainable = [part for part in sizes if part not in recipe.model.freeze]
         # The search asks again and again.
         self._work, self._whole, self.passes = cache(self._of), cache(self._stage), cache(self._passes)
+        self._sorted, self.exchanging = cache(self._descending), cache(self._exchanging)
+        self._squares = cache(self._sample_squares)
         self.skew, self.dealt = cache(self._skew), cache(self._dealt)
         self.tokens, self.largest = cache(self._tokens), cache(self._largest)
 
@@ -52,18 +57,47 @@ class WorkModel:
         parallel = layout.sequence_parallel is not False
         return self._work(name, layout.tp, layout.recompute or "none", parallel, tokens, overlap)
 
-    def exchanging(self, name: str, layout: Layout) -> tuple[float, float]:
+    def overrun(self, name: str, layout: Layout, slack: float) -> float:
+        """By how much all its items together outlast the `slack`, each on one stage's ranks."""
+        if not self.has_items(name):
+            return 0.0
+        negated, totals = self._sorted(name, layout.tp, layout.recompute)
+        count = int(negated.searchsorted(-slack * layout.pp))
+        return float(totals[count]) / layout.pp - count * slack
+
+    def _descending(self, name: str, tp: int, recompute: Recomputation | None) -> tuple[Seconds, Seconds]:
+        stage = self._whole(name, Layout(tp=tp, recompute=recompute))[0]
+        negated = np.sort(-(stage.forward + stage.backward).of_each(self.batch, name))
+        return negated, np.concatenate([[0.0], -negated.cumsum()])
+
+    def _exchanging(self, name: str, layout: Layout) -> tuple[float, float]:
         """The seconds to gather a device's weights from the replicas, and to reduce its gradients."""
-        weights = self.sizes[name].parameters / (layout.tp * layout.pp)
-        copies = range(0, (layout.dp or 1) * layout.tp, layout.tp)
-        gather = self.cluster.ring_seconds(weights * self.budgets.number_bytes, copies)
-        learns = name in self.trainable
-        reduce = self.cluster.ring_seconds(weights * FP32_BYTES, copies) * learns
-        return gather * (learns or layout.sharding == "full"), reduce
+        size, learns, sharded = self.sizes[name], name in self.trainable, layout.sharding == "full"
+        pieces, copies = (
+            max(1, size.blocks // layout.pp * sharded),
+            range(0, (layout.dp or 1) * layout.tp, layout.tp),
+        )
+        gather, reduce = (
+            pieces
+            * self.cluster.ring_seconds(size.parameters * each / (layout.tp * layout.pp * pieces), copies)
+            for each in (self.budgets.number_bytes, FP32_BYTES)
+        )
+        return gather * (learns or sharded), reduce * learns
 
     def updating(self, name: str, layout: Layout) -> float:
         shard = self.sizes[name].parameters / (layout.tp * layout.pp * (layout.dp or 1))
         return UPDATE_BYTES * shard / self.cluster.gpu.memory_bandwidth * (name in self.trainable)
+
+    def crowd(self, name: str, share: float) -> float:
+        """About the most tokens that a phase has in any such share of a step's samples."""
+        mean = share * self.tokens(name)
+        return mean + _RARE * math.sqrt(share * (1 - min(share, 1.0)) * self._squares(name))
+
+    def _sample_squares(self, name: str) -> float:
+        if name not in self.batch.items:
+            return 0.0
+        items = self.batch.items[name]
+        return float(np.bincount(items.sample, items.tokens, len(self.batch)).var() * len(self.batch))
 
     def has_items(self, name: str) -> bool:
         return name == BACKBONE or name in self.batch.items

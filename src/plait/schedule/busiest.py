@@ -7,10 +7,14 @@ from itertools import chain
 import numpy as np
 
 from plait.core.parts import BACKBONE
+from plait.core.plan import Plan
 from plait.core.shapes import Ints
 from plait.schedule.assign import Assignment
 from plait.schedule.pipeline.rounds import count_teams, team_of
 from plait.schedule.prices import Prices, Seconds
+
+# Up to so many ranks all are played, even those that do the same.
+_FEW = 32
 
 
 def busiest_ranks(
@@ -18,7 +22,7 @@ def busiest_ranks(
 ) -> tuple[Sequence[int], float]:
     """With all ranks' mean work as a share of theirs. `shares` may be each sample's replica in a pipeline."""
     batch, plan = prices.batch, prices.plan
-    if plan.ranks <= most:
+    if plan.ranks <= most and not (plan.pipeline and plan.ranks > _FEW):
         return range(plan.ranks), 1.0
     if isinstance(shares, Assignment):
         size = math.lcm(*(phase.tp for phase in plan.phases.values()))
@@ -40,8 +44,17 @@ def busiest_ranks(
     least = len(criteria) if isinstance(shares, Assignment) else 1 + len(longest) * for_memory
     order = list(chain.from_iterable(turns))
     chosen = list(dict.fromkeys(order))[: max(len(set(order[:least])), most // size)]
-    ranks = np.flatnonzero(np.isin(group_of_rank, chosen))
-    if len({phase.tp for phase in plan.phases.values()}) == 1 and not isinstance(shares, Assignment):
-        # A tensor group's ranks then all do the same.
-        ranks = ranks[ranks % plan.backbone.tp == 0]
-    return ranks.tolist(), min(1.0, float(total.mean() / total[chosen].mean()))
+    ranks = np.flatnonzero(np.isin(group_of_rank, chosen)).tolist()
+    if not isinstance(shares, Assignment):
+        ranks = [rank for rank in ranks if _stands_for_others(rank, plan)]
+    return ranks, min(1.0, float(total.mean() / total[chosen].mean()))
+
+
+def _stands_for_others(rank: int, plan: Plan) -> bool:
+    """Ranks that share all their tensor groups do the same, so the first of them is enough."""
+    places = [
+        (each.tp, each.tensor_group(rank).index(rank))
+        for each in plan.phases.values()
+        if each.stages_on(rank)
+    ]
+    return not places or places[0][1] % math.gcd(*(tp for tp, _ in places)) == 0

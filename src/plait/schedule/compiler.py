@@ -53,7 +53,9 @@ def compile_busiest(
     """The programs of about so many ranks, with all ranks' mean work as a share of theirs."""
     shares = _share_out(batch, plan)
     ranks, typical = busiest_ranks(Prices.of(batch, plan), shares, most, for_memory)
-    return {rank: step.actions for rank, step in _compile(batch, plan, shares, ranks).items()}, typical
+    return {
+        rank: step.actions for rank, step in _compile(batch, plan, shares, ranks, only=True).items()
+    }, typical
 
 
 def _share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
@@ -73,7 +75,7 @@ def _share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
 
 
 def _compile(
-    batch: BatchShape, plan: Plan, shares: Assignment | Ints, ranks: Sequence[int]
+    batch: BatchShape, plan: Plan, shares: Assignment | Ints, ranks: Sequence[int], *, only: bool = False
 ) -> dict[int, CompiledStep]:
     if isinstance(shares, Assignment):
         return _compile_flat(shares, ranks)
@@ -83,7 +85,7 @@ def _compile(
     programs: dict[int, RankProgram] = {}
     for number, members in teams.items():
         team = Team(batch, plan, number)
-        programs |= lower_team(_order_team(team, shares), team, members)
+        programs |= lower_team(_order_team(team, shares), team, members, only=only)
     digest = hashlib.sha256(shares.tobytes()).hexdigest()
     return {rank: CompiledStep(programs[rank], digest) for rank in ranks}
 

@@ -99,7 +99,7 @@ class ClusterTiming(Timing):
         return stalls
 
     def _edges(self, microbatch: Microbatch, phase: Phase, rank: int) -> float:
-        if not (count := count_edge_rings(phase, microbatch.phase, microbatch.stage)):
+        if not (count := count_edge_rings(phase, microbatch.stage)):
             return 0.0
         tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
         return count * self.cluster.ring_seconds(

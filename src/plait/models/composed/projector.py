@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -36,7 +37,8 @@ class Projector(nn.Module):
             layer.weight.detach().copy_(torch.from_numpy(rng.uniform(-bound, bound, layer.weight.shape)))
 
     def size(self, rows_per_token: float) -> PartSize:
-        return projector(self.first.in_features, self.first.out_features, rows_per_token)
+        size = projector(self.first.in_features, self.first.out_features, rows_per_token)
+        return replace(size, parameters=sum(parameter.numel() for parameter in self.parameters()))
 
 
 class ConditionProjector(Projector):

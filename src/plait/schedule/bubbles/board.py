@@ -52,6 +52,7 @@ class Board:
         self.offered: dict[str, deque[Job]] = {name: deque() for name in team.batch.items}
         self.held: Counter[tuple[str, int]] = Counter()
         """The tokens whose activations each encoder's replica holds."""
+        self.all_held: Counter[str] = Counter()
 
     def bind(self, job: Job, replica: int) -> None:
         microbatch = job.action.microbatch
@@ -59,6 +60,7 @@ class Board:
         self.put(job, self.team.phases[job.phase].ranks(microbatch.stage, replica))
         if isinstance(job.action, Forward) and microbatch.stage == 0 and job.phase in ENCODERS:
             self.held[job.phase, replica] += job.held_tokens
+            self.all_held[job.phase] += job.held_tokens
 
     def put(self, job: Job, ranks: range) -> None:
         job.ranks = ranks
@@ -71,10 +73,17 @@ class Board:
 
     def free_activations(self, job: Job) -> None:
         self.held[job.phase, job.replica] -= job.held_tokens
+        self.all_held[job.phase] -= job.held_tokens
 
     def has_room(self, lane: Lane, job: Job) -> bool:
         held = self.held[job.phase, lane.takes[job.phase]]
         return not held or held + job.tokens <= self.team.phases[job.phase].held_tokens
+
+    def _wants(self, lane: Lane, job: Job) -> bool:
+        """A backward pass must follow its forward one, so a lane with more than its share takes no more."""
+        name = job.phase
+        share = self.all_held[name] / len(self.team.replicas[name])
+        return self.has_room(lane, job) and self.held[name, lane.takes[name]] <= share
 
     def takers(self, job: Job) -> Iterator[Lane]:
         return (lane for lane in self.lanes.values() if job.phase in lane.takes)
@@ -83,6 +92,6 @@ class Board:
         """What the lane could start by then, the most urgent first."""
         jobs = list(islice((job for job in lane.jobs if job.release <= by), _CANDIDATES)) if lane.jobs else []
         for name in lane.takes:
-            if (offers := self.offered[name]) and offers[0].release <= by and self.has_room(lane, offers[0]):
+            if (offers := self.offered[name]) and offers[0].release <= by and self._wants(lane, offers[0]):
                 jobs.append(offers[0])
         return sorted(jobs, key=lambda job: (job.due, not job.done)) if len(jobs) > 1 else jobs

@@ -34,8 +34,10 @@ class _Letter(NamedTuple):
     taker: Task | None = None
 
 
-def lower_team(tasks: Sequence[Task], team: Team, ranks: Iterable[int]) -> Mapping[int, RankProgram]:
-    """The programs of these of the team's ranks."""
+def lower_team(
+    tasks: Sequence[Task], team: Team, ranks: Iterable[int], *, only: bool = False
+) -> Mapping[int, RankProgram]:
+    """The programs of these of the team's ranks. If `only` they are played, a first sends for its group."""
     own: dict[int, list[Task]] = {rank: [] for rank in ranks}
     mail: dict[int, list[_Letter]] = {rank: [] for rank in own}
     for task in tasks:
@@ -44,6 +46,8 @@ def lower_team(tasks: Sequence[Task], team: Team, ranks: Iterable[int]) -> Mappi
         for source, cargo in task.needs:
             for shard, rank in enumerate(task.ranks):
                 sender = source.ranks[(rank if cargo.stage is None else shard) % len(source.ranks)]
+                if only and sender not in own:
+                    sender = source.ranks[0]
                 if rank not in source.ranks and (ends := [end for end in (sender, rank) if end in own]):
                     letter = _Letter(source.end, Message(sender, rank, *cargo), source, task)
                     for end in ends:

@@ -55,9 +55,7 @@ class Team:
         self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
         self.replicas = {name: self._replicas_of(name) for name in self.phases}
         self._blanks = count(1)
-        self._edges = [
-            count_edge_rings(plan.backbone, BACKBONE, at) for at in range(len(plan.backbone.stages))
-        ]
+        self._edges = [count_edge_rings(plan.backbone, at) for at in range(len(plan.backbone.stages))]
 
     def _replicas_of(self, name: str) -> Sequence[int]:
         phase, backbone = self.phases[name], self.plan.backbone

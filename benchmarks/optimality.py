@@ -1,0 +1,106 @@
+"""The search beside simulating every plan on up to 16 devices, and its own time and memory on thousands."""
+
+import argparse
+import math
+import resource
+import time
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, Setting, encoder, llama
+from plait.core.parts import BACKBONE
+from plait.planner.choice import Choice
+from plait.planner.layouts import devices_of
+from plait.planner.search import Search
+
+_SMALL, _MEDIUM = llama(8, 2048, 8192, 16, 4), llama(12, 6144, 24576, 48)
+CASES = {
+    "1B, 4 devices": Setting(_SMALL, encoder(4, 1024, 4096), "a100:4", 32, "documents"),
+    "8B, 8 devices": Setting(_MEDIUM, encoder(4, 3072, 12288), "h100:8", 32, "native"),
+    "8B, 16 devices": Setting(_MEDIUM, encoder(4, 3072, 12288), "a100:16", 32, "documents"),
+}
+
+
+def every_choice(search, strategy):
+    """All degrees, chunks, savings and microbatches of a backbone and one encoder, if the weights fit."""
+    space = search.spaces[strategy]
+    options, devices, (name,) = space.options, len(search.cluster), space.options.others
+
+    def layouts(part):
+        for tp, pp in product(options.widths(part), options.depths(part)):
+            chunks = options.chunks(pp) if part == BACKBONE else [1]
+            for layout, each in product(options.layouts(part, strategy, tp, pp, True), chunks):
+                replicas = range(1, devices // (tp * pp) + 1)
+                yield from (replace(layout, dp=dp, virtual_stages=each) for dp in replicas)
+
+    for backbone in layouts(BACKBONE):
+        if strategy == "disttrain":
+            left = devices - devices_of(backbone)
+            others = [each for each in layouts(name) if left - each.tp * each.pp < devices_of(each) <= left]
+        else:
+            others = space.of_part(name, backbone.tp, backbone.pp) * (devices_of(backbone) == devices)
+        for other, tokens in product(others, options.tokens()):
+            choice = Choice.of(strategy, {BACKBONE: backbone, name: other}, tokens)
+            if search.estimator(choice).state < search.room:
+                yield choice
+
+
+def quickest_of_all(search):
+    """Those that recompute more than one that fits, and so do more work, are not simulated."""
+    best, count, fitted = math.inf, 0, {}
+    for choice in (each for strategy in search.spaces for each in every_choice(search, strategy)):
+        if any(map(choice.recomputes_no_less, fitted.setdefault(choice.but_for_recomputation, []))):
+            continue
+        if prediction := search.simulate(choice):
+            count += 1
+            if prediction.step_s < best:
+                prediction = prediction.with_room_for(search.workload.heavy, search.cluster)
+            if prediction.peak_bytes <= search.room:
+                fitted[choice.but_for_recomputation].append(choice)
+                best = min(best, prediction.step_s)
+    return best, count
+
+
+def compare(folder, only):
+    print(
+        "| case | strategy | plans | the best's s | tried by the search | its plan's s | over the best |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for (name, setting), strategy in product(CASES.items(), STRATEGIES):
+        if only in f"{name} {strategy}":
+            search = Search(*setting.problem(folder, f"strategy={strategy}"))
+            trials, (best, count) = search.run(), quickest_of_all(search)
+            found = trials[0].prediction.step_s
+            figures = f"{count} | {best:.4f} | {len(trials)} | {found:.4f} | {found / best - 1:.1%}"
+            print(f"| {name} | `{strategy}` | {figures} |", flush=True)
+
+
+def time_searches(folder):
+    search = Search(*SETTINGS["DistTrain 72B"].problem(folder, "strategy=disttrain"))
+    began = time.process_time()
+    search.choices(search.room)
+    print(f"DistTrain's solver on 1,296 devices: {time.process_time() - began:.2f} s")
+    for strategy in STRATEGIES:
+        began = time.process_time()
+        Search(*SETTINGS["Optimus 197B"].problem(folder, f"strategy={strategy}")).run()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(
+            f"{strategy} on 3,072: {time.process_time() - began:.1f} s, and at most {peak:.2f} GB", flush=True
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="?", type=Path, help=WORKLOADS_HELP)
+    parser.add_argument("--only", default="", help="a part of a case's name and strategy, or `times`")
+    options = parser.parse_args()
+    if options.only in ("", "times"):
+        time_searches(options.workloads)
+    if options.only != "times":
+        compare(options.workloads, options.only)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Each strategy on two ranks, measured, beside what the simulator predicts from a profile.
+
+The work is that of `versus_trainer`. Tensor memory is the peak of PyTorch's own allocations, in further runs.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import plait
+from benchmarks import workload
+from benchmarks.ranks import run_ranks
+from plait.recipe import load_recipe
+from plait.runtime.events import Started, Stepped
+from plait.runtime.executor import Executor
+from plait.runtime.setting_up import profile_rank
+from plait.runtime.trainer import train_rank
+
+STEPS = 3
+CHOICES = [
+    "strategy=monolithic layout.backbone.pp=2",
+    "strategy=disttrain",
+    "strategy=orchmllm",
+    "strategy=optimus layout.backbone.pp=2",
+    "strategy=auto",
+]
+
+
+def recipe_of(folder, keys=""):
+    recipe = {
+        "model": {"pretrained": str(folder / "model")},
+        "data": {"path": str(folder / "rows.jsonl"), "shuffle": False, "workers": 1},
+        "train": {"steps": STEPS, "global_batch": workload.BATCH // 2, "precision": "fp32"},
+        "parallel": {"device_type": "cpu"},
+        "output": str(folder / "run"),
+    }
+    return load_recipe(recipe, [f"parallel.{key}" for key in keys.split()])
+
+
+def trained(recipe):
+    """The recipe as it was filled in, and the mean step's seconds, on rank 0."""
+    events = []
+    train_rank(recipe, events.append, restart=True)
+    steps = [each.metrics for each in events if isinstance(each, Stepped)]
+    found = [next((each.recipe for each in events if isinstance(each, Started)), None)]
+    dist.broadcast_object_list(found)
+    return found[0], statistics.fmean(
+        [each.step_s - each.data_wait_s * (each.step == 1) for each in steps] or [0]
+    )
+
+
+def peak_tensor_bytes(recipe):
+    """The profiler sees every allocation, from before the model is loaded until the last step has ended."""
+    with (
+        torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+        ) as profiler,
+        mock.patch("plait.runtime.trainer.Trainer.export"),
+        mock.patch.object(Executor, "run", marked(Executor.run)),
+    ):
+        train_rank(recipe, lambda _: None, restart=True)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    began = next(each.start_ns() for each in events if each.name() == "step")
+    held = peak = 0
+    for event in (each for each in events if each.name() == "[memory]"):
+        held += event.nbytes()
+        peak = max(peak, held * (event.start_ns() >= began))
+    peaks = [None] * dist.get_world_size()
+    dist.all_gather_object(peaks, peak)
+    return max(peaks)
+
+
+def marked(run):
+    def step(*arguments, **options):
+        with torch.profiler.record_function("step"):
+            return run(*arguments, **options)
+
+    return step
+
+
+def compare(folder, choices):
+    def say(text):
+        if dist.get_rank() == 0:
+            print(text, flush=True)
+
+    cluster = folder / "cluster.json"
+    say(
+        "| settings | measured s | predicted s | error | measured GB | predicted GB | error |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for keys in choices:
+        # Afresh each time, since a shared machine's speed drifts.
+        profile_rank(recipe_of(folder), lambda _: None, file=cluster)
+        recipe, seconds = trained(recipe_of(folder, keys))
+        peak = peak_tensor_bytes(recipe) / 1e9
+        if dist.get_rank() == 0:
+            found = plait.simulate(recipe, cluster=cluster)
+            pairs = (seconds, found["step_s"]), (peak, found["peak_memory_gb"])
+            cells = (f"{real:.2f} | {own:.2f} | {own / real - 1:+.1%}" for real, own in pairs)
+            say(f"| `{keys}` | {' | '.join(cells)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("choices", nargs="*", default=CHOICES, help="each a line of overrides under parallel")
+    choices = parser.parse_args().choices
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+        compare(Path(os.environ["PLAIT_CACHE"]), choices)
+        dist.destroy_process_group()
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["PLAIT_CACHE"] = scratch
+        workload.save_model(Path(scratch, "model"))
+        workload.save_rows(Path(scratch, "rows.jsonl"), STEPS * workload.BATCH // 2, seed=0)
+        run_ranks(2, "benchmarks.predictions", *sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()
