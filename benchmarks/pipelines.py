@@ -1,72 +1,90 @@
 """The strategies on two ranks at `pp: 2`, measured on the work of `versus_trainer`.
 
-Each gets its best `microbatch_tokens`, and monolithic also its best `stage_split`. Then they take turns,
-together with the two that have no pipeline.
+Each gets the `microbatch_tokens` that a profile predicts to be its best, and monolithic runs under both
+`stage_split`s. They take turns step by step, since a shared machine's speed drifts within a minute.
 """
 
 import os
 import statistics
 import sys
 import tempfile
-from functools import partial
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
 
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
+from plait.core.batches import Batches
 from plait.recipe import load_recipe
-from plait.runtime.events import Stepped
-from plait.runtime.trainer import train_rank
+from plait.runtime.feeder import Feeder
+from plait.runtime.planning import Planning
+from plait.runtime.setting_up import set_up
+from plait.runtime.trainer import Trainer
 
-SEARCH_STEPS, STEPS, REPEATS, TARGET = 2, 4, 3, 1.2
-TOKENS = [f"layout.backbone.pp=2 microbatch_tokens={tokens}" for tokens in (256, 512, 1024)]
-CANDIDATES = {
-    "monolithic": [f"{keys} schedule.stage_split={split}" for keys in TOKENS for split in ("cost", "even")],
-    "optimus": TOKENS,
-    "auto": TOKENS,
-}
+STEPS, REPEATS, TARGET = 4, 3, 1.2
+CONTENDERS = [
+    "strategy=monolithic schedule.stage_split=cost",
+    "strategy=monolithic schedule.stage_split=even",
+    "strategy=optimus",
+    "strategy=auto placement=shared",
+]
 
 
-def seconds(folder, keys, steps):
+def recipe_of(folder, keys=""):
     recipe = {
         "model": {"pretrained": str(folder / "model")},
         "data": {"path": str(folder / "rows.jsonl"), "shuffle": False, "workers": 1},
-        "train": {"steps": steps, "global_batch": workload.BATCH, "precision": "fp32"},
+        "train": {"steps": STEPS, "global_batch": workload.BATCH, "precision": "fp32"},
         "parallel": {"device_type": "cpu"},
         "output": str(folder / "run"),
     }
-    events = []
-    train_rank(load_recipe(recipe, [f"parallel.{key}" for key in keys.split()]), events.append, restart=True)
-    metrics = [event.metrics for event in events if isinstance(event, Stepped)]
-    # The first step's data cannot be prepared ahead.
-    total = [sum(step.step_s - step.data_wait_s * (step.step == 1) for step in metrics)]
-    dist.broadcast_object_list(total)
-    return total[0]
+    return load_recipe(recipe, [f"parallel.{key}" for key in keys.split()])
 
 
-def tried(folder, keys):
-    took = seconds(folder, keys, SEARCH_STEPS)
-    if dist.get_rank() == 0:
-        print(f"{keys}: {took / SEARCH_STEPS:.2f} s a step", file=sys.stderr, flush=True)
-    return took
+class Contender:
+    def __init__(self, recipe, source, workers, world, shapes):
+        self.recipe, plan = Planning(recipe, source, world, lambda _: None).plan(shapes, len(shapes))
+        self.executor = Trainer(self.recipe, source, plan, world, lambda _: None).executor
+        batches = Batches(len(shapes), workload.BATCH, 0, shuffle=False)
+        self.steps = list(Feeder(workers, batches, plan, world).steps(STEPS, lookahead=0))
+        self.rates = dict.fromkeys(source.sizes, recipe.train.lr)
+
+    def seconds(self, step):
+        dist.barrier()
+        began = time.perf_counter()
+        self.executor.run(self.steps[step], self.rates, seed="")
+        dist.barrier()
+        return time.perf_counter() - began
 
 
 def compare(folder):
-    seconds(folder, "", 1)  # Warms the libraries and the allocator up.
-    best = [
-        min((f"strategy={name} {keys}" for keys in candidates), key=partial(tried, folder))
-        for name, candidates in CANDIDATES.items()
-    ]
-    contenders = [*best, "strategy=orchmllm", "strategy=auto"]
-    rounds = [[seconds(folder, keys, STEPS) for keys in contenders] for _ in range(REPEATS)]
-    lines = ["| settings | samples/s | times monolithic |", "|---|---|---|"]
-    for at, keys in enumerate(contenders):
-        least, median, most = sorted(times[0] / times[at] for times in rounds)
-        rate = STEPS * workload.BATCH / statistics.median(times[at] for times in rounds)
-        lines.append(f"| `{keys}` | {rate:.2f} | {median:.2f} ({least:.2f} to {most:.2f}) |")
+    with set_up(recipe_of(folder), None) as (recipe, source, workers, world):
+        planning = Planning(recipe, source, world, lambda _: None)
+        shapes = planning.sample_shapes(workers)
+        planning.profile(shapes, None)
+        wanted = (recipe_of(folder, f"layout.backbone.pp=2 {keys}").parallel for keys in CONTENDERS)
+        contenders = [
+            Contender(replace(recipe, parallel=each), source, workers, world, shapes) for each in wanted
+        ]
+        rounds = [[0.0] * len(contenders) for _ in range(REPEATS)]
+        for turn in range(REPEATS * STEPS):
+            for at in list(range(len(contenders)))[:: (-1) ** turn]:
+                rounds[turn // STEPS][at] += contenders[at].seconds(turn % STEPS)
     if dist.get_rank() == 0:
-        print("\n".join(lines), f"\nThe targets at pp 2: optimus above 1, and auto at least {TARGET}.")
+        baseline = min((0, 1), key=lambda at: sum(times[at] for times in rounds))
+        print(
+            "| settings | `microbatch_tokens` | samples/s | times the better monolithic |\n"
+            + "|---" * 4
+            + "|"
+        )
+        for at, (keys, contender) in enumerate(zip(CONTENDERS, contenders, strict=True)):
+            least, median, most = sorted(times[baseline] / times[at] for times in rounds)
+            rate = STEPS * workload.BATCH / statistics.median(times[at] for times in rounds)
+            tokens = contender.recipe.parallel.microbatch_tokens
+            print(f"| `{keys}` | {tokens} | {rate:.2f} | {median:.2f} ({least:.2f} to {most:.2f}) |")
+        print(f"The targets: optimus above 1, and auto at least {TARGET}.")
 
 
 def main():
@@ -76,6 +94,7 @@ def main():
         dist.destroy_process_group()
         return
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["PLAIT_CACHE"] = scratch
         workload.save_model(Path(scratch, "model"))
         workload.save_rows(Path(scratch, "rows.jsonl"), STEPS * workload.BATCH, seed=0)
         run_ranks(2, "benchmarks.pipelines", scratch)

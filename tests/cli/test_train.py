@@ -51,9 +51,7 @@ def test_a_run_exports_a_stock_model_and_replays_from_its_recipe(recipe, tiny, t
         config.name_or_path, config.text_config.dtype, config.vision_config.dtype = "", None, None
     assert trained.to_dict() == base.to_dict()
     # That one is a strategy of its own, rather than a choice left open.
-    assert [line.strip() for line in (run / "recipe.yaml").read_text().splitlines() if ": auto" in line] == [
-        "strategy: auto"
-    ]
+    assert ": auto" not in (run / "recipe.yaml").read_text().replace("strategy: auto", "")
 
     weights = (run / "model/model.safetensors").read_bytes()
     assert_one_clear_message(plait("train", run / "recipe.yaml"), "finished run", "--restart")
@@ -67,7 +65,8 @@ def test_a_run_exports_a_stock_model_and_replays_from_its_recipe(recipe, tiny, t
 def test_a_failed_restart_keeps_the_old_run_and_a_replay_can_change_strategy(recipe, tmp_path):
     scratch, run = tmp_path / "temp földer", tmp_path / "run"
     scratch.mkdir()
-    assert plait("train", recipe, "parallel.devices=2", TMPDIR=str(scratch)).returncode == 0
+    keys = ["parallel.devices=2", "parallel.strategy=orchmllm", "parallel.layout.vision.tp=1"]
+    assert plait("train", recipe, *keys, TMPDIR=str(scratch)).returncode == 0
     replay = load_recipe(run / "recipe.yaml", ["parallel.strategy=monolithic"])
     assert replay.parallel.with_preset().schedule.balance == ()
     assert_one_clear_message(

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+import plait
 from plait.models.attention import Packing, packed_attention
+from plait.planner.cluster_file import open_cluster
 from plait.runtime.executor import Executor
 from plait.runtime.trainer import train_rank
 from tests.support import layouts, reference
@@ -58,6 +60,12 @@ def test_layouts_equal_one_process_over_nccl(ranks, tiny, tmp_path):
         assert_equals_one_process(
             recipe, reference.train(recipe), 0.08 if recipe.train.precision == "bf16" else 1e-4
         )
+
+
+def test_a_profile_measures_the_blocks_and_the_planner_takes_it(tiny, tmp_path):
+    recipe = BF16["bf16"].recipe(tiny, tmp_path / "run", CUDA)
+    file = plait.profile(recipe, to=tmp_path / "cluster.json")
+    assert len(open_cluster(file).gpu.measured) == 2 and plait.plan(recipe, cluster=file)["fits"]
 
 
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 20), (False, None)])

@@ -1,20 +1,25 @@
 """Optimus and auto: whatever they weave drains, and the weaving hides what it should."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from plait.core.errors import PlaitError, ProgramError
 from plait.core.parts import PartSize
-from plait.core.program import Backward, Forward, Slices, WeightGradients
+from plait.core.program import Backward, Forward, Post, Slices, WeightGradients
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import Cluster, Gpu, Link
 from plait.planner.plan import fill_in, make_plan
 from plait.recipe import load_recipe
+from plait.schedule.bubbles.shares import share_samples
 from plait.schedule.compiler import compile_all
 from plait.schedule.pipeline.slots import Slot, in_time_order, one_f_one_b
+from plait.schedule.prices import Prices
 from plait.schedule.verify import verify
 from plait.simulator.memory import peak_activations
+from plait.simulator.play import play
+from plait.simulator.timing import ClusterTiming
 from tests.schedule.test_pipeline import check_random_program
 
 
@@ -94,7 +99,7 @@ SPLIT = "layout.backbone.tp=2 layout.backbone.pp=2 microbatch_tokens=110 schedul
 
 
 def test_the_verifier_misses_no_dropped_or_repeated_slice_or_weight_pass():
-    plan, batch = planned(f"{SPLIT} layout.backbone.pp=3", 6, NO_GENERATOR, link=4e9), pictures(6)
+    plan, batch = planned(f"{SPLIT} layout.backbone.pp=3", 6, NO_GENERATOR, link=4e9), pictures(5)
     program = compile_all(batch, plan)
     kinds = {(type(action), bool(getattr(action, "gaps", None))) for actions in program for action in actions}
     assert {(Slices, True), (Slices, False), (WeightGradients, False)} <= kinds
@@ -174,3 +179,29 @@ def test_only_optimus_holds_more_encoder_activations_in_a_larger_batch():
 def test_what_cannot_be_woven_is_refused(keys, message):
     with pytest.raises(PlaitError, match=message):
         planned(keys, 4)
+
+
+def simulated(keys, devices, batch):
+    plan = planned(keys, devices, NO_GENERATOR)
+    cluster = Cluster(Gpu(6e10, 2**40, 1e20, *[Link(8e8, 5e-6)] * 2), (0,) * devices)
+    return play(compile_all(batch, plan), plan, ClusterTiming(batch, plan, cluster))
+
+
+def test_each_kind_of_filling_shortens_the_step_and_auto_is_the_quickest():
+    keys, batch = "layout.backbone.pp=4 microbatch_tokens=110", pictures(24)
+    choices = [f"strategy=optimus schedule.bubbles={each}" for each in ("none", "coarse", "fine")]
+    seconds = [simulated(f"{keys} {each}", 4, batch).seconds for each in (*choices, "strategy=auto")]
+    assert all(later < earlier for earlier, later in pairwise(seconds))
+
+
+def test_a_replicas_reduction_follows_its_messages_which_would_wait_behind_it():
+    for actions in compile_all(pictures(12), planned("layout.backbone.pp=2", 4, NO_GENERATOR)):
+        posts = [str(action) for action in actions if isinstance(action, Post)]
+        assert not any(" from " in post for post in posts[posts.index("post reduce backbone gradients") :])
+
+
+def test_long_items_share_a_replica_so_that_they_run_side_by_side():
+    long = SampleShape(99, 9, {"vision": [(900, 1)]})
+    batch = BatchShape.of([long] * 2 + [SampleShape(99, 9, {"vision": [(10, 1)]})] * 200)
+    replica_of = share_samples(Prices.of(batch, planned("layout.backbone.pp=4", 8, NO_GENERATOR)))
+    assert replica_of[0] == replica_of[1] and sum(replica_of == replica_of[0]) < 101

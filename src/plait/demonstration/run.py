@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from plait.core.errors import PlaitError
+from plait.core.parts import PHASE_NAMES
 from plait.demonstration import lessons, pieces
 from plait.demonstration.exam import examine
 from plait.demonstration.lessons import Example
@@ -81,7 +82,12 @@ def _prepare(folder: Path, rng: random.Random) -> Recipe:
                 "betas": [0.9, 0.95],
                 "precision": "fp32",
             },
-            "parallel": {"device_type": "cpu", "devices": 2},
+            # Every part whole on both ranks, which is where balancing can be shown.
+            "parallel": {
+                "device_type": "cpu",
+                "devices": 2,
+                "layout": {name: {"dp": 2} for name in PHASE_NAMES},
+            },
             "output": str(folder),
         }
     )

@@ -1,0 +1,124 @@
+"""The search: what it finds, what it keeps to, and what it says when nothing fits."""
+
+import math
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+
+from benchmarks.optimality import quickest_of_all
+from benchmarks.settings import STRATEGIES, Setting, encoder, llama
+from plait.core.errors import PlaitError
+from plait.core.shapes import SampleShape
+from plait.cost.memory import usable_bytes
+from plait.planner.orchestrate import shares
+from plait.planner.prediction import predict
+from plait.planner.search import EFFORT, Search
+from plait.planner.settle import best_effort, is_settled, ranked_plans
+from plait.planner.workload import Workload
+from plait.schedule.compiler import compile_all
+from plait.schedule.verify import verify
+
+SMALL = Setting(llama(3, 4096, 14336, 32), encoder(2, 2048, 8192), "a100:2", 12, "native")
+LARGE = Setting(llama(8, 8192, 28672, 64), encoder(4, 2048, 8192), "h100:8", 16, "native")
+LITTLE = EFFORT / 20
+
+
+@pytest.mark.parametrize("rounds", [2, 5, 60])
+@pytest.mark.parametrize("others", [[3.0], [0.01], [4.0, 0.05, 12.0]])
+def test_the_closed_form_solves_disttrains_convex_problem(others, rounds):
+    work = np.array([10.0, *others])
+
+    def objective(weights):
+        stages = work / (np.exp(weights) / np.exp(weights).sum())
+        return stages[1:].sum() + (rounds - 1) * stages.max()
+
+    own = objective(np.log(shares(10.0, others, np.array([float(rounds)]))[:, 0]))
+    found = minimize(
+        objective, np.log(work), method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-9}
+    ).fun
+    assert own <= found * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_search_is_within_two_percent_of_trying_every_plan(strategy):
+    search = Search(*replace(SMALL, batch=8).problem(None, f"strategy={strategy}"))
+    assert search.run()[0].prediction.step_s <= 1.02 * quickest_of_all(search)[0]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_plan_fits_verifies_and_replays(strategy):
+    recipe, sizes, cluster, workload = replace(LARGE, draws=True, data="paint").problem(
+        None, f"strategy={strategy}"
+    )
+    best = ranked_plans(recipe, sizes, cluster, workload, LITTLE)[0].prediction
+    assert best.peak_bytes <= usable_bytes(cluster.gpu.memory)
+    assert strategy in ("auto", best.recipe.parallel.strategy)
+    verify(compile_all(workload.heavy, best.plan), workload.heavy, best.plan)
+    assert is_settled(best.recipe.parallel, sizes)
+    again = best_effort(best.recipe, sizes, cluster, workload)
+    assert (again.recipe, again.step_s, again.peak_bytes) == (best.recipe, best.step_s, best.peak_bytes)
+
+
+def test_what_is_given_is_kept_and_a_given_layout_has_no_other_degrees():
+    keys = "layout.backbone.pp=4 layout.vision.recompute=full microbatch_tokens=777 placement=shared"
+    for trial in Search(*LARGE.problem(None, keys)).run(LITTLE):
+        backbone, vision = (trial.prediction.layouts[name] for name in ("backbone", "vision"))
+        assert (backbone.dp, backbone.tp, backbone.pp, backbone.virtual_stages) == (2, 1, 4, 1)
+        assert (vision.tp, vision.pp, vision.recompute, trial.choice.tokens) == (1, 1, "full", 777)
+
+
+def test_a_plan_has_room_for_a_sample_that_no_timed_batch_holds():
+    recipe, sizes, cluster, _ = LARGE.problem(None)
+    shapes = [SampleShape(500, 100, {"vision": [(256, 64)]})] * 2000
+    usual, rare = (Workload.of([*shapes, *more], 16) for more in ([], [SampleShape(90_000, 9)]))
+    assert max(batch.tokens.max() for batch in rare.batches) < rare.heavy.tokens.max() == 90_000
+
+    def peak_in_the_heavy_batch(workload):
+        chosen = ranked_plans(recipe, sizes, cluster, workload, LITTLE)[0].prediction.recipe
+        return predict(chosen, sizes, cluster, [rare.heavy]).peak_bytes
+
+    assert peak_in_the_heavy_batch(rare) <= usable_bytes(cluster.gpu.memory) < peak_in_the_heavy_batch(usual)
+
+
+def test_a_heavy_batch_is_found_in_a_file_that_is_sorted_by_kind():
+    shapes = [SampleShape(50, 5)] * 400 + [SampleShape(50, 5, {"audio": [(300, 9)] * 3})] * 8
+    workload = Workload.of(shapes, 8, shuffle=False)
+    assert not workload.batches[0].items and len(workload.heavy.items["audio"]) == 24
+
+
+def test_when_nothing_fits_it_names_the_cause_and_the_fewest_devices():
+    def planned(devices):
+        setting = replace(LARGE, backbone=llama(24, 8192, 28672, 64), cluster=f"h100:{devices}")
+        return ranked_plans(*setting.problem(None), LITTLE)
+
+    with pytest.raises(PlaitError, match="no plan fits 1 device .* the backbone's weights") as refusal:
+        planned(1)
+    fewest = int(re.search(r"would do are (\d+)", str(refusal.value))[1])
+    assert planned(fewest)[0].fits
+    with pytest.raises(PlaitError, match=f"would do are {fewest}"):
+        planned(fewest - 1)
+
+
+def test_an_impossible_layout_is_refused_as_such():
+    with pytest.raises(PlaitError, match="must cover the 8 devices"):
+        ranked_plans(*LARGE.problem(None, "strategy=monolithic layout.backbone.pp=3"))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "strategy=monolithic layout.backbone.tp=2 layout.backbone.pp=2",
+        "strategy=disttrain layout.backbone.tp=4 layout.backbone.dp=12 layout.vision.dp=12",
+        "strategy=orchmllm layout.backbone.sharding=full",
+        "strategy=auto layout.backbone.pp=2",
+        "strategy=auto",
+    ],
+)
+def test_the_busiest_ranks_stand_for_all(keys):
+    recipe, sizes, cluster, workload = replace(SMALL, cluster="a100:64", batch=512).problem(None, keys)
+    few, all_ = (predict(recipe, sizes, cluster, workload.batches[:1], ranks) for ranks in (16, math.inf))
+    assert len(few.timeline.ranks) <= 16 and few.step_s == pytest.approx(all_.step_s, rel=0.04)
+    assert sum(few.idle.values()) == pytest.approx(sum(all_.idle.values()), abs=0.04)
