@@ -7,8 +7,11 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, best_plan, workload_of
+from plait.planner.prediction import predict
 from plait.reporting.plans import describe
 
+# Four times what the search plays.
+PLAYED_RANKS = 256
 COLOURS = dict(zip(STRATEGIES, ("#999999", "#e69f00", "#56b4e9", "#009e73", "#d55e00"), strict=True))
 
 
@@ -28,14 +31,16 @@ def compare(name, folder):
             if strategy == "text"
             else (setting, f"strategy={strategy}")
         )
-        best = found[strategy] = best_plan(own, folder, keys)
-        text = "does not fit"
+        best, searched, text = best_plan(own, folder, keys), time.process_time() - began, "does not fit"
         if best:
+            _, sizes, cluster, workload = own.problem(folder)
+            best = predict(best.recipe, sizes, cluster, workload.batches, PLAYED_RANKS)
             parallel = best.recipe.parallel
             text = f"{best.step_s:.3f} s, "
             text += describe(parallel.strategy, best.layouts, parallel.microbatch_tokens) + "; "
             text += ", ".join(f"{cause} {share:.1%}" for cause, share in best.idle.items() if share > 0.005)
-        print(f"{name}, {strategy} (found in {time.process_time() - began:.0f} s): {text}", flush=True)
+        found[strategy] = best
+        print(f"{name}, {strategy} (found in {searched:.0f} s): {text}", flush=True)
     return {strategy: best and best.mfu for strategy, best in found.items()}
 
 

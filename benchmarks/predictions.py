@@ -4,10 +4,12 @@ The work is that of `versus_trainer`. Tensor memory is the peak of PyTorch's own
 """
 
 import argparse
+import gc
 import os
 import statistics
 import sys
 import tempfile
+from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
@@ -57,32 +59,29 @@ def trained(recipe):
 
 
 def peak_tensor_bytes(recipe):
-    """The profiler sees every allocation, from before the model is loaded until the last step has ended."""
-    with (
-        torch.profiler.profile(
+    """The tensors alive as a step begins, and the most that the profiler then sees allocated beyond them."""
+    run, peaks = Executor.run, [None] * dist.get_world_size()
+    steps = []
+
+    def watched(*arguments, **options):
+        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+        alive = sum(
+            {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values()
+        )
+        del tensors
+        with torch.profiler.profile(
             activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-        ) as profiler,
-        mock.patch("plait.runtime.trainer.Trainer.export"),
-        mock.patch.object(Executor, "run", marked(Executor.run)),
-    ):
-        train_rank(recipe, lambda _: None, restart=True)
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda each: each.start_ns())
-    began = next(each.start_ns() for each in events if each.name() == "step")
-    held = peak = 0
-    for event in (each for each in events if each.name() == "[memory]"):
-        held += event.nbytes()
-        peak = max(peak, held * (event.start_ns() >= began))
-    peaks = [None] * dist.get_world_size()
-    dist.all_gather_object(peaks, peak)
+        ) as seen:
+            result = run(*arguments, **options)
+        events = sorted(seen.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+        steps.append(alive + max(accumulate(each.nbytes() for each in events if each.name() == "[memory]")))
+        return result
+
+    gc.collect()
+    with mock.patch.object(Executor, "run", watched):
+        trained(recipe)
+    dist.all_gather_object(peaks, max(steps))
     return max(peaks)
-
-
-def marked(run):
-    def step(*arguments, **options):
-        with torch.profiler.record_function("step"):
-            return run(*arguments, **options)
-
-    return step
 
 
 def compare(folder, choices):

@@ -1,6 +1,5 @@
 """The search: what it finds, what it keeps to, and what it says when nothing fits."""
 
-import math
 import re
 from dataclasses import replace
 
@@ -73,7 +72,9 @@ def test_what_is_given_is_kept_and_a_given_layout_has_no_other_degrees():
 def test_a_plan_has_room_for_a_sample_that_no_timed_batch_holds():
     recipe, sizes, cluster, _ = LARGE.problem(None)
     shapes = [SampleShape(500, 100, {"vision": [(256, 64)]})] * 2000
-    usual, rare = (Workload.of([*shapes, *more], 16) for more in ([], [SampleShape(90_000, 9)]))
+    usual, rare = (
+        Workload.of([*shapes, *more], 16, shuffle=False) for more in ([], [SampleShape(90_000, 9)])
+    )
     assert max(batch.tokens.max() for batch in rare.batches) < rare.heavy.tokens.max() == 90_000
 
     def peak_in_the_heavy_batch(workload):
@@ -94,7 +95,7 @@ def test_when_nothing_fits_it_names_the_cause_and_the_fewest_devices():
         setting = replace(LARGE, backbone=llama(24, 8192, 28672, 64), cluster=f"h100:{devices}")
         return ranked_plans(*setting.problem(None), LITTLE)
 
-    with pytest.raises(PlaitError, match="no plan fits 1 device .* the backbone's weights") as refusal:
+    with pytest.raises(PlaitError, match=r"no plan fits 1 device .* the backbone's weights") as refusal:
         planned(1)
     fewest = int(re.search(r"would do are (\d+)", str(refusal.value))[1])
     assert planned(fewest)[0].fits
@@ -119,6 +120,6 @@ def test_an_impossible_layout_is_refused_as_such():
 )
 def test_the_busiest_ranks_stand_for_all(keys):
     recipe, sizes, cluster, workload = replace(SMALL, cluster="a100:64", batch=512).problem(None, keys)
-    few, all_ = (predict(recipe, sizes, cluster, workload.batches[:1], ranks) for ranks in (16, math.inf))
+    few, all_ = (predict(recipe, sizes, cluster, workload.batches[:1], ranks) for ranks in (16, 64))
     assert len(few.timeline.ranks) <= 16 and few.step_s == pytest.approx(all_.step_s, rel=0.04)
     assert sum(few.idle.values()) == pytest.approx(sum(all_.idle.values()), abs=0.04)

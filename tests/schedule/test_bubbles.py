@@ -188,7 +188,8 @@ def simulated(keys, devices, batch):
 
 
 def test_each_kind_of_filling_shortens_the_step_and_auto_is_the_quickest():
-    keys, batch = "layout.backbone.pp=4 microbatch_tokens=110", pictures(24)
+    keys = "layout.backbone.pp=4 microbatch_tokens=110"
+    batch = BatchShape.of([SampleShape(99, 9, {"vision": [(60, 1)] * (at * at % 11)}) for at in range(16)])
     choices = [f"strategy=optimus schedule.bubbles={each}" for each in ("none", "coarse", "fine")]
     seconds = [simulated(f"{keys} {each}", 4, batch).seconds for each in (*choices, "strategy=auto")]
     assert all(later < earlier for earlier, later in pairwise(seconds))

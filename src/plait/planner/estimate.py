@@ -1,4 +1,4 @@
-"""A choice's step time and memory by formula. They err low, and only decide what is worth simulating."""
+"""A choice's step time and memory by formula. They only decide what is worth simulating."""
 
 import math
 from dataclasses import dataclass, replace

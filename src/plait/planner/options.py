@@ -35,12 +35,14 @@ class Options:
         return layout
 
     def strategies(self) -> list[Strategy]:
-        """`auto` also tries those that it gives way to."""
+        """`auto` gives way to any other that is quicker."""
         settled = self.parallel.with_preset().strategy
         if settled != "auto":
             return [settled]
-        shared: list[Strategy] = ["auto", "orchmllm", "monolithic"]
-        return [*shared, "disttrain"] if self.parallel.placement == "auto" and self.others else shared
+        if not self.others:
+            return ["auto", "monolithic"]
+        shared: list[Strategy] = ["auto", "orchmllm", "optimus", "monolithic"]
+        return [*shared, "disttrain"] if self.parallel.placement == "auto" else shared
 
     def tokens(self) -> list[int]:
         if self.parallel.microbatch_tokens != "auto":

@@ -73,11 +73,14 @@ def fit_to(cluster: Cluster, recipe: Recipe) -> tuple[Cluster, Recipe]:
     return used, replace(recipe, train=replace(recipe.train, precision=precision))
 
 
-def play_step(batch: BatchShape, plan: Plan, cluster: Cluster, ranks: int) -> tuple[Timeline, float, float]:
-    """With the fullest rank's bytes, and all ranks' mean work as a share of the played ones'."""
-    programs, typical = compile_busiest(batch, plan, ranks)
+def play_step(
+    batch: BatchShape, plan: Plan, cluster: Cluster, ranks: int
+) -> tuple[Timeline, float, Mapping[str, float]]:
+    """With the fullest rank's bytes, and the idle shares."""
+    programs, busiest = compile_busiest(batch, plan, ranks)
     timeline = play(programs, plan, ClusterTiming(batch, plan, cluster))
-    return timeline, _fullest(programs, batch, plan, cluster), typical
+    idle = idle_shares(timeline, plan.pipeline is not None, busiest.ranks, busiest.typical)
+    return timeline, _fullest(programs, batch, plan, cluster), idle
 
 
 def _count_actions(timeline: Timeline, plan: Plan) -> int:
@@ -110,7 +113,6 @@ def predict(
     plan = make_plan(recipe, sizes, cluster, batches[0])
     steps = [play_step(batch, plan, cluster, ranks) for batch in batches]
     seconds = [timeline.seconds for timeline, _, _ in steps]
-    shares = [idle_shares(timeline, plan.pipeline is not None, typical) for timeline, _, typical in steps]
     flops = sum(step_flops(batch, plan) for batch in batches)
     return Prediction(
         recipe=recipe,
@@ -119,7 +121,7 @@ def predict(
         step_s=fmean(seconds),
         mfu=flops / (sum(seconds) * plan.ranks * cluster.gpu.flops),
         peak_bytes=max(peak for _, peak, _ in steps),
-        idle={cause: fmean([each[cause] for each in shares], seconds) for cause in CAUSES},
+        idle={cause: fmean([each[cause] for _, _, each in steps], seconds) for cause in CAUSES},
         timeline=steps[0][0],
         actions=sum(_count_actions(timeline, plan) for timeline, _, _ in steps),
     )

@@ -26,6 +26,10 @@ EFFORT = 1_000_000
 # What a prediction takes beside its actions, and for each of its items, in actions.
 _EFFORT_TO_BEGIN, _EFFORT_PER_ITEM = 1000, 0.25
 _KEPT_OF_A_FAMILY = 24
+# While effort is left, choices that seem slower than the best by up to this are tried too.
+_DOUBT = 1.1
+# The variants of a choice within this of the best are listed.
+_CLOSE = 1.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,7 @@ class Search:
             while self.spent < effort * (1 if self._best() else 2) and (estimate := self._next(effort)):
                 self._try(estimate)
             if not (best := self._best()) or best.choice in checked:
-                return sorted(self.trials.values(), key=lambda each: (not each.fits, each.prediction.step_s))
+                return sorted(self.trials.values(), key=_merit)
             checked.add(best.choice)
             self._record(
                 self.estimator(best.choice), best.prediction.with_room_for(self.workload.heavy, self.cluster)
@@ -88,7 +92,7 @@ class Search:
 
     def _best(self) -> Trial | None:
         fitting = (each for each in self.trials.values() if each.fits)
-        return min(fitting, key=lambda each: each.prediction.step_s, default=None)
+        return min(fitting, key=_merit, default=None)
 
     def _offer(self, estimates: Iterable[Estimate]) -> None:
         for each in estimates:
@@ -107,7 +111,7 @@ class Search:
         }
         for at in np.argsort(hopes, kind="stable").tolist():
             estimate, choice = estimates[at], estimates[at].choice
-            if best and hopes[at] > best.prediction.step_s:
+            if best and hopes[at] > _DOUBT * best.prediction.step_s:
                 break
             if (twin := fitted.get(choice.but_for_recomputation)) and choice.recomputes_no_less(twin):
                 continue
@@ -150,8 +154,13 @@ class Search:
             factor = (prediction.peak_bytes - estimate.state) / max(estimate.activations, 1.0)
             self.larger[choice.family] = max(self.larger.get(choice.family, 1.0), factor)
             self._offer_choices([space.fitting(choice.backbone, choice.tokens, self.room, factor)])
-        if not trial.fits or self._best() is trial:
+        best = self._best()
+        if not (trial.fits and best) or prediction.step_s <= _CLOSE * best.prediction.step_s:
             self._offer_choices(space.variants(choice))
+
+
+def _merit(trial: Trial) -> tuple[bool, float, bool]:
+    return not trial.fits, trial.prediction.step_s, trial.choice.strategy != "auto"
 
 
 def _leading(estimates: Iterable[Estimate]) -> Sequence[Estimate]:

@@ -27,7 +27,7 @@ class Sharing:
             estimator,
             len(options.cluster),
         )
-        self.stands_in = options.parallel.with_preset().strategy == "auto" != strategy
+        self.stands_in = (options.parallel.with_preset().strategy, strategy) == ("auto", "monolithic")
         self.ladder, self.of_part = cache(self._ladder), cache(self._of_part)
 
     def choices(self, room: float) -> Iterator[Choice]:
@@ -54,10 +54,8 @@ class Sharing:
         degrees = {(each.tp, each.pp) for name, each in others if name in ENCODERS}
         if self.strategy == "optimus" and len(degrees) > 1:
             return None
-        # `auto` does all that these do, but for sharded weights and tensor groups wider than the backbone's.
-        if self.stands_in and not any(
-            each.sharding == "full" or each.tp > backbone.tp for each in layouts.values()
-        ):
+        # Only with sharded weights can the baseline beat `auto`.
+        if self.stands_in and all(each.sharding != "full" for each in layouts.values()):
             return None
         return Choice.of(self.strategy, layouts, tokens)
 

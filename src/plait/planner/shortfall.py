@@ -38,11 +38,7 @@ class Shortfall:
         variance = _SHARED**2 + asked.shape[1] * _PER_TRAIT**2 - (weights * between).sum(axis=1)
         # Where the errors so far were wilder than assumed, so may the rest be.
         wildness = max(1.0, float(errors @ inverse @ errors) / len(errors))
-        return np.exp(
-            np.maximum(
-                weights @ errors - _HOPE * np.sqrt(variance.clip(0) * wildness), min(0.0, errors.min())
-            )
-        )
+        return np.exp(weights @ errors - _HOPE * np.sqrt(variance.clip(0) * wildness))
 
     def _traits(self, choice: Choice) -> list[int]:
         if choice not in self.traits:

@@ -1,8 +1,8 @@
 """The few ranks that decide how long a large step takes, so that a simulation can leave the others out."""
 
 import math
-from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,18 @@ from plait.schedule.prices import Prices, Seconds
 _FEW = 32
 
 
-def busiest_ranks(
-    prices: Prices, shares: Assignment | Ints, most: int, for_memory: bool
-) -> tuple[Sequence[int], float]:
-    """With all ranks' mean work as a share of theirs. `shares` may be each sample's replica in a pipeline."""
+class Busiest(NamedTuple):
+    ranks: dict[int, int]
+    """With the number that each stands for, since they do the same."""
+    typical: float
+    """All ranks' mean work, as a share of these ones'."""
+
+
+def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memory: bool) -> Busiest:
+    """About `most` of them. In a pipeline, `shares` is each sample's replica."""
     batch, plan = prices.batch, prices.plan
     if plan.ranks <= most and not (plan.pipeline and plan.ranks > _FEW):
-        return range(plan.ranks), 1.0
+        return Busiest(dict.fromkeys(range(plan.ranks), 1), 1.0)
     if isinstance(shares, Assignment):
         size = math.lcm(*(phase.tp for phase in plan.phases.values()))
         count, group_of = plan.ranks // size, {name: ranks // size for name, ranks in shares.rank_of.items()}
@@ -45,16 +50,13 @@ def busiest_ranks(
     order = list(chain.from_iterable(turns))
     chosen = list(dict.fromkeys(order))[: max(len(set(order[:least])), most // size)]
     ranks = np.flatnonzero(np.isin(group_of_rank, chosen)).tolist()
-    if not isinstance(shares, Assignment):
-        ranks = [rank for rank in ranks if _stands_for_others(rank, plan)]
-    return ranks, min(1.0, float(total.mean() / total[chosen].mean()))
+    counts = {rank: 1 if isinstance(shares, Assignment) else _standing_for(rank, plan) for rank in ranks}
+    typical = min(1.0, float(total.mean() / total[chosen].mean()))
+    return Busiest({rank: count for rank, count in counts.items() if count}, typical)
 
 
-def _stands_for_others(rank: int, plan: Plan) -> bool:
-    """Ranks that share all their tensor groups do the same, so the first of them is enough."""
-    places = [
-        (each.tp, each.tensor_group(rank).index(rank))
-        for each in plan.phases.values()
-        if each.stages_on(rank)
-    ]
-    return not places or places[0][1] % math.gcd(*(tp for tp, _ in places)) == 0
+def _standing_for(rank: int, plan: Plan) -> int:
+    """Ranks that share all their tensor groups do the same, so the first stands for them all."""
+    groups = [each.tensor_group(rank) for each in plan.phases.values() if each.stages_on(rank)]
+    alike = math.gcd(*map(len, groups)) or 1
+    return 0 if groups and groups[0].index(rank) % alike else alike

@@ -10,7 +10,7 @@ from plait.core.shapes import BatchShape, Ints
 from plait.schedule.assign import Assignment, assign, by_phase, deal
 from plait.schedule.bubbles import auto, optimus
 from plait.schedule.bubbles.shares import share_samples
-from plait.schedule.busiest import busiest_ranks
+from plait.schedule.busiest import Busiest, busiest_ranks
 from plait.schedule.lockstep import Lockstep
 from plait.schedule.lower import lower
 from plait.schedule.order import order
@@ -49,13 +49,14 @@ def compile_all(batch: BatchShape, plan: Plan) -> Program:
 
 def compile_busiest(
     batch: BatchShape, plan: Plan, most: int, *, for_memory: bool = False
-) -> tuple[dict[int, RankProgram], float]:
-    """The programs of about so many ranks, with all ranks' mean work as a share of theirs."""
+) -> tuple[dict[int, RankProgram], Busiest]:
+    """The programs of about so many ranks."""
     shares = _share_out(batch, plan)
-    ranks, typical = busiest_ranks(Prices.of(batch, plan), shares, most, for_memory)
+    busiest = busiest_ranks(Prices.of(batch, plan), shares, most, for_memory)
     return {
-        rank: step.actions for rank, step in _compile(batch, plan, shares, ranks, only=True).items()
-    }, typical
+        rank: step.actions
+        for rank, step in _compile(batch, plan, shares, list(busiest.ranks), only=True).items()
+    }, busiest
 
 
 def _share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
