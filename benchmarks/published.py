@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -27,16 +28,28 @@ SETTINGS = (
 )  # fmt: skip
 # The longest sequence that Megatron-LM's own softmax kernel took before FlashAttention replaced it.
 LONGEST_UNFUSED = 2048
+HEAD_WIDTH = 128
+ALIASES = {"hopper": "h100", "h800": "h100", "ampere": "a100"}
 
 
 def settings_of(row):
+    """With what follows from the stated values, and Megatron-LM's habits for the rest."""
     places = [row, row.get("inferred") or {}, row.get("extra") or {}]
-    return {key: next((each[key] for each in places if each.get(key) is not None), None) for key in SETTINGS}
+    run = {key: next((each[key] for each in places if each.get(key) is not None), None) for key in SETTINGS}
+    run["cp"], run["system"] = run["cp"] or 1, (run["system"] or "").lower()
+    if not run["gpus"] and all(run[axis] for axis in ("tp", "pp", "dp")):
+        run["gpus"] = run["tp"] * run["pp"] * run["dp"] * run["cp"]
+    if lacking := [key for key in ("gpus", "layers", "hidden", "seq", "global_batch") if not run[key]]:
+        raise PlaitError(f"it has no {' or '.join(lacking)}")
+    run["heads"] = run["heads"] or max(1, run["hidden"] // HEAD_WIDTH)
+    return run
 
 
 def cluster_of(run):
-    name = run["gpu"].lower().replace("hopper", "h100").replace("ampere", "a100")
-    by_rate = [gpu for gpu in GPUS.values() if round(gpu.flops / 1e12) == round(run["peak_tflops"] or 0)]
+    name = (run["gpu"] or "").lower()
+    for other, known in ALIASES.items():
+        name = name.replace(other, known)
+    by_rate = [gpu for gpu in GPUS.values() if abs(gpu.flops / 1e12 - (run["peak_tflops"] or 0)) < 15]
     known = [gpu for each, gpu in GPUS.items() if each in name] or by_rate
     if not known:
         raise PlaitError(f"its GPU, {run['gpu']}, is not one of {', '.join(GPUS)}")
@@ -59,28 +72,40 @@ def sizes_of(run, layers):
         vocabulary=vocabulary,
     )
     # Under context parallelism a rank has a share of the tokens, and each still attends to all.
-    attending = backbone.attention_width * (run["cp"] or 1)
+    attending = backbone.attention_width * run["cp"]
     sizes = {BACKBONE: replace(backbone, causal=True, tied=not gated, attention_width=attending)}
     if encoder := run["encoder"]:
-        sizes[VISION] = transformer(encoder["layers"], encoder["hidden"], encoder["ffn"], encoder["heads"])
+        ffn, heads = encoder.get("ffn") or 4 * encoder["hidden"], encoder.get("heads") or 16
+        sizes[VISION] = transformer(encoder["layers"], encoder["hidden"], ffn, heads)
         sizes[projector_of(VISION)] = PartSize(encoder["hidden"] * width, encoder["hidden"] * width)
     return {name: replace(size, fused_attention=fused) for name, size in sizes.items()}
 
 
 def batch_of(run):
     """A sample's image takes one of its tokens, since no row says how many."""
-    tokens, encoder = run["seq"] // (run["cp"] or 1), run["encoder"]
-    items = [(encoder["tokens_per_sample"] or run["encoder_tokens_per_sample"], 1)] if encoder else []
+    tokens, encoder = run["seq"] // run["cp"], run["encoder"]
+    items = (
+        [(encoder.get("tokens_per_sample") or run["encoder_tokens_per_sample"] or run["seq"], 1)]
+        if encoder
+        else []
+    )
     sample = SampleShape(tokens - len(items), tokens, {VISION: items})
-    return BatchShape.of([sample] * run["global_batch"] * (run["cp"] or 1))
+    return BatchShape.of([sample] * run["global_batch"] * run["cp"])
+
+
+def chunks_of(run, pp):
+    """An interleaved run that does not say has the fewest that divide its layers."""
+    if pp == 1 or run["virtual_stages"] or "interleaved" not in (run["schedule"] or ""):
+        return run["virtual_stages"] or 1 if pp > 1 else 1
+    return next((each for each in range(2, run["layers"] // pp + 1) if run["layers"] % (pp * each) == 0), 1)
 
 
 def recipe_of(run, tp, pp):
-    system, encoder = run["system"].lower(), run["encoder"]
+    system, encoder = run["system"], run["encoder"]
     backbone = {
         "tp": tp,
         "pp": pp,
-        "virtual_stages": run["virtual_stages"] or 1 if pp > 1 else 1,
+        "virtual_stages": chunks_of(run, pp),
         "recompute": run["recompute"] or "none",
         "sequence_parallel": run["sequence_parallel"] is not False,
         "sharding": "full" if "fsdp" in system else "optimizer",
@@ -89,11 +114,11 @@ def recipe_of(run, tp, pp):
     splits = (run["schedule"] or "").startswith("zb")
     parallel = {
         "strategy": "optimus" if system == "optimus" else "auto" if splits else "monolithic",
-        "microbatch_tokens": (run["micro_batch"] or 1) * run["seq"] // (run["cp"] or 1),
+        "microbatch_tokens": (run["micro_batch"] or 1) * run["seq"] // run["cp"],
         "layout": {BACKBONE: backbone},
         "schedule": {"stage_split": "cost" if "balanced" in system else "even", "overlap": False},
     }
-    model = {"pretrained": "unused", "freeze": [VISION] if encoder and encoder["frozen"] else []}
+    model = {"pretrained": "unused", "freeze": [VISION] if encoder and encoder.get("frozen") else []}
     return load_recipe({"model": model, "data": {"shapes": "."}, "output": ".", "parallel": parallel})
 
 
@@ -117,7 +142,7 @@ def with_thin_ends(plan):
 
 def simulated(run, tp, pp):
     """Whether it overflows the memory, and its seconds."""
-    cluster, batch, stages = cluster_of(run), batch_of(run), pp * (run["virtual_stages"] or 1)
+    cluster, batch, stages = cluster_of(run), batch_of(run), pp * chunks_of(run, pp)
     # Where that divides evenly, Megatron-LM counts the embedding and the head as a layer each.
     thin = stages > 2 and (run["layers"] + 2) % stages == 0 and not run["encoder"]
     sizes, (_, recipe) = sizes_of(run, run["layers"] + 2 * thin), fit_to(cluster, recipe_of(run, tp, pp))
@@ -131,13 +156,27 @@ def simulated(run, tp, pp):
 def predict_row(row):
     """Where a row leaves its layout open, the quickest that fits."""
     run = settings_of(row)
-    degrees = [1] if "fsdp" in run["system"].lower() else [1, 2, 4, 8]
+    widths = [1] if "fsdp" in run["system"] else [1, 2, 4, 8]
+    depths = range(1, run["layers"] + 1) if run["dp"] else widths
     layouts = [
         (tp, pp)
-        for tp, pp in product(*([run[axis]] if run[axis] else degrees for axis in ("tp", "pp")))
-        if run["gpus"] % (tp * pp) == 0 and run["heads"] % tp == 0
+        for tp, pp in product([run["tp"]] if run["tp"] else widths, [run["pp"]] if run["pp"] else depths)
+        if run["gpus"] % (tp * pp) == run["heads"] % tp == 0 and pp * chunks_of(run, pp) <= run["layers"] + 2
     ]
-    return min(simulated(run, *layout) for layout in layouts)[1]
+    # A row's degrees need not multiply to its GPUs exactly.
+    stated = [(tp, pp) for tp, pp in layouts if tp * pp * (run["dp"] or 0) * run["cp"] == run["gpus"]]
+    if not layouts:
+        raise PlaitError("no layout agrees with its degrees")
+    return min(simulated(run, *layout) for layout in stated or layouts)[1]
+
+
+def predictions(rows):
+    """A row that cannot be run is named, and the rest go on."""
+    for row in rows:
+        try:
+            yield row, predict_row(row)
+        except PlaitError as error:
+            print(f"{row['id']} is left out: {error}", file=sys.stderr)
 
 
 def measured_seconds(row):
@@ -145,10 +184,10 @@ def measured_seconds(row):
     return (extra["forward_ms"] + extra["backward_ms"]) / 1e3 if row["kind"] == "layer" else row["step_s"]
 
 
-def show(rows, predictions):
+def show(predicted):
     errors = {}
     print("| row | published s | simulated s | error |\n|---|---|---|---|")
-    for row, seconds in zip(rows, predictions, strict=True):
+    for row, seconds in predicted:
         if published := measured_seconds(row):
             error = seconds / published - 1
             group = row["id"].split("-")[0], "a layer" if row["kind"] == "layer" else row["system"]
@@ -168,10 +207,10 @@ def main():
     options = parser.parse_args()
     rows = [row for row in json.loads(options.file.read_text())["rows"] if row["kind"] in RERUNNABLE]
     if options.json:
-        for row in rows:
-            print(json.dumps({"id": row["id"], "step_s": predict_row(row)}), flush=True)
+        for row, seconds in predictions(rows):
+            print(json.dumps({"id": row["id"], "step_s": seconds}), flush=True)
     else:
-        show(rows, map(predict_row, rows))
+        show(predictions(rows))
 
 
 if __name__ == "__main__":

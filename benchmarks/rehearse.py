@@ -17,11 +17,11 @@ import torch.distributed as dist
 
 from benchmarks.ranks import run_ranks
 from benchmarks.settings import seeded_shapes
-from plait.core.parts import phase_of
+from plait.core.parts import phase_of, projector_size
 from plait.core.program import Backward, Forward, Update
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import named_cluster
-from plait.cost.dimensions import projector, transformer
+from plait.cost.dimensions import transformer
 from plait.data.shapes_file import read_shapes
 from plait.planner.plan import fill_in, make_plan
 from plait.planner.prediction import predict
@@ -54,7 +54,7 @@ LARGE = "strategy=disttrain layout.backbone.pp=4 layout.vision.dp=8"
 # An 8B Llama behind a 27-layer ViT.
 SIZES = {
     "vision": transformer(27, 1152, 4304, 16),
-    "vision_projector": projector(4 * 1152, 4096, 1 / 4),
+    "vision_projector": projector_size(4 * 1152, 4096, 1 / 4),
     "backbone": transformer(32, 4096, 14336, 32, 8, gated=True, vocabulary=128_256),
 }
 

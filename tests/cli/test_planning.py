@@ -48,7 +48,7 @@ def test_a_plans_lines_can_be_pasted_and_simulate_to_the_same(inline):
 
 
 def test_planning_from_dimensions_never_imports_torch(inline):
-    code = "import sys, plait; plait.plan(sys.argv[1], cluster='h200:1'); assert 'torch' not in sys.modules"
+    code = "import sys, plait; plait.plan(sys.argv[1], cluster='h200:2'); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, inline], env=ENVIRONMENT, check=True)
 
 
@@ -112,6 +112,15 @@ def test_stable_diffusions_dimensions_are_those_that_its_configs_give():
 def test_a_mistake_in_dimensions_is_named(inline, override, message):
     with pytest.raises(api.PlaitError, match=message):
         api.plan(inline, [override], cluster="h100:8")
+
+
+def test_shapes_that_training_would_reject_are_not_planned_for(inline):
+    expected = api.simulate(inline, ["data.shuffle=false"], cluster="h200:2")
+    with inline.with_name("shapes.jsonl").open("a") as file:
+        file.write('\n{"text": 900000, "supervised": 1}')
+    assert api.simulate(inline, ["data.shuffle=false"], cluster="h200:2") == expected
+    with pytest.raises(api.PlaitError, match=r"shortest sample .* has 900 tokens"):
+        api.simulate(inline, ["data.max_length=5"], cluster="h200:2")
 
 
 def test_dimensions_cannot_be_trained(inline):

@@ -52,7 +52,7 @@ def test_a_version_1_file_is_read_whole_and_written_back(file, tmp_path):
     [
         ({"version": 2}, "has version 2.*upgrade plait"),
         ({"version": None}, "version"),
-        ({"flops": 0}, "flops must be a number"),
+        ({"flops": 1979}, "flops must be a number"),
         ({"devices": "many"}, "devices must be a whole number"),
         ({"between": None}, "no link between nodes, which 4 devices need"),
         ({"inside": {"bandwidth": 1e9}}, "inside.latency is required"),

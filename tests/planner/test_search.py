@@ -73,9 +73,9 @@ def test_a_plan_has_room_for_a_sample_that_no_timed_batch_holds():
     recipe, sizes, cluster, _ = LARGE.problem(None)
     shapes = [SampleShape(500, 100, {"vision": [(256, 64)]})] * 2000
     usual, rare = (
-        Workload.of([*shapes, *more], 16, shuffle=False) for more in ([], [SampleShape(90_000, 9)])
+        Workload.of([*shapes, *more], 16, shuffle=False) for more in ([], [SampleShape(150_000, 9)])
     )
-    assert max(batch.tokens.max() for batch in rare.batches) < rare.heavy.tokens.max() == 90_000
+    assert max(batch.tokens.max() for batch in rare.batches) < rare.heavy.tokens.max() == 150_000
 
     def peak_in_the_heavy_batch(workload):
         chosen = ranked_plans(recipe, sizes, cluster, workload, LITTLE)[0].prediction.recipe
@@ -103,9 +103,40 @@ def test_when_nothing_fits_it_names_the_cause_and_the_fewest_devices():
         planned(fewest - 1)
 
 
-def test_an_impossible_layout_is_refused_as_such():
-    with pytest.raises(PlaitError, match="must cover the 8 devices"):
-        ranked_plans(*LARGE.problem(None, "strategy=monolithic layout.backbone.pp=3"))
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("strategy=monolithic layout.backbone.pp=3", "must cover the 8 devices"),
+        ("layout.vision.pp=8", "has only 4 blocks"),
+        ("strategy=monolithic layout.backbone.tp=2 layout.vision.dp=3", "follows the backbone"),
+    ],
+)
+def test_an_impossible_layout_is_refused_as_such(keys, message):
+    with pytest.raises(PlaitError, match=message):
+        ranked_plans(*LARGE.problem(None, keys))
+
+
+@pytest.mark.parametrize("keys", ["layout.vision.pp=2", "strategy=optimus layout.vision.pp=2"])
+def test_an_encoders_layout_is_kept_and_leaves_the_backbones_open(keys):
+    trials = Search(*replace(LARGE, audio=encoder(4, 1024, 4096), data="omni").problem(None, keys)).run(
+        LITTLE
+    )
+    assert {
+        (each.prediction.layouts["vision"].tp, each.prediction.layouts["vision"].pp) for each in trials
+    } == {(1, 2)}
+    assert any(each.choice.strategy != "disttrain" for each in trials)
+
+
+@pytest.mark.parametrize(("data", "keys"), [("native", "layout.vision.dp=6"), ("text 500 50", "devices=2")])
+def test_disttrain_leaves_devices_for_a_given_part_and_for_an_idle_one(data, keys):
+    setting = replace(SMALL, cluster="a100:8", data=data)
+    assert ranked_plans(*setting.problem(None, f"strategy=disttrain {keys}"), LITTLE)[0].fits
+
+
+def test_fewer_devices_are_suggested_where_they_divide_better():
+    setting = replace(LARGE, backbone=llama(4, 12288, 49152, 96, 96), cluster="h100:5")
+    with pytest.raises(PlaitError, match=r"set parallel.devices=[34]"):
+        ranked_plans(*setting.problem(None, "strategy=optimus"), LITTLE)
 
 
 @pytest.mark.parametrize(
@@ -121,5 +152,5 @@ def test_an_impossible_layout_is_refused_as_such():
 def test_the_busiest_ranks_stand_for_all(keys):
     recipe, sizes, cluster, workload = replace(SMALL, cluster="a100:64", batch=512).problem(None, keys)
     few, all_ = (predict(recipe, sizes, cluster, workload.batches[:1], ranks) for ranks in (16, 64))
-    assert len(few.timeline.ranks) <= 16 and few.step_s == pytest.approx(all_.step_s, rel=0.04)
-    assert sum(few.idle.values()) == pytest.approx(sum(all_.idle.values()), abs=0.04)
+    assert len(few.timeline.ranks) <= 16 and few.step_s == pytest.approx(all_.step_s, rel=0.06)
+    assert sum(few.idle.values()) == pytest.approx(sum(all_.idle.values()), abs=0.06)

@@ -39,3 +39,9 @@ def test_a_prediction_reads_nothing_that_was_measured():
         key: value for key, value in row.items() if key not in ("id", "step_s", "mfu", "extra", "source")
     }
     assert predict_row(blind) == predict_row(row)
+
+
+@pytest.mark.parametrize("key", ["pp", "tp", "gpus", "gpu", "system", "virtual_stages"])
+def test_what_follows_from_the_rest_of_a_row_may_be_left_out(key):
+    (row,) = rows(lambda row: row["id"] == "zb-1.5b-m24-1f1b")
+    assert predict_row(row | {key: None}) == predict_row(row)

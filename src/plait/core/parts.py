@@ -94,3 +94,13 @@ class PartSize:
             attention_width=share(self.attention_width),
             activation_width=share(self.activation_width),
         )
+
+
+def projector_size(inputs: int, outputs: int, rows_per_token: float) -> PartSize:
+    """A two-layer MLP, for each token of the encoder or generator that it serves."""
+    return PartSize(
+        parameters=(inputs + outputs + 2) * outputs,
+        stem_weights=round(rows_per_token * inputs * outputs),
+        block_weights=round(rows_per_token * outputs**2),
+        activation_width=round(rows_per_token * 2 * (inputs + outputs)),
+    )

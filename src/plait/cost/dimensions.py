@@ -32,16 +32,6 @@ def transformer(
     )
 
 
-def projector(inputs: int, outputs: int, rows_per_token: float) -> PartSize:
-    """A two-layer MLP, for each token of the encoder or generator that it serves."""
-    return PartSize(
-        parameters=(inputs + outputs + 2) * outputs,
-        stem_weights=round(rows_per_token * inputs * outputs),
-        block_weights=round(rows_per_token * outputs**2),
-        activation_width=round(rows_per_token * 2 * (inputs + outputs)),
-    )
-
-
 def _stable_diffusion(parameters: int, unet_weights: int) -> PartSize:
     return PartSize(
         parameters, unet_weights, fixed_weights=136_310_848, matrices=282, activation_width=85_346

@@ -62,3 +62,14 @@ def _count(value: Any, key: str, least: int) -> int:
     if type(value) not in (int, float) or not least <= value <= _MOST_TOKENS or value != int(value):
         raise ValueError(f"{key} needs whole numbers from {least} to {_MOST_TOKENS:,}")
     return int(value)
+
+
+def accepted_shapes(path: Path, max_length: int) -> list[SampleShape]:
+    """Without the samples that training would reject as too long."""
+    shapes = read_shapes(path)
+    if accepted := [shape for shape in shapes if shape.tokens <= max_length]:
+        return accepted
+    shortest = min(shape.tokens for shape in shapes)
+    raise PlaitError(
+        f"data.max_length is {max_length}, but the shortest sample in {path} has {shortest} tokens; raise it"
+    )

@@ -18,8 +18,10 @@ from plait.recipe.parsing import parse
 
 VERSION = 1
 Devices = Annotated[int, Range(least=1, most=MOST_DEVICES)]
-Rate = Annotated[float, Range(least=1e3, most=1e21)]
-Seconds = Annotated[float, Range(least=0, most=1e4)]
+# The floors catch figures in TFLOP/s, GB or MB.
+Rate = Annotated[float, Range(least=1e6, most=1e21)]
+Flops = Annotated[float, Range(least=1e8, most=1e21)]
+Seconds = Annotated[float, Range(least=0, most=100)]
 Terms = tuple[Seconds, Seconds, Seconds, Seconds]
 
 
@@ -49,7 +51,7 @@ class _File:
     devices: Devices
     devices_per_node: Devices
     precision: Literal["bf16", "fp32"]
-    flops: Rate
+    flops: Flops
     memory: Rate
     memory_bandwidth: Rate
     inside: _Link | None = None

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of
-from plait.cost.dimensions import GENERATORS_LIKE, projector, transformer
+from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of, projector_size
+from plait.cost.dimensions import GENERATORS_LIKE, transformer
 from plait.recipe import BackboneSettings, ImageGeneratorSettings, PieceSettings, TransformerSettings
 
 _VOCABULARY, _TOKENS_JOINED, _QUERIES = 32_000, 4, 64
@@ -23,7 +23,7 @@ def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartS
         size, tokens, condition = GENERATORS_LIKE[piece.like]
         return {
             phase: size,
-            projector_of(phase): projector(width, condition, (piece.queries or _QUERIES) / tokens),
+            projector_of(phase): projector_size(width, condition, (piece.queries or _QUERIES) / tokens),
         }
     assert isinstance(piece, TransformerSettings)
     size, merge = (
@@ -31,7 +31,7 @@ def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartS
         getattr(piece, "merge", None),
     )
     joined = _TOKENS_JOINED if merge is None else merge if phase == AUDIO else merge**2
-    return {phase: size, projector_of(phase): projector(size.width * joined, width, 1 / joined)}
+    return {phase: size, projector_of(phase): projector_size(size.width * joined, width, 1 / joined)}
 
 
 def _transformer(piece: TransformerSettings, *, gated: bool, vocabulary: int) -> PartSize:

@@ -18,12 +18,17 @@ def least_devices(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> 
     return sum(counts) if parallel.with_preset().strategy == "disttrain" else math.lcm(*counts)
 
 
+def check_given(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> None:
+    """Refuses the layouts that no number of devices can run."""
+    for name, layout in _given(parallel, sizes).items():
+        _check_width(name, layout, sizes[name])
+        _check_depth(name, layout, sizes[name].blocks)
+
+
 def complete_layouts(parallel: ParallelSettings, sizes: Mapping[str, PartSize], devices: int) -> Layouts:
     """A layout for each of the model's phases, with nothing left open."""
     strategy, layouts = parallel.with_preset().strategy, _given(parallel, sizes)
-    for name, layout in layouts.items():
-        _check_width(name, layout, sizes[name])
-        _check_depth(name, layout, sizes[name].blocks)
+    check_given(parallel, sizes)
     usual = Layout(sharding="optimizer", sequence_parallel=True)
     if strategy == "monolithic":
         usual = _with_defaults(layouts[BACKBONE], usual)

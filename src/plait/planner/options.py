@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise, product
 from typing import Literal
 
@@ -9,7 +10,7 @@ from plait.core.parts import BACKBONE, GENERATORS, PHASE_NAMES, PartSize
 from plait.core.phases import Recomputation
 from plait.cost.cluster import Cluster
 from plait.planner.budgets import AMPLE_TOKENS, LEAST_TOKENS
-from plait.planner.layouts import widths
+from plait.planner.layouts import Layouts, widths
 from plait.recipe import Layout, ParallelSettings, Strategy
 
 Sharding = Literal["optimizer", "full"]
@@ -31,18 +32,34 @@ class Options:
         return [name for name in PHASE_NAMES if name in self.sizes and name != BACKBONE]
 
     def given(self, name: str) -> Layout | None:
-        layout: Layout | None = getattr(self.parallel.layout, name)
-        return layout
+        return self._given.get(name)
 
     def strategies(self) -> list[Strategy]:
         """`auto` gives way to any other that is quicker."""
-        settled = self.parallel.with_preset().strategy
-        if settled != "auto":
+        parallel, settled = self.parallel, self.parallel.with_preset().strategy
+        # Until the backbone has a layout, the other parts' do not settle anything.
+        unsettled = parallel.strategy == "auto" and not (
+            self.given(BACKBONE) or parallel.schedule.is_by_phase
+        )
+        if parallel.placement == "separate" or not (settled == "auto" or unsettled):
             return [settled]
         if not self.others:
             return ["auto", "monolithic"]
         shared: list[Strategy] = ["auto", "orchmllm", "optimus", "monolithic"]
-        return [*shared, "disttrain"] if self.parallel.placement == "auto" else shared
+        return [*shared, "disttrain"] if parallel.placement == "auto" else shared
+
+    def keeps_given(self, layouts: Layouts, strategy: Strategy) -> bool:
+        """Under monolithic another part's `tp` follows the backbone's, and cannot be given."""
+        return all(
+            given.dp in (None, layouts[name].dp)
+            and given.pp == layouts[name].pp
+            and given.tp == (1 if strategy == "monolithic" and name != BACKBONE else layouts[name].tp)
+            for name, given in self._given.items()
+        )
+
+    @cached_property
+    def _given(self) -> Layouts:
+        return self.parallel.layout.given
 
     def tokens(self) -> list[int]:
         if self.parallel.microbatch_tokens != "auto":

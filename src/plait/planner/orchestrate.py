@@ -57,7 +57,8 @@ class Orchestration:
 
     def fitting(self, backbone: Layout, tokens: int, room: float, factor: float = 1.0) -> Choice | None:
         """Each other part has devices of its own, and so takes its quickest layout that fits there."""
-        rungs = dict.fromkeys(self.options.others, 0)
+        options = self.options
+        rungs = dict.fromkeys(options.others, 0)
         while all(
             rung < len(self.ladder(name, backbone.tp, backbone.pp, tokens)) for name, rung in rungs.items()
         ):
@@ -66,7 +67,13 @@ class Orchestration:
                 for name, rung in rungs.items()
             }
             if not (choice := self.assemble(backbone, others, tokens)):
-                return None
+                widest = max(
+                    others, key=lambda name: devices_of(others[name]) * (not options.given(name)), default=""
+                )
+                if not widest or options.given(widest) or devices_of(others[widest]) == 1:
+                    return None
+                rungs[widest] += 1
+                continue
             needs = {
                 name: self.estimator.needs("disttrain", name, each, backbone, tokens)
                 for name, each in choice.parts
@@ -129,7 +136,9 @@ class Orchestration:
         rounds = np.ceil(work.passes / replicas)
         split, depths = shares(whole, others, rounds), options.depths(BACKBONE)
         # Each depth beside the solution's, and the least that fits.
-        exact = devices * split[0] / (layout.tp * replicas)
+        spare = devices - sum(devices_of(options.given(name) or Layout()) for name in options.others)
+        open_ = any(not (options.given(name) or Layout()).dp for name in options.others)
+        exact = np.minimum(devices * split[0] if open_ else spare, spare) / (layout.tp * replicas)
         fitting = [pp for pp in depths if self._fits(layout, pp, tokens, room)]
         if not fitting:
             return
@@ -145,7 +154,7 @@ class Orchestration:
         ]
         slowest = np.max([whole / own, *loads], axis=0)
         seconds = (stages * whole / own + sum(loads) + (rounds - 1) * slowest) / rounds
-        ranked = (at for at in np.argsort(seconds, kind="stable").tolist() if left[at] >= len(others))
+        ranked = (at for at in np.argsort(seconds, kind="stable").tolist() if own[at] <= spare)
         found: dict[tuple[int, int], None] = {}
         for at in ranked:
             found[int(replicas[at]), int(stages[at])] = None

@@ -64,6 +64,8 @@ def fit_to(cluster: Cluster, recipe: Recipe) -> tuple[Cluster, Recipe]:
     count, precision = recipe.parallel.devices, cluster.gpu.precision
     if count != "auto" and count > len(cluster):
         raise PlaitError(f"parallel.devices is {count}, but the cluster has {len(cluster)}; set it to auto")
+    if recipe.parallel.device_type == "cuda" != cluster.gpu.kind:
+        raise PlaitError("parallel.device_type is cuda, but the cluster is of CPUs; set it to auto")
     if recipe.train.precision not in ("auto", precision):
         raise PlaitError(
             f"train.precision is {recipe.train.precision}, but the cluster's rates are for {precision}; "

@@ -1,17 +1,16 @@
 """The quickest plan that fits. Estimates decide what to simulate next, and learn from each simulation."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE, PartSize
 from plait.cost.cluster import Cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.choice import Choice
 from plait.planner.estimate import Estimate, Estimator
+from plait.planner.layouts import check_given
 from plait.planner.options import Options
 from plait.planner.orchestrate import Orchestration
 from plait.planner.prediction import Prediction, fit_to, predict
@@ -43,6 +42,7 @@ class Search:
     def __init__(self, recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster, workload: Workload):
         self.cluster, self.recipe = fit_to(cluster, recipe)
         self.sizes, self.workload, self.room = sizes, workload, usable_bytes(cluster.gpu.memory)
+        check_given(recipe.parallel, sizes)
         batch = workload.batches[0]
         smallest = min(int(batch.tokens_of(name).min()) for name in (BACKBONE, *batch.items))
         options = Options(self.recipe.parallel, sizes, self.cluster, smallest)
@@ -54,7 +54,7 @@ class Search:
             for name in options.strategies()
         }
         self.pending: dict[Choice, Estimate] = {}
-        self.seen: set[Choice] = set()
+        self.seen: dict[Choice, Estimate] = {}
         self.trials: dict[Choice, Trial] = {}
         self.shortfall = Shortfall()
         self.larger: dict[tuple[object, ...], float] = {}
@@ -62,10 +62,20 @@ class Search:
         self.spent = 0.0
 
     def choices(self, room: float) -> list[Choice]:
-        return [choice for space in self.spaces.values() for choice in space.choices(room)]
+        return list(self._choices(room))
 
     def has_hope(self) -> bool:
-        return any(True for space in self.spaces.values() for _ in space.choices(self.room))
+        return any(self._choices(self.room))
+
+    def _choices(self, room: float) -> Iterator[Choice]:
+        allowed: dict[tuple[object, ...], bool] = {}
+        for choice in (each for space in self.spaces.values() for each in space.choices(room)):
+            # Nothing else about it can conflict with the recipe's other keys.
+            kind = choice.family, *(each.sharding for _, each in choice.parts)
+            if kind not in allowed:
+                allowed[kind] = self._runnable(choice) is not None
+            if allowed[kind]:
+                yield choice
 
     def run(self, effort: float = EFFORT) -> list[Trial]:
         """Those that were simulated: the ones that fit first, the quickest first."""
@@ -75,6 +85,8 @@ class Search:
             # Where nothing has fitted yet, it is worth going on for longer.
             while self.spent < effort * (1 if self._best() else 2) and (estimate := self._next(effort)):
                 self._try(estimate)
+            if not self._best() and (smallest := self._smallest()) and smallest.choice not in self.trials:
+                self._try(smallest)
             if not (best := self._best()) or best.choice in checked:
                 return sorted(self.trials.values(), key=_merit)
             checked.add(best.choice)
@@ -84,11 +96,21 @@ class Search:
 
     def simulate(self, choice: Choice) -> Prediction | None:
         """None where it conflicts with what the recipe gives."""
+        recipe = self._runnable(choice)
+        return predict(recipe, self.sizes, self.cluster, self.workload.batches) if recipe else None
+
+    def _runnable(self, choice: Choice) -> Recipe | None:
         recipe = choice.applied_to(self.recipe)
-        with suppress(PlaitError):
-            if is_consistent(recipe) and recipe.parallel.with_preset().strategy == choice.strategy:
-                return predict(recipe, self.sizes, self.cluster, self.workload.batches)
-        return None
+        runs = is_consistent(recipe) and recipe.parallel.with_preset().strategy == choice.strategy
+        return recipe if runs else None
+
+    def _smallest(self) -> Estimate | None:
+        """The last resort. Of all that were listed, it leaves the most room for errors in its activations."""
+        return min(
+            self.seen.values(),
+            key=lambda each: each.activations / max(self.room - each.state, 1.0),
+            default=None,
+        )
 
     def _best(self) -> Trial | None:
         fitting = (each for each in self.trials.values() if each.fits)
@@ -97,8 +119,7 @@ class Search:
     def _offer(self, estimates: Iterable[Estimate]) -> None:
         for each in estimates:
             if each.choice not in self.seen:
-                self.seen.add(each.choice)
-                self.pending[each.choice] = each
+                self.seen[each.choice] = self.pending[each.choice] = each
 
     def _next(self, effort: float) -> Estimate | None:
         """The one that might be quickest, if it might beat the best."""
@@ -118,14 +139,23 @@ class Search:
             if best and self._least_effort(choice) > effort - self.spent:
                 continue
             del self.pending[choice]
-            kin = [each for family, each in self.larger.items() if family[0] == choice.strategy]
-            factor = self.larger.get(choice.family, min(kin) if len(kin) > 1 and not best else 1.0)
+            factor = self.larger.get(choice.family, 1.0 if best else self._worst_factor(choice))
             if estimate.state + factor * estimate.activations <= self.room:
                 return estimate
             self._offer_choices(
                 [self.spaces[choice.strategy].fitting(choice.backbone, choice.tokens, self.room, factor)]
             )
         return self._next(effort) if not self.pending.keys() <= {each.choice for each in estimates} else None
+
+    def _worst_factor(self, choice: Choice) -> float:
+        """Until something fits, a choice must leave room for the worst that its kind has shown."""
+        kin = (
+            self.larger[each.family]
+            for each in self.trials
+            if each.family in self.larger
+            and (each.strategy, each.backbone.pp > 1) == (choice.strategy, choice.backbone.pp > 1)
+        )
+        return max(kin, default=1.0)
 
     def _least_effort(self, choice: Choice) -> float:
         """Of a pipeline's passes, with their messages and their ordering."""

@@ -12,9 +12,10 @@ from plait.planner.layouts import complete_layouts
 from plait.planner.prediction import Prediction, predict
 from plait.planner.search import EFFORT, Search, Trial
 from plait.planner.workload import Workload
-from plait.recipe import ParallelSettings, Recipe
+from plait.recipe import Layout, ParallelSettings, Recipe
 
-_MOST_CONFIRMATIONS = 6
+# In looking for a number of devices that fits: the searches, and how many times as many are tried.
+_MOST_CONFIRMATIONS, _FURTHEST = 8, 64
 
 
 def is_settled(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> bool:
@@ -96,32 +97,37 @@ def _too_large(search: Search, trials: list[Trial]) -> str:
 
 
 def _remedy(search: Search) -> str:
-    recipe, confirmations = search.recipe, 0
+    """Fewer devices may do too, where their number divides better."""
+    recipe, cluster, confirmations = search.recipe, search.cluster, 0
     recipe = replace(recipe, parallel=replace(recipe.parallel, devices="auto"))
-    per_node = (
-        search.cluster.per_node
-        if len(set(search.cluster.node_of_rank)) > 1
-        else max(PER_NODE, len(search.cluster))
-    )
+    per_node = cluster.per_node if cluster.per_node < len(cluster) else max(PER_NODE, len(cluster))
     others = "leave more of parallel open, " * bool(recipe.parallel.layout.given)
     others += "freeze parts, lower data.max_length, or use devices with more memory"
-    for count in _counts(len(search.cluster), per_node):
-        larger = Search(
-            recipe, search.sizes, Cluster.of(search.cluster.gpu, count, per_node), search.workload
-        )
-        if larger.has_hope():
-            trials, confirmations = larger.run(EFFORT / 20), confirmations + 1
+    least = _state_bytes(search) / search.room
+    for count in (each for each in _counts(per_node) if each >= least and each != len(cluster)):
+        other = Search(recipe, search.sizes, Cluster.of(cluster.gpu, count, per_node), search.workload)
+        if other.has_hope():
+            trials, confirmations = other.run(EFFORT / 20), confirmations + 1
             if trials and trials[0].fits:
-                return f"The fewest devices that would do are {count}. Otherwise {others}."
-            if confirmations == _MOST_CONFIRMATIONS:
-                break
-    return f"No number of them up to {count} was found that would do: {others}."
+                how = f" (set parallel.devices={count})" * (count < len(cluster))
+                return f"The fewest devices that would do are {count}{how}. Otherwise {others}."
+        if confirmations == _MOST_CONFIRMATIONS or count > _FURTHEST * max(least, len(cluster), per_node):
+            return f"No number of them up to {count} was found that would do: {others}."
+    return f"No number of them would do: {others}."
 
 
-def _counts(start: int, per_node: int) -> Iterator[int]:
+def _state_bytes(search: Search) -> float:
+    """At the least: every weight and gradient once."""
+    budgets = search.estimator.work.budgets
+    return sum(
+        budgets.state_bytes(name, Layout(MOST_DEVICES)) for name in PHASE_NAMES if name in search.sizes
+    )
+
+
+def _counts(per_node: int) -> Iterator[int]:
     """Each number within the first two nodes, then whole nodes, and among hundreds of those ever fewer."""
-    count = start
-    while count < MOST_DEVICES // 4:
+    count = 0
+    while count < MOST_DEVICES:
         step = 1 if count < 2 * per_node else per_node * 2 ** max(0, (count // per_node).bit_length() - 5)
         count += step - count % step
         yield count

@@ -52,7 +52,9 @@ class Sharing:
     def assemble(self, backbone: Layout, others: Others, tokens: int) -> Choice | None:
         layouts = {BACKBONE: backbone, **dict(others)}
         degrees = {(each.tp, each.pp) for name, each in others if name in ENCODERS}
-        if self.strategy == "optimus" and len(degrees) > 1:
+        if (self.strategy == "optimus" and len(degrees) > 1) or not self.options.keeps_given(
+            layouts, self.strategy
+        ):
             return None
         # Only with sharded weights can the baseline beat `auto`.
         if self.stands_in and all(each.sharding != "full" for each in layouts.values()):

@@ -70,7 +70,7 @@ def describe(strategy: str, layouts: Mapping[str, Layout], tokens: int | str) ->
 
 
 def recipe_lines(parallel: ParallelSettings) -> str:
-    keys = ("devices", "strategy", "placement", "microbatch_tokens")
+    keys = ("device_type", "devices", "strategy", "placement", "microbatch_tokens")
     lines = ["parallel:", *(f"  {key}: {getattr(parallel, key)}" for key in keys), "  layout:"]
     for name, layout in parallel.layout.given.items():
         given = (f"{key}: {str(value).lower()}" for key, value in asdict(layout).items() if value is not None)

@@ -8,7 +8,7 @@ from plait.core.batches import Batches
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, VISION, PartSize
 from plait.core.shapes import SampleShape
-from plait.data.shapes_file import read_shapes
+from plait.data.shapes_file import accepted_shapes
 from plait.planner.inline import backbone_size, piece_sizes
 from plait.planner.workload import Workload
 from plait.recipe import EncoderSettings, GeneratorSettings, ModelSettings, Recipe, check_parts, check_shapes
@@ -25,7 +25,7 @@ def sizes_and_workload(recipe: Recipe) -> tuple[Mapping[str, PartSize], Workload
             f"{recipe.model.inline[0]} has only dimensions, which cannot measure rows; give data.shapes"
         )
     if recipe.data.shapes:
-        sizes, shapes = sizes_of(recipe.model), read_shapes(recipe.data.shapes)
+        sizes, shapes = sizes_of(recipe.model), accepted_shapes(recipe.data.shapes, recipe.data.max_length)
     else:
         source = _opened(recipe.model)
         sizes, shapes = source.sizes, _measure(recipe, source)

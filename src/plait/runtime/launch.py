@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plait.core.errors import PlaitError, RankError
-from plait.planner.layouts import complete_layouts
+from plait.planner.layouts import check_given, complete_layouts
 from plait.recipe import Recipe, check_parts
 from plait.runtime.events import Event, Listener
 from plait.runtime.output import Output
@@ -85,7 +85,8 @@ def _count_devices(recipe: Recipe) -> int:
     if count == "auto":
         on_gpus = hardware.choose_device_type(parallel.device_type) == "cuda"
         count = torch.cuda.device_count() if on_gpus else planning.count_ranks(recipe, sizes)
-    if parallel.layout.backbone or parallel.with_preset().strategy == "disttrain":
+    check_given(parallel, sizes)
+    if parallel.layout.backbone or parallel.strategy == "disttrain":
         complete_layouts(parallel, sizes, count)
     return count
 

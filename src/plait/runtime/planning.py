@@ -14,6 +14,7 @@ from plait.core.plan import Plan
 from plait.core.shapes import SampleShape
 from plait.cost.cluster import CPU_CORE, Cluster
 from plait.cost.memory import PROCESS_BYTES
+from plait.data.shapes_file import accepted_shapes
 from plait.models.family import Source
 from plait.planner.budgets import Budgets
 from plait.planner.cluster_file import read_cluster, write_cluster
@@ -22,7 +23,7 @@ from plait.planner.plan import fill_in, make_plan
 from plait.planner.search import EFFORT
 from plait.planner.settle import best_effort, is_settled, ranked_plans
 from plait.planner.workload import Workload
-from plait.recipe import ParallelSettings, Recipe
+from plait.recipe import ParallelSettings, Recipe, check_shapes
 from plait.runtime import hardware, profiling, tasks
 from plait.runtime.events import Listener, Planned, Profiled, Profiling
 from plait.runtime.workers import Workers
@@ -66,12 +67,21 @@ class Planning:
         self.cached = profiling.cache_file(recipe, source, world)
 
     def sample_shapes(self, workers: Workers) -> list[SampleShape]:
-        """From all through the data, since files are often sorted by kind."""
+        """Those of `data.shapes`, or of rows from all through the data, which may be sorted by kind."""
+        if self.recipe.data.shapes:
+            return self.listed_shapes()
         count, world = len(workers.reader.dataset), self.world
         rows = np.linspace(0, count - 1, min(count, _TYPICAL_ROWS)).round().astype(int).tolist()
         shares = world.gather(workers.submit(tasks.measure, rows[world.rank :: world.size]).result())
         in_order = (shares[at % world.size][at // world.size] for at in range(len(rows)))
         return [shape for shape in in_order if isinstance(shape, SampleShape)]
+
+    def listed_shapes(self) -> list[SampleShape]:
+        assert self.recipe.data.shapes
+        with self.world.together():
+            shapes = accepted_shapes(self.recipe.data.shapes, self.recipe.data.max_length)
+            check_shapes(shapes, self.source.sizes)
+        return shapes
 
     def profile(self, shapes: list[SampleShape], file: Path | None) -> None:
         cluster = self._measure(shapes, _THOROUGH_SECONDS)

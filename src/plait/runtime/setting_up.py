@@ -8,10 +8,9 @@ from pathlib import Path
 from plait.core.errors import PlaitError
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.data.shapes_file import read_shapes
 from plait.models.family import Source
 from plait.models.sources import open_model
-from plait.recipe import Recipe, check_parts, check_shapes
+from plait.recipe import Recipe, check_parts
 from plait.runtime.events import Listener
 from plait.runtime.planning import Planning
 from plait.runtime.workers import Workers
@@ -52,8 +51,7 @@ def profile_rank(
         return
     with join(recipe.parallel, rendezvous) as world:
         with world.together():
-            assert recipe.data.shapes
-            source, shapes = open_model(recipe.model), read_shapes(recipe.data.shapes)
+            source = open_model(recipe.model)
             check_parts(recipe, source.sizes)
-            check_shapes(shapes, source.sizes)
-        Planning(recipe, source, world, listener).profile(shapes, file)
+        planning = Planning(recipe, source, world, listener)
+        planning.profile(planning.listed_shapes(), file)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from plait.core.parts import PartSize
-from plait.cost.dimensions import projector
+from plait.core.parts import PartSize, projector_size
 from plait.models.family import Bundle, Part
 
 
@@ -37,7 +36,7 @@ class Projector(nn.Module):
             layer.weight.detach().copy_(torch.from_numpy(rng.uniform(-bound, bound, layer.weight.shape)))
 
     def size(self, rows_per_token: float) -> PartSize:
-        size = projector(self.first.in_features, self.first.out_features, rows_per_token)
+        size = projector_size(self.first.in_features, self.first.out_features, rows_per_token)
         return replace(size, parameters=sum(parameter.numel() for parameter in self.parameters()))
 
 
