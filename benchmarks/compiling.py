@@ -1,11 +1,20 @@
-"""The CPU time to compile one rank's step in each setting, under its best plan, beside that step's length."""
+"""The CPU time to compile one rank's step in each setting, beside that step's simulated length.
+
+Under the planner's choice, and under both woven strategies in a usual pipeline, whether or not that fits.
+"""
 
 import argparse
 import time
 from pathlib import Path
 
 from benchmarks.settings import SETTINGS, WORKLOADS_HELP, best_plan, workload_of
+from plait.planner.prediction import predict
 from plait.schedule.compiler import compile_rank
+
+_PIPELINE = "microbatch_tokens=4096 layout.backbone.tp={} layout.backbone.pp={}"
+LAYOUTS = dict(
+    zip(SETTINGS, (_PIPELINE.format(*each) for each in ((8, 9), (8, 8), (8, 8), (2, 4), (2, 4))), strict=True)
+)
 
 
 def compiling_seconds(plan, setting, folder, times):
@@ -25,14 +34,15 @@ def main():
         + "|"
     )
     for name, setting in SETTINGS.items():
-        for strategy in ("optimus", "auto"):
-            best = best_plan(setting, folder, f"strategy={strategy}")
-            if not best:
-                print(f"| {name} | `{strategy}` | does not fit | | | |", flush=True)
-                continue
+        for strategy, keys in {"planned": "", "optimus": LAYOUTS[name], "auto": LAYOUTS[name]}.items():
+            if keys:
+                recipe, sizes, cluster, workload = setting.problem(folder, f"strategy={strategy} {keys}")
+                best = predict(recipe, sizes, cluster, workload.batches[:1])
+            else:
+                best = best_plan(setting, folder)
             one, four = (compiling_seconds(best.plan, setting, folder, times) for times in (1, 4))
             figures = f"{one:.2f} | {best.step_s:.2f} | {one / best.step_s:.0%} | {four / one:.1f}"
-            print(f"| {name} | `{best.recipe.parallel.strategy}` | {figures} |", flush=True)
+            print(f"| {name} | {strategy} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

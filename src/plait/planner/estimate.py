@@ -30,6 +30,11 @@ class Estimate:
     """Bytes on the fullest device, as is the `state`."""
 
 
+def holds_apart(strategy: Strategy, backbone: Layout) -> bool:
+    """Whether a device has an encoder's blocks in place of the backbone's, rather than beside them."""
+    return strategy == "monolithic" and backbone.pp > 1 and backbone.virtual_stages == 1
+
+
 class Estimator:
     def __init__(self, recipe: Recipe, work: WorkModel) -> None:
         self.recipe, self.work, self.devices = recipe, work, len(work.cluster)
@@ -46,9 +51,8 @@ class Estimator:
         state, activations = zip(*needs, strict=True)
         seconds = self._flat(choice) if choice.backbone.pp == 1 else self._pipelined(choice)
         seconds += self._lacking_room(choice, sum(state), activations[list(choice.layouts).index(BACKBONE)])
-        # A monolithic pipeline's first device has an encoder's blocks in place of the backbone's.
-        apart = choice.strategy == "monolithic" and choice.backbone.pp > 1
-        return Estimate(choice, seconds, sum(state), max(activations) if apart else sum(activations))
+        together = max if holds_apart(choice.strategy, choice.backbone) else sum
+        return Estimate(choice, seconds, sum(state), together(activations))
 
     def of(self, strategy: Strategy, name: str, layout: Layout, tokens: int) -> Work:
         return self.work.of(name, layout, tokens, self.overlaps(strategy))

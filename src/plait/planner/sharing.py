@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.planner.choice import Choice
-from plait.planner.estimate import Estimator
+from plait.planner.estimate import Estimator, holds_apart
 from plait.planner.layouts import widths
 from plait.planner.options import Options
 from plait.recipe import Layout, Strategy
@@ -40,7 +40,7 @@ class Sharing:
         state, activations = self.estimator.needs(self.strategy, BACKBONE, backbone, backbone, tokens)
         if state + factor * activations > room:
             return None
-        apart = self.strategy == "monolithic" and backbone.pp > 1
+        apart = holds_apart(self.strategy, backbone)
         for others, own_state, own in self.ladder(backbone.tp, backbone.pp, tokens):
             held = max(activations, own) if apart else activations + own
             if state + own_state + factor * held <= room and (
