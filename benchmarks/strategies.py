@@ -8,6 +8,7 @@ from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, encoder, s
 from plait.core.parts import ENCODERS
 from plait.core.shapes import BatchShape
 from plait.planner.prediction import predict
+from plait.planner.search import EFFORT
 from plait.planner.settle import best_effort
 from plait.schedule.compiler import compile_all
 from plait.simulator.memory import peak_activations
@@ -27,7 +28,9 @@ def simulated(setting, folder, keys):
     recipe, sizes, cluster, workload = setting.problem(folder, f"microbatch_tokens=4096 {keys}")
     if "disttrain" not in keys:
         return predict(recipe, sizes, cluster, workload.batches)
-    return best_effort(recipe, sizes, replace(cluster, gpu=replace(cluster.gpu, memory=2**50)), workload)
+    return best_effort(
+        recipe, sizes, replace(cluster, gpu=replace(cluster.gpu, memory=2**50)), workload, EFFORT / 4
+    )
 
 
 def encoder_gb(plan, samples):
@@ -40,8 +43,8 @@ def main():
     parser.add_argument("workloads", nargs="?", type=Path, help=WORKLOADS_HELP)
     folder = parser.parse_args().workloads
     print(
-        f"| workload | backbone | {' | '.join(STRATEGIES)} | encoder GB | at 10 times | at 100 times |\n"
-        + "|---" * 10
+        f"| workload | backbone | {' | '.join(STRATEGIES)} | encoder GB | at 10 times the batch |\n"
+        + "|---" * 9
         + "|"
     )
     for name, setting in WORKLOADS.items():
@@ -56,7 +59,7 @@ def main():
             seconds = [f"{found[each].step_s:.2f}" if each in found else "" for each in STRATEGIES]
             # The same samples over again, since a larger draw would also hold larger items.
             samples = shapes_of(folder, name)[: setting.batch]
-            memory = [f"{encoder_gb(found['auto'].plan, samples * times):.1f}" for times in (1, 10, 100)]
+            memory = [f"{encoder_gb(found['auto'].plan, samples * times):.1f}" for times in (1, 10)]
             print(f"| {name} | {layout} | {' | '.join(seconds + memory)} |", flush=True)
 
 

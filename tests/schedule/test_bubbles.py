@@ -7,7 +7,7 @@ import pytest
 
 from plait.core.errors import PlaitError, ProgramError
 from plait.core.parts import PartSize
-from plait.core.program import Backward, Forward, Post, Slices, WeightGradients
+from plait.core.program import Backward, Forward, Post, Recompute, Slices, WeightGradients
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import Cluster, Gpu, Link
 from plait.planner.plan import fill_in, make_plan
@@ -206,3 +206,18 @@ def test_long_items_share_a_replica_so_that_they_run_side_by_side():
     batch = BatchShape.of([long] * 2 + [SampleShape(99, 9, {"vision": [(10, 1)]})] * 200)
     replica_of = share_samples(Prices.of(batch, planned("layout.backbone.pp=4", 8, NO_GENERATOR)))
     assert replica_of[0] == replica_of[1] and sum(replica_of == replica_of[0]) < 101
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_a_recomputation_waits_for_room_so_that_the_bound_holds(count):
+    plan = planned("layout.backbone.pp=4 microbatch_tokens=200", 4, NO_GENERATOR)
+    plan = replace(plan, phases={name: replace(each, held_tokens=400) for name, each in plan.phases.items()})
+
+    def peak(items):
+        batch = BatchShape.of([SampleShape(99, 9, {"vision": each}) for each in items])
+        program = compile_all(batch, plan)
+        most = max(peak_activations(actions, batch, plan, ["vision"]) for actions in program)
+        return most, any(isinstance(action, Recompute) for actions in program for action in actions)
+
+    most, recomputes = peak([[(400, 1)] * (at % 3) + [(60, 1)] * 3 for at in range(count)])
+    assert recomputes and most <= 1.1 * peak([[(400, 1)]])[0]

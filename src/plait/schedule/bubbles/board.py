@@ -24,6 +24,8 @@ class Lane:
     """The phases whose offered jobs it may take, with its replica in each."""
     jobs: list[Job] = field(default_factory=list)
     """Those bound to it, the most urgent first."""
+    draining: set[str] = field(default_factory=set)
+    """The phases in which it holds no more, until an overdue recomputation has found room."""
 
     def encoder_backwards(self, due: float = float("inf")) -> list[Job]:
         return [
@@ -76,7 +78,14 @@ class Board:
         self.all_held[job.phase] -= job.held_tokens
 
     def has_room(self, lane: Lane, job: Job) -> bool:
-        held = self.held[job.phase, lane.takes[job.phase]]
+        return job.phase not in lane.draining and self._fits(job, lane.takes[job.phase])
+
+    def can_run(self, job: Job) -> bool:
+        """A recomputation needs room too, and costs little memory while it waits for that."""
+        return not (job.recomputed and isinstance(job.action, Backward)) or self._fits(job, job.replica)
+
+    def _fits(self, job: Job, replica: int) -> bool:
+        held = self.held[job.phase, replica]
         return not held or held + job.tokens <= self.team.phases[job.phase].held_tokens
 
     def _wants(self, lane: Lane, job: Job) -> bool:
@@ -90,7 +99,11 @@ class Board:
 
     def candidates(self, lane: Lane, by: float) -> list[Job]:
         """What the lane could start by then, the most urgent first."""
-        jobs = list(islice((job for job in lane.jobs if job.release <= by), _CANDIDATES)) if lane.jobs else []
+        jobs = (
+            list(islice((job for job in lane.jobs if job.release <= by and self.can_run(job)), _CANDIDATES))
+            if lane.jobs
+            else []
+        )
         for name in lane.takes:
             if (offers := self.offered[name]) and offers[0].release <= by and self._wants(lane, offers[0]):
                 jobs.append(offers[0])

@@ -89,7 +89,7 @@ class _Loom:
             max(task.end for task in self.tasks if task.microbatch.phase == BACKBONE) if ends else 0.0
         )
         while jobs := [job for lane in self.board.lanes.values() for job in lane.jobs]:
-            for job in sorted(jobs, key=lambda job: job.release):
+            for job in sorted(filter(self.board.can_run, jobs), key=lambda job: job.release):
                 self._finish(job)
         return Woven(max(backbone_end + self.team.plan.links.reduce, *self.clock), self.tasks, self.team)
 
@@ -124,12 +124,20 @@ class _Loom:
         if not backward:
             if self.pattern.window is not None:
                 # Backward passes first, which make room.
-                for job in [
-                    job for lane in self.board.lanes.values() for job in lane.encoder_backwards(round_)
+                for lane, jobs in [
+                    (each, each.encoder_backwards(round_)) for each in self.board.lanes.values()
                 ]:
-                    self._finish(job)
+                    self._run_overdue(lane, jobs)
             self._admit(round_ + 1 + self.window)
         self._force(round_, backward)
+
+    def _run_overdue(self, lane: Lane, jobs: Sequence[Job]) -> None:
+        lane.draining.clear()
+        for job in sorted(jobs, key=lambda job: job.recomputed):
+            if self.board.can_run(job):
+                self._finish(job)
+            else:
+                lane.draining.add(job.phase)
 
     def _admit(self, rounds: int) -> None:
         """Offer the encoders' work of all rounds before this one."""
@@ -190,7 +198,9 @@ class _Loom:
             return lane
         for lane in lanes:
             for backward in (
-                each for each in lane.encoder_backwards() if each.left <= _WORTH_FORCING * job.left
+                each
+                for each in lane.encoder_backwards()
+                if not each.recomputed and each.left <= _WORTH_FORCING * job.left
             ):
                 self._finish(backward)
                 if self.board.has_room(lane, job):
