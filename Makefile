@@ -37,6 +37,11 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.bubbles
 	$(BIN)/python -m benchmarks.pipelines
 	$(BIN)/python -m benchmarks.strategies
+	$(BIN)/python -m benchmarks.compiling
+	$(BIN)/python -m benchmarks.predictions
+	$(BIN)/python -m benchmarks.optimality
+	$(BIN)/python -m benchmarks.comparison
+	$(BIN)/python -m benchmarks.paper_ablations
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:

@@ -16,7 +16,7 @@ from PIL import Image
 
 import plait
 from benchmarks.versus_trainer import spread
-from benchmarks.workload import BATCH, WORDS, sentence
+from benchmarks.workload import BATCH, WHOLE, WORDS, sentence
 from plait.demonstration import pieces
 
 BALANCED = {"no balancing": [], "backbone only": ["backbone"], "every phase": None}
@@ -80,7 +80,12 @@ def speed(folder: Path, drawing: bool, balance: list[str] | None, options: argpa
             "global_batch": BATCH,
             "precision": "fp32",
         },
-        "parallel": {"devices": options.ranks, "schedule": {"balance": balance, "lookahead": LOOKAHEAD}},
+        "parallel": {
+            "devices": options.ranks,
+            "microbatch_tokens": 1024,
+            "layout": dict.fromkeys(("vision", "audio", "backbone"), WHOLE),
+            "schedule": {"balance": balance, "lookahead": LOOKAHEAD},
+        },
         "output": str(folder / "run"),
     }
     with redirect_stdout(sys.stderr):

@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 
 import plait
-from benchmarks.workload import BATCH
+from benchmarks.workload import BATCH, WHOLE
 
 WARMUP_STEPS = 1
 LOOKAHEAD = 2
@@ -33,7 +33,12 @@ def run_plait(folder: Path, steps: int, device: str, precision: str, strategy: s
             "lr": LEARNING_RATE,
             "precision": precision,
         },
-        "parallel": {"device_type": device, "strategy": strategy, "schedule": {"lookahead": LOOKAHEAD}},
+        "parallel": {
+            "device_type": device,
+            "strategy": strategy,
+            "layout": {"vision": WHOLE, "backbone": WHOLE},
+            "schedule": {"lookahead": LOOKAHEAD},
+        },
         "output": str(folder / "plait"),
     }
     # plait decodes ahead, so the run must go on for the timed steps to pay for a whole epoch of decoding.

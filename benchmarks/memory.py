@@ -27,7 +27,7 @@ LAYOUTS = {
     "one process": (1, ""),
     "`pp: 2`": (2, "layout.backbone.pp=2"),
     "`tp: 2`": (2, "layout.backbone.tp=2"),
-    "`sharding: full`": (2, "layout.backbone.sharding=full"),
+    "`sharding: full`": (2, "layout.backbone.sharding=full layout.vision.sharding=full"),
 }
 TEXT = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 12, "num_attention_heads": 16}
 
@@ -60,7 +60,12 @@ def measure(folder: Path, keys: list[str]) -> None:
         "model": {"pretrained": str(folder / "model")},
         "data": {"path": str(folder / "rows.jsonl"), "workers": 0},
         "train": {"steps": 2, "global_batch": 4, "precision": "fp32"},
-        "parallel": {"device_type": "cpu", "strategy": "monolithic", "microbatch_tokens": 256},
+        "parallel": {
+            "device_type": "cpu",
+            "strategy": "monolithic",
+            "microbatch_tokens": 256,
+            "layout": dict.fromkeys(("vision", "backbone"), workload.WHOLE),
+        },
         "output": str(folder / "run"),
     }
     with mock.patch.object(Trainer, "train", watched), redirect_stdout(io.StringIO()):

@@ -54,11 +54,9 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.attention, self.fc1, self.fc2 = (
-            Attention(),
-            nn.Linear(WIDTH, 4 * WIDTH),
-            nn.Linear(4 * WIDTH, WIDTH),
-        )
+        self.attention = Attention()
+        self.fc1 = nn.Linear(WIDTH, 4 * WIDTH)
+        self.fc2 = nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, hidden):
         return self.fc2(self.fc1(self.attention(hidden)[0]))

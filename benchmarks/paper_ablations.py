@@ -101,10 +101,8 @@ def optimus(folder):
     heading(title, "GPUs", "backbone alone", "no filling", "coarse", "fine")
     for count in (1536, 2048, 3072):
         setting = replace(SETTINGS["Optimus 197B"], cluster=f"h100:{count}")
-        best, text = (
-            best_plan(setting, folder, f"{OPTIMUS_LAYOUT} microbatch_tokens=4096"),
-            on_uniform_text(setting, folder),
-        )
+        best = best_plan(setting, folder, f"{OPTIMUS_LAYOUT} microbatch_tokens=4096")
+        text = on_uniform_text(setting, folder)
         alone = best_plan(text, folder, f"{OPTIMUS_LAYOUT} microbatch_tokens=4096").step_s
         none, *filled = (
             changed(best, setting, folder, f"schedule.bubbles={each}").step_s

@@ -17,7 +17,6 @@ import torch.distributed as dist
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
 from plait.core.batches import Batches
-from plait.recipe import load_recipe
 from plait.runtime.feeder import Feeder
 from plait.runtime.planning import Planning
 from plait.runtime.setting_up import set_up
@@ -33,14 +32,7 @@ CONTENDERS = [
 
 
 def recipe_of(folder, keys=""):
-    recipe = {
-        "model": {"pretrained": str(folder / "model")},
-        "data": {"path": str(folder / "rows.jsonl"), "shuffle": False, "workers": 1},
-        "train": {"steps": STEPS, "global_batch": workload.BATCH, "precision": "fp32"},
-        "parallel": {"device_type": "cpu"},
-        "output": str(folder / "run"),
-    }
-    return load_recipe(recipe, [f"parallel.{key}" for key in keys.split()])
+    return workload.recipe_of(folder, STEPS, workload.BATCH, keys)
 
 
 class Contender:

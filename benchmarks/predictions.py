@@ -19,7 +19,6 @@ import torch.distributed as dist
 import plait
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
-from plait.recipe import load_recipe
 from plait.runtime.events import Started, Stepped
 from plait.runtime.executor import Executor
 from plait.runtime.setting_up import profile_rank
@@ -36,14 +35,7 @@ CHOICES = [
 
 
 def recipe_of(folder, keys=""):
-    recipe = {
-        "model": {"pretrained": str(folder / "model")},
-        "data": {"path": str(folder / "rows.jsonl"), "shuffle": False, "workers": 1},
-        "train": {"steps": STEPS, "global_batch": workload.BATCH // 2, "precision": "fp32"},
-        "parallel": {"device_type": "cpu"},
-        "output": str(folder / "run"),
-    }
-    return load_recipe(recipe, [f"parallel.{key}" for key in keys.split()])
+    return workload.recipe_of(folder, STEPS, workload.BATCH // 2, keys)
 
 
 def trained(recipe):

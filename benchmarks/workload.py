@@ -9,8 +9,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.random_smolvlm import save_random_model
+from plait.recipe import Recipe, load_recipe
 
 BATCH = 16
+# A part's layout that leaves the planner no choice.
+WHOLE = {"recompute": "none", "sharding": "optimizer"}
 MOST_IMAGES = 4
 # Of a question, and of an answer: log-normal, one token a word.
 MEDIAN_WORDS, SIGMA, MOST_WORDS = 64, 1.0, 1024
@@ -44,6 +47,18 @@ def save_model(folder: Path, **text: int) -> None:
         merge=4,
         image_processor={"do_image_splitting": False, "size": {"longest_edge": 256}},
     )
+
+
+def recipe_of(folder: Path, steps: int, batch: int, keys: str = "") -> Recipe:
+    """For the `model` and `rows.jsonl` in that folder. `keys` are overrides under `parallel`."""
+    recipe = {
+        "model": {"pretrained": str(folder / "model")},
+        "data": {"path": str(folder / "rows.jsonl"), "shuffle": False, "workers": 1},
+        "train": {"steps": steps, "global_batch": batch, "precision": "fp32"},
+        "parallel": {"device_type": "cpu"},
+        "output": str(folder / "run"),
+    }
+    return load_recipe(recipe, [f"parallel.{key}" for key in keys.split()])
 
 
 def sentence(rng: np.random.Generator, words: list[str], median: int) -> str:

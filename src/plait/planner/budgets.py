@@ -78,11 +78,9 @@ class Budgets:
         """`longest` is the backbone's largest microbatch."""
         # Encoders wait for the backbone's gradients, and the backbone waits for a generator's.
         drawing = any(name in layouts for name in GENERATORS)
-        waiting, spare, backbone = (
-            sum(name in layouts for name in ENCODERS),
-            self._spare(layouts),
-            layouts[BACKBONE],
-        )
+        waiting = sum(name in layouts for name in ENCODERS)
+        spare = self._spare(layouts)
+        backbone = layouts[BACKBONE]
         kept, working = self.token_bytes(BACKBONE, backbone)
         room = held_bytes(
             spare, longest * (kept * (in_flight(backbone) + 2 * drawing / backbone.pp) + working)
@@ -91,10 +89,8 @@ class Budgets:
         return int(room * layouts[phase].pp / self.token_bytes(phase, layouts[phase])[0])
 
     def _spare(self, layouts: Layouts) -> float:
-        parallel, states = (
-            self.recipe.parallel.with_preset(),
-            {name: self.state_bytes(name, layouts[name]) for name in layouts},
-        )
+        parallel = self.recipe.parallel.with_preset()
+        states = {name: self.state_bytes(name, layouts[name]) for name in layouts}
         if parallel.strategy == "disttrain":
             return usable_bytes(self.gpu.memory) - max(states.values())
         if parallel.strategy == "monolithic":

@@ -73,16 +73,12 @@ class Estimator:
         self, strategy: Strategy, name: str, layout: Layout, backbone: Layout, tokens: int
     ) -> tuple[float, float]:
         """The bytes of a phase's state on one device, and of its activations."""
-        work, rounds, (kept, working) = (
-            self.work,
-            self.rounds(backbone, tokens),
-            self.token_bytes(name, layout),
-        )
-        state, largest, own = (
-            self.weights(name, layout),
-            work.largest(name),
-            work.tokens(name) / (layout.dp or 1),
-        )
+        work = self.work
+        rounds = self.rounds(backbone, tokens)
+        kept, working = self.token_bytes(name, layout)
+        state = self.weights(name, layout)
+        largest = work.largest(name)
+        own = work.tokens(name) / (layout.dp or 1)
         each, flying = min(tokens, max(own, largest)), min(rounds, backbone.pp * in_flight(backbone))
         if name == BACKBONE:
             each = min(each, max(largest, own / rounds))
@@ -162,11 +158,9 @@ class Estimator:
     def _backbone(self, choice: Choice) -> tuple[Work, float, float]:
         """With the seconds of its busiest device, and of the bubble."""
         layout, tokens = choice.backbone, choice.tokens
-        work, rounds, replicas = (
-            self.of(choice.strategy, BACKBONE, layout, tokens),
-            self.rounds(layout, tokens),
-            layout.dp or 1,
-        )
+        work = self.of(choice.strategy, BACKBONE, layout, tokens)
+        rounds = self.rounds(layout, tokens)
+        replicas = layout.dp or 1
         dealt = self.work.dealt(BACKBONE, replicas) if choice.strategy in ("monolithic", "optimus") else 1.0
         whole = max(work.seconds / replicas * dealt, work.longest)
         if layout.sharding == "full":

@@ -26,10 +26,8 @@ def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartS
             projector_of(phase): projector_size(width, condition, (piece.queries or _QUERIES) / tokens),
         }
     assert isinstance(piece, TransformerSettings)
-    size, merge = (
-        _transformer(piece, gated=bool(piece.gated_mlp), vocabulary=0),
-        getattr(piece, "merge", None),
-    )
+    size = _transformer(piece, gated=bool(piece.gated_mlp), vocabulary=0)
+    merge = getattr(piece, "merge", None)
     joined = _TOKENS_JOINED if merge is None else merge if phase == AUDIO else merge**2
     return {phase: size, projector_of(phase): projector_size(size.width * joined, width, 1 / joined)}
 

@@ -20,7 +20,7 @@ from plait.planner.work import WorkModel
 from plait.planner.workload import Workload
 from plait.recipe import Recipe, is_consistent
 
-# Effort is counted, not timed, so that every machine finds the same plan. This is about 15 s on one core.
+# Effort is counted, not timed, so that a slow machine finds as good a plan. This is about 20 s on one core.
 EFFORT = 1_000_000
 # What a prediction takes beside its actions, and for each of its items, in actions.
 _EFFORT_TO_BEGIN, _EFFORT_PER_ITEM = 1000, 0.25

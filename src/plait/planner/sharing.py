@@ -21,12 +21,10 @@ _STAGE_PENALTY = 0.01
 
 class Sharing:
     def __init__(self, strategy: Strategy, options: Options, estimator: Estimator) -> None:
-        self.strategy, self.options, self.estimator, self.devices = (
-            strategy,
-            options,
-            estimator,
-            len(options.cluster),
-        )
+        self.strategy = strategy
+        self.options = options
+        self.estimator = estimator
+        self.devices = len(options.cluster)
         self.stands_in = (options.parallel.with_preset().strategy, strategy) == ("auto", "monolithic")
         self.ladder, self.of_part = cache(self._ladder), cache(self._of_part)
 
@@ -115,26 +113,19 @@ class Sharing:
 
     def _ladder(self, tp: int, pp: int, tokens: int) -> Sequence[tuple[Others, float, float]]:
         """The other parts' layouts with their bytes: from the quickest on, each smaller than the last."""
-        estimator, strategy, backbone = (
-            self.estimator,
-            self.strategy,
-            Layout(self.devices // (tp * pp), tp, pp),
-        )
+        estimator = self.estimator
+        strategy = self.strategy
+        backbone = Layout(self.devices // (tp * pp), tp, pp)
         rungs: list[tuple[float, Others, float, float]] = [(0.0, (), 0.0, 0.0)]
         for name in self.options.others:
-            own = []
-            for layout in self.of_part(name, tp, pp):
-                work = estimator.of(strategy, name, layout, tokens)
-                seconds = work.seconds * layout.tp / self.devices * (1 + _STAGE_PENALTY * (layout.pp - 1))
-                seconds += max(
-                    work.longest / 2,
-                    estimator.holding_up(strategy, name, layout, backbone, tokens) * (pp > 1),
+            own = [
+                (
+                    self._seconds(name, layout, backbone, tokens),
+                    layout,
+                    *estimator.needs(strategy, name, layout, backbone, tokens),
                 )
-                moving, passes = sum(estimator.work.exchanging(name, layout)), work.passes / (layout.dp or 1)
-                seconds += (
-                    max(moving, 1.5 * passes * moving - seconds) if layout.sharding == "full" else moving
-                )
-                own.append((seconds, layout, *estimator.needs(strategy, name, layout, backbone, tokens)))
+                for layout in self.of_part(name, tp, pp)
+            ]
             rungs = [
                 (seconds + more, (*others, (name, layout)), state + own_state, held + own_held)
                 for seconds, others, state, held in rungs
@@ -143,6 +134,19 @@ class Sharing:
                 or all((each.tp, each.pp) == (layout.tp, layout.pp) for _, each in others if name in ENCODERS)
             ]
         return [(others, state, held) for _, others, state, held in _front(rungs)]
+
+    def _seconds(self, name: str, layout: Layout, backbone: Layout, tokens: int) -> float:
+        """What a part adds to a step, were none of it hidden."""
+        estimator = self.estimator
+        work = estimator.of(self.strategy, name, layout, tokens)
+        held_up = estimator.holding_up(self.strategy, name, layout, backbone, tokens) * (backbone.pp > 1)
+        seconds = work.seconds * layout.tp / self.devices * (1 + _STAGE_PENALTY * (layout.pp - 1))
+        seconds += max(work.longest / 2, held_up)
+        moving = sum(estimator.work.exchanging(name, layout))
+        if layout.sharding != "full":
+            return seconds + moving
+        # Each pass gathers the weights twice, beside its computing.
+        return max(seconds + moving, 1.5 * moving * work.passes / (layout.dp or 1))
 
 
 def _front(rungs: Sequence[tuple[float, T, float, float]]) -> list[tuple[float, T, float, float]]:

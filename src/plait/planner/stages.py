@@ -84,10 +84,8 @@ class Cutter:
         if self.gpu.measured and (
             known := self.gpu.measured.get(fingerprint(phase, self.sizes, self.trainable))
         ):
-            found, plain = (
-                known.of_blocks(blocks, self.sizes[phase].blocks),
-                self._modelled(phase, sizes, Layout()),
-            )
+            found = known.of_blocks(blocks, self.sizes[phase].blocks)
+            plain = self._modelled(phase, sizes, Layout())
             products *= min(
                 found.forward.linear / plain.forward.linear,
                 found.backward.linear / plain.backward.linear if plain.backward.linear else math.inf,

@@ -73,10 +73,8 @@ class WorkModel:
     def _exchanging(self, name: str, layout: Layout) -> tuple[float, float]:
         """The seconds to gather a device's weights from the replicas, and to reduce its gradients."""
         size, learns, sharded = self.sizes[name], name in self.trainable, layout.sharding == "full"
-        pieces, copies = (
-            max(1, size.blocks // layout.pp * sharded),
-            range(0, (layout.dp or 1) * layout.tp, layout.tp),
-        )
+        pieces = max(1, size.blocks // layout.pp * sharded)
+        copies = range(0, (layout.dp or 1) * layout.tp, layout.tp)
         gather, reduce = (
             pieces
             * self.cluster.ring_seconds(size.parameters * each / (layout.tp * layout.pp * pieces), copies)

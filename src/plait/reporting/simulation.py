@@ -36,10 +36,8 @@ def simulate(recipe: Recipe, cluster_name: str | os.PathLike[str], folder: Path 
 
 
 def show_simulation(summary: dict[str, Any]) -> None:
-    console, table = (
-        plain_console(),
-        Table("part", "dp", "tp", "pp", "blocks per stage", "recompute", "sharding"),
-    )
+    console = plain_console()
+    table = Table("part", "dp", "tp", "pp", "blocks per stage", "recompute", "sharding")
     for name, layout in summary["layout"].items():
         blocks = " ".join(map(str, summary["blocks"][name]))
         table.add_row(

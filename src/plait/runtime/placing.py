@@ -69,13 +69,11 @@ class _Placer:
     def __init__(
         self, skeleton: Skeleton, model: Model, plan: Plan, dtype: torch.dtype, world: World
     ) -> None:
-        self.stored, self.model, self.plan, self.dtype, self.world = (
-            skeleton.stored,
-            model,
-            plan,
-            dtype,
-            world,
-        )
+        self.stored = skeleton.stored
+        self.model = model
+        self.plan = plan
+        self.dtype = dtype
+        self.world = world
         self.names = {parameter: name for name, parameter in skeleton.module.named_parameters()}
         self.tensor_groups = _tensor_groups(plan, world)
         self.vocabulary = model.vocabulary.weight

@@ -163,10 +163,8 @@ class ClusterTiming(Timing):
         if stage is None:
             rows, width = self.batch.items[phase].backbone_tokens, float(self.plan.backbone.width)
         else:
-            rows, width = (
-                self.batch.tokens_of(phase),
-                self.plan.phases[phase].width / self.plan.phases[phase].tp,
-            )
+            rows = self.batch.tokens_of(phase)
+            width = self.plan.phases[phase].width / self.plan.phases[phase].tp
         return sum(map(rows.item, members)) * width * self.number_bytes
 
     def _parameters(self, part: str, rank: int) -> float:

@@ -108,12 +108,10 @@ def _link(tasks: Sequence[Task], team: Team) -> None:
         for member in task.microbatch.members
     }
     for task in tasks:
-        backward, phase, stage, members = (
-            task.backward,
-            task.microbatch.phase,
-            task.microbatch.stage,
-            task.microbatch.members,
-        )
+        backward = task.backward
+        phase = task.microbatch.phase
+        stage = task.microbatch.stage
+        members = task.microbatch.members
         needs = (task.opening or task).needs
         earlier = stage + 1 if backward else stage - 1
         if 0 <= earlier <= last[phase]:
