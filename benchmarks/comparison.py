@@ -2,11 +2,13 @@
 
 import argparse
 import time
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, best_plan, workload_of
+from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, best_plan, on_all_cores, workload_of
 from plait.planner.prediction import predict
 from plait.reporting.plans import describe
 
@@ -22,26 +24,37 @@ def on_uniform_text(setting, folder):
     return replace(setting, vision=None, audio=None, draws=False, data=data)
 
 
-def compare(name, folder):
-    found, setting = {}, SETTINGS[name]
-    for strategy in (*STRATEGIES, "text"):
-        began = time.process_time()
-        own, keys = (
-            (on_uniform_text(setting, folder), "")
-            if strategy == "text"
-            else (setting, f"strategy={strategy}")
-        )
-        best, searched, text = best_plan(own, folder, keys), time.process_time() - began, "does not fit"
-        if best:
-            _, sizes, cluster, workload = own.problem(folder)
-            best = predict(best.recipe, sizes, cluster, workload.batches, PLAYED_RANKS)
-            parallel = best.recipe.parallel
-            text = f"{best.step_s:.3f} s, "
-            text += describe(parallel.strategy, best.layouts, parallel.microbatch_tokens) + "; "
-            text += ", ".join(f"{cause} {share:.1%}" for cause, share in best.idle.items() if share > 0.005)
-        found[strategy] = best
-        print(f"{name}, {strategy} (found in {searched:.0f} s): {text}", flush=True)
-    return {strategy: best and best.mfu for strategy, best in found.items()}
+class Result(NamedTuple):
+    mfu: float = 0.0
+    idle: float = 0.0
+
+
+def simulate_best(name, strategy, folder):
+    setting, keys, began = SETTINGS[name], f"strategy={strategy}", time.process_time()
+    if strategy == "text":
+        setting, keys = on_uniform_text(setting, folder), ""
+    best = best_plan(setting, folder, keys)
+    heading = f"{name}, {strategy} (found in {time.process_time() - began:.0f} s)"
+    if not best:
+        print(f"{heading}: does not fit", flush=True)
+        return Result()
+    _, sizes, cluster, workload = setting.problem(folder)
+    best = predict(best.recipe, sizes, cluster, workload.batches, PLAYED_RANKS)
+    parallel = best.recipe.parallel
+    plan = describe(parallel.strategy, best.layouts, parallel.microbatch_tokens)
+    waits = ", ".join(f"{cause} {share:.1%}" for cause, share in best.idle.items() if share > 0.005)
+    print(f"{heading}: {best.step_s:.3f} s, {plan}; {waits}", flush=True)
+    return Result(best.mfu, sum(best.idle.values()))
+
+
+def shortfalls(results):
+    """What keeps `auto` from the text's MFU: waiting, or slower kernels and recomputation."""
+    lines = ["| setting | `auto` idle | text idle | `auto` ÷ text while computing |", "|---" * 4 + "|"]
+    for name, found in results.items():
+        auto, text = found["auto"], found["text"]
+        ratio = auto.mfu / (1 - auto.idle) / (text.mfu / (1 - text.idle))
+        lines.append(f"| {name} | {auto.idle:.1%} | {text.idle:.1%} | {ratio:.0%} |")
+    return "\n".join(lines)
 
 
 def table(results):
@@ -58,7 +71,7 @@ def table(results):
             for each in STRATEGIES
         ]
         lines.append(
-            f"| {name} | {' | '.join(cells)} | {mfu['text']:.1%} | {(mfu['auto'] or 0) / mfu['text']:.0%} |"
+            f"| {name} | {' | '.join(cells)} | {mfu['text']:.1%} | {mfu['auto'] / mfu['text']:.0%} |"
         )
     return "\n".join(lines)
 
@@ -79,7 +92,7 @@ def chart(results):
     for at, (name, mfu) in enumerate(results.items()):
         left, line = 25 + at * group, base - scale * mfu["text"]
         for place, strategy in enumerate(STRATEGIES):
-            x, height = left + place * bar, scale * (mfu[strategy] or 0)
+            x, height = left + place * bar, scale * mfu[strategy]
             box(x, base - height, bar - 3, height, COLOURS[strategy])
             label(x + 12, base - 6, f"{100 * mfu[strategy]:.0f}" if mfu[strategy] else "-")
         shapes.append(f'<path d="M{left} {line:.0f}h{5 * bar}" stroke="black" stroke-dasharray="4 3"/>')
@@ -99,10 +112,13 @@ def main():
     parser.add_argument("--only", default="", help="a part of the names of the settings to run")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    results = {name: compare(name, options.workloads) for name in SETTINGS if options.only in name}
-    print(f"\nMFU, and in brackets the speed over monolithic's:\n\n{table(results)}")
+    cases = [(name, way) for name in SETTINGS if options.only in name for way in (*STRATEGIES, "text")]
+    results, mfus = defaultdict(dict), defaultdict(dict)
+    for (name, way), found in zip(cases, on_all_cores(simulate_best, cases, options.workloads), strict=True):
+        results[name][way], mfus[name][way] = found, found.mfu
+    print(f"\nMFU, and in brackets the speed over monolithic's:\n\n{table(mfus)}\n\n{shortfalls(results)}")
     if options.chart:
-        options.chart.write_text(chart(results), encoding="utf-8")
+        options.chart.write_text(chart(mfus), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, Setting, encoder, llama
+from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, Setting, encoder, llama, on_all_cores
 from plait.core.parts import BACKBONE
 from plait.planner.choice import Choice
 from plait.planner.layouts import devices_of
@@ -62,19 +62,20 @@ def quickest_of_all(search):
     return best, count
 
 
+def compare_one(name, strategy, folder):
+    search = Search(*CASES[name].problem(folder, f"strategy={strategy}"))
+    trials, (best, count) = search.run(), quickest_of_all(search)
+    found = trials[0].prediction.step_s
+    figures = f"{count} | {best:.4f} | {len(trials)} | {found:.4f} | {found / best - 1:.1%}"
+    return f"| {name} | `{strategy}` | {figures} |"
+
+
 def compare(folder, only):
-    print(
-        "| case | strategy | plans | the best's s | tried by the search | its plan's s | over the best |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for (name, setting), strategy in product(CASES.items(), STRATEGIES):
-        if only in f"{name} {strategy}":
-            search = Search(*setting.problem(folder, f"strategy={strategy}"))
-            trials, (best, count) = search.run(), quickest_of_all(search)
-            found = trials[0].prediction.step_s
-            figures = f"{count} | {best:.4f} | {len(trials)} | {found:.4f} | {found / best - 1:.1%}"
-            print(f"| {name} | `{strategy}` | {figures} |", flush=True)
+    print("| case | strategy | plans | the best's s | tried by the search | its plan's s | over the best |")
+    print("|---" * 7 + "|")
+    cases = [case for case in product(CASES, STRATEGIES) if only in " ".join(case)]
+    for line in on_all_cores(compare_one, cases, folder):
+        print(line, flush=True)
 
 
 def time_searches(folder):

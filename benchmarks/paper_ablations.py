@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.comparison import on_uniform_text
-from benchmarks.settings import SETTINGS, WORKLOADS_HELP, Setting, best_plan, encoder, llama
+from benchmarks.settings import SETTINGS, WORKLOADS_HELP, Setting, best_plan, encoder, llama, on_all_cores
 from plait.planner.prediction import predict
 from plait.recipe import load_recipe
 
@@ -60,29 +60,35 @@ def gain(slow, quick):
     return f"{slow.step_s / quick.step_s:.2f}" if slow and quick else "does not fit"
 
 
-def disttrain(folder):
-    settings = {
-        name: Setting(backbone, encoder(32, 1280, 5120), DEVICES, BATCH, "paint", draws=True)
-        for name, backbone in BACKBONES.items()
-    }
-    title = (
-        f"DistTrain on {DEVICES}: orchestration over monolithic, then each technique over orchestration alone"
+def techniques(name, folder):
+    setting = drawing_setting(name)
+    plain, alone = (best_plan(setting, folder, keys) for keys in ("strategy=monolithic", _ALONE))
+    others = (gain(alone, alone and changed(alone, setting, folder, keys)) for keys in TECHNIQUES.values())
+    return name, gain(plain, alone), *others
+
+
+def frozen(name, folder):
+    settings = (replace(drawing_setting(name), freeze=parts) for parts in FROZEN.values())
+    pairs = (
+        [best_plan(each, folder, f"strategy={way}") for way in ("monolithic", "disttrain")]
+        for each in settings
     )
+    return name, *(gain(*pair) for pair in pairs)
+
+
+def drawing_setting(name):
+    return Setting(BACKBONES[name], encoder(32, 1280, 5120), DEVICES, BATCH, "paint", draws=True)
+
+
+def disttrain(folder):
+    cases = [(name,) for name in BACKBONES]
+    title = f"DistTrain on {DEVICES}: orchestration over monolithic, then each technique over orchestration"
     heading(title, "backbone", "orchestration", *TECHNIQUES)
-    for name, setting in settings.items():
-        plain, alone = (best_plan(setting, folder, keys) for keys in ("strategy=monolithic", _ALONE))
-        others = (
-            gain(alone, alone and changed(alone, setting, folder, keys)) for keys in TECHNIQUES.values()
-        )
-        row(name, gain(plain, alone), *others)
+    for cells in on_all_cores(techniques, cases, folder):
+        row(*cells)
     heading("DistTrain over monolithic, by what learns beside the projectors", "backbone", *FROZEN)
-    for name, setting in settings.items():
-        frozen = (replace(setting, freeze=parts) for parts in FROZEN.values())
-        pairs = (
-            [best_plan(each, folder, f"strategy={way}") for way in ("monolithic", "disttrain")]
-            for each in frozen
-        )
-        row(name, *(gain(*pair) for pair in pairs))
+    for cells in on_all_cores(frozen, cases, folder):
+        row(*cells)
 
 
 def orchmllm(folder):

@@ -1,5 +1,6 @@
 """The settings in which strategies are simulated: the three papers', and an everyday one."""
 
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -94,6 +95,13 @@ def best_plan(setting, folder, keys=""):
     """Its prediction, or None where nothing fits."""
     trials = Search(*setting.problem(folder, keys)).run()
     return trials[0].prediction if trials and trials[0].fits else None
+
+
+def on_all_cores(function, cases, folder):
+    """Its result for each case's arguments and the folder, in order."""
+    with ProcessPoolExecutor() as pool:
+        for future in [pool.submit(function, *case, folder) for case in cases]:
+            yield future.result()
 
 
 @cache

@@ -8,7 +8,6 @@ from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, encoder, s
 from plait.core.parts import ENCODERS
 from plait.core.shapes import BatchShape
 from plait.planner.prediction import predict
-from plait.planner.search import EFFORT
 from plait.planner.settle import best_effort
 from plait.schedule.compiler import compile_all
 from plait.simulator.memory import peak_activations
@@ -28,9 +27,7 @@ def simulated(setting, folder, keys):
     recipe, sizes, cluster, workload = setting.problem(folder, f"microbatch_tokens=4096 {keys}")
     if "disttrain" not in keys:
         return predict(recipe, sizes, cluster, workload.batches)
-    return best_effort(
-        recipe, sizes, replace(cluster, gpu=replace(cluster.gpu, memory=2**50)), workload, EFFORT / 4
-    )
+    return best_effort(recipe, sizes, replace(cluster, gpu=replace(cluster.gpu, memory=2**50)), workload)
 
 
 def encoder_gb(plan, samples):
