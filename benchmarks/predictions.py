@@ -1,12 +1,12 @@
 """Each strategy on two ranks, measured, beside what the simulator predicts from a profile.
 
-The work is that of `versus_trainer`. Tensor memory is the peak of PyTorch's own allocations, in further runs.
+The work is that of `versus_trainer`. The second epoch is timed, since the first maps its memory and so
+stalls on a virtual machine. Tensor memory is the peak of PyTorch's own allocations, in further runs.
 """
 
 import argparse
 import gc
 import os
-import statistics
 import sys
 import tempfile
 from itertools import accumulate
@@ -19,6 +19,7 @@ import torch.distributed as dist
 import plait
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
+from plait.recipe import load_recipe
 from plait.runtime.events import Started, Stepped
 from plait.runtime.executor import Executor
 from plait.runtime.setting_up import profile_rank
@@ -35,19 +36,17 @@ CHOICES = [
 
 
 def recipe_of(folder, keys=""):
-    return workload.recipe_of(folder, STEPS, workload.BATCH // 2, keys)
+    return workload.recipe_of(folder, 2 * STEPS, workload.BATCH // 2, keys)
 
 
 def trained(recipe):
-    """The recipe as it was filled in, and the mean step's seconds, on rank 0."""
+    """The recipe as it was filled in, and the mean seconds of its second epoch's steps, on rank 0."""
     events = []
     train_rank(recipe, events.append, restart=True)
     steps = [each.metrics for each in events if isinstance(each, Stepped)]
     found = [next((each.recipe for each in events if isinstance(each, Started)), None)]
     dist.broadcast_object_list(found)
-    return found[0], statistics.fmean(
-        [each.step_s - each.data_wait_s * (each.step == 1) for each in steps] or [0]
-    )
+    return found[0], sum(each.step_s for each in steps[STEPS:]) / STEPS
 
 
 def peak_tensor_bytes(recipe):
@@ -71,7 +70,7 @@ def peak_tensor_bytes(recipe):
 
     gc.collect()
     with mock.patch.object(Executor, "run", watched):
-        trained(recipe)
+        trained(load_recipe(recipe, [f"train.steps={STEPS}"]))
     dist.all_gather_object(peaks, max(steps))
     return max(peaks)
 

@@ -1,7 +1,7 @@
 """The real executor on eight ranks, with each computation replaced by a wait, beside the simulator.
 
-Also simulates each of DistTrain's reorderings on its own. All times are on one scale, at which the
-shortest wait is 5 ms. Messages are real but narrow, so the simulator is told that they take no time.
+Also simulates each of DistTrain's reorderings on its own. All times are stretched alike, until
+sleeping can keep them. Messages are real but narrow, so the simulator is told that they take no time.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,9 @@ from plait.schedule.compiler import compile_all, compile_rank
 from plait.simulator.play import Timing, play
 from plait.simulator.timing import ClusterTiming
 
-RANKS, BATCH, STEPS, SHORTEST_WAIT = 8, 48, 2, 0.005
+RANKS, BATCH, STEPS = 8, 48, 2
+# Seconds: of one pass, and of the busiest rank's. Eight ranks on two cores lose a tenth of one in each step.
+SHORTEST_WAIT, LEAST_WORK = 0.005, 4.0
 LAYOUTS = {
     "monolithic": "strategy=monolithic layout.backbone.pp=4",
     "monolithic, interleaved": "strategy=monolithic layout.backbone.pp=4 layout.backbone.virtual_stages=2",
@@ -72,10 +75,11 @@ class Waits(Timing):
 
     def __init__(self, batch, plan, program):
         self.exact = ClusterTiming(batch, plan, named_cluster(f"h100:{RANKS}"))
-        passes = (
-            action for actions in program for action in actions if isinstance(action, Forward | Backward)
-        )
-        self.scale = SHORTEST_WAIT / min(self.exact.computing(action, 0) for action in passes)
+        passes = [
+            [self.exact.computing(action, 0) for action in actions if isinstance(action, Forward | Backward)]
+            for actions in program
+        ]
+        self.scale = max(SHORTEST_WAIT / min(chain(*passes)), LEAST_WORK / max(map(sum, passes)))
 
     def computing(self, action, rank):
         return 0.0 if isinstance(action, Update) else self.scale * self.exact.computing(action, rank)
