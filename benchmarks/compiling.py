@@ -4,6 +4,7 @@ Under the planner's choice, and under both woven strategies in a usual pipeline,
 """
 
 import argparse
+import gc
 import time
 from pathlib import Path
 
@@ -19,6 +20,9 @@ LAYOUTS = dict(
 
 def compiling_seconds(plan, setting, folder, times):
     batch = workload_of(folder, setting.data, times * setting.batch).batches[0]
+    # A full collection of what planning left behind would outweigh a small compilation.
+    gc.collect()
+    gc.freeze()
     began = time.process_time()
     compile_rank(batch, plan, 0)
     return time.process_time() - began
