@@ -1,11 +1,12 @@
 """The one row type that every reader gives."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-Role = Literal["system", "user", "assistant"]
-MediaSource = Path | bytes
+from plait.core.media_source import MediaSource
+
+Role = Literal["system", "user", "assistant", "tool", "document"]
+"""A "tool" turn holds a tool's result; the call itself is text in an assistant's turn."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Turn:
 
 @dataclass(frozen=True)
 class Conversation:
+    """A chat, or pre-training text: exactly one turn, whose role is "document"."""
+
     turns: tuple[Turn, ...]
     images: tuple[MediaSource, ...] = ()
     audios: tuple[MediaSource, ...] = ()
+
+    @property
+    def is_document(self) -> bool:
+        return len(self.turns) == 1 and self.turns[0].role == "document"

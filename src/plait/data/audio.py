@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from plait.core.conversation import MediaSource
 from plait.core.errors import PlaitError, RowError
+from plait.core.media_source import MediaSource
 from plait.core.preprocessor import Sound
 from plait.data.audio_containers import decodable
 from plait.data.media import MISSING, describe, open_media, unreadable

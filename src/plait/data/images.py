@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from plait.core.conversation import MediaSource
 from plait.core.errors import RowError
+from plait.core.media_source import MediaSource
 from plait.data.media import MISSING, describe, open_media, unreadable
 
 _TO_UPRIGHT = {

@@ -4,7 +4,7 @@ import io
 import stat
 from typing import BinaryIO, Literal
 
-from plait.core.conversation import MediaSource
+from plait.core.media_source import MediaSource
 from plait.data.rows import brief
 
 Kind = Literal["image", "audio"]

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from plait.core.conversation import AudioSlot, Conversation, ImageSlot, MediaSource, Role, Slot, Turn
+from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Role, Slot, Turn
 from plait.core.errors import RowError
+from plait.core.media_source import MediaSource
 from plait.data.media import KINDS, Kind
 
 

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from plait.core.conversation import Conversation, MediaSource
+from plait.core.conversation import Conversation
 from plait.core.errors import RowError
+from plait.core.media_source import MediaSource
 from plait.data.media import Kind
 from plait.data.rows import Row, brief, first_filled, is_filled, kind_of, name_keys
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from PIL.Image import Image
 
-from plait.core.conversation import Conversation, MediaSource
+from plait.core.conversation import Conversation
 from plait.core.errors import RowError
+from plait.core.media_source import MediaSource
 from plait.core.parts import AUDIO, IMAGE_GENERATOR
 from plait.core.preprocessor import Item, Payload, Preprocessor, Sample, Sound
 from plait.data.audio import clip_length, load_clip
