@@ -25,7 +25,7 @@ def test_flops_equal_pytorchs_count(tiny, frozen):
     )
     pretrained = open_model(recipe.model)
     plan = make_plan(recipe, pretrained.sizes, cores(1))
-    reader = SampleReader(open_dataset(recipe.data.path, None), pretrained.preprocessor(), 8192)
+    reader = SampleReader(open_dataset(recipe.data.sources, recipe.data), pretrained.preprocessor(), 8192)
     batch = BatchShape.of([reader.sample(row).shape for row in range(2)])
 
     model = pretrained.skeleton().filled()

@@ -11,7 +11,7 @@ import pytest
 
 from plait.core.errors import PlaitError, RowError
 from plait.data import text_file
-from plait.data.dataset import open_dataset
+from tests.support.data import open_path
 
 ANSWERS = ["plain", 'a "quote" ], {and} \\', "né 猫 🐐 \u2028 \u0a0d\u5b22", "two\nlines"]
 FORMATS = Path(__file__).parents[3] / "shared/data/formats"
@@ -32,7 +32,7 @@ def answers_of(dataset):
 def opened(tmp_path, content):
     path = tmp_path / "train.json"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return open_dataset(path, None)
+    return open_path(path)
 
 
 STYLES = {
@@ -65,7 +65,7 @@ def test_the_scan_holds_only_part_of_an_array(tmp_path):
     path.write_text(json.dumps([row("x" * 10_000)] * 3000))
     tracemalloc.start()
     try:
-        dataset = open_dataset(path, None)
+        dataset = open_path(path)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -136,7 +136,7 @@ def test_files_follow_each_other_by_name(tmp_path, pattern):
     (folder / "a.jsonl").write_text(json.dumps([row("a0")]))
     (folder / "._a.jsonl").write_bytes(b"\x00\x05\x16\x07")
     (folder / "notes.txt").write_text("not data")
-    dataset = open_dataset(folder / pattern, None)
+    dataset = open_path(folder / pattern)
     assert answers_of(dataset) == ["a0", "b0", "b1"]
     assert dataset.locate(0) == (str(folder / "a.jsonl"), 0)
     assert dataset.locate(2) == (str(folder / "b.json"), 1)
@@ -155,17 +155,17 @@ def test_files_follow_each_other_by_name(tmp_path, pattern):
 def test_a_path_without_data_is_refused(tmp_path, name, message):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(PlaitError, match=message):
-        open_dataset(tmp_path / name, None)
+        open_path(tmp_path / name)
 
 
 def test_images_start_at_the_media_root_or_else_beside_the_file(tmp_path):
     path = tmp_path / "train.jsonl"
     path.write_text(json.dumps(row("a") | {"image": "a.png"}))
-    assert open_dataset(path, None).conversation(0).images == (tmp_path / "a.png",)
+    assert open_path(path).conversation(0).images == (tmp_path / "a.png",)
     with pytest.raises(PlaitError, match=r"data\.media_root: .*images is not a folder"):
-        open_dataset(path, tmp_path / "images")
+        open_path(path, tmp_path / "images")
     (tmp_path / "images").mkdir()
-    assert open_dataset(path, tmp_path / "images").conversation(0).images == (tmp_path / "images/a.png",)
+    assert open_path(path, tmp_path / "images").conversation(0).images == (tmp_path / "images/a.png",)
 
 
 def test_a_rewritten_file_is_not_read_at_stale_offsets(tmp_path):
@@ -197,5 +197,5 @@ def test_a_spawned_worker_reads_the_same_rows(tmp_path):
     ],
 )
 def test_other_trainers_samples_read_in_full(name):
-    dataset = open_dataset(FORMATS / name, None)
+    dataset = open_path(FORMATS / name)
     assert {dataset.conversation(index).turns[-1].role for index in range(len(dataset))} == {"assistant"}

@@ -13,6 +13,7 @@ from plait.core.preprocessor import UNSUPERVISED, Item, Sample
 from plait.data import samples
 from plait.data.dataset import open_dataset
 from plait.data.samples import Rejection, SampleReader, lay_out, payloads
+from plait.recipe import DataSettings
 
 IMAGE, CLIP = ImageSlot(), AudioSlot()
 
@@ -75,7 +76,8 @@ def reader(tmp_path):
         {"audio": "x.wav", "image": "a.png", "conversations": [question, {"from": "gpt", "value": "Yes"}]},
     ]
     (tmp_path / "train.json").write_text(json.dumps(rows))
-    return SampleReader(open_dataset(tmp_path / "train.json", None), ColumnPreprocessor(), max_length=9)
+    data = DataSettings(tmp_path / "train.json")
+    return SampleReader(open_dataset(data.sources, data), ColumnPreprocessor(), max_length=9)
 
 
 def test_a_sample_of_exactly_max_length_is_laid_out_without_pixels(reader):

@@ -12,6 +12,7 @@ from plait.core.errors import PlaitError, RowError
 from plait.data.json_rows import JsonRows
 from plait.data.layouts import LAYOUTS, Layout
 from plait.data.rows import Rows, brief, name_keys
+from plait.recipe import DataSettings, SourceSettings
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ROWS_TO_DETECT_LAYOUT = 1000
@@ -39,12 +40,23 @@ class DataFile:
     media_root: Path
 
 
+@dataclass(frozen=True)
+class Source:
+    settings: SourceSettings
+    rows: range
+    """Its indices in the data set."""
+
+
 class Dataset:
     """Picklable, and safe to share with forked processes."""
 
-    def __init__(self, files: Sequence[DataFile]) -> None:
-        self._files = tuple(files)
-        self._starts = [0, *accumulate(len(file.rows) for file in files)]
+    def __init__(self, sources: Sequence[tuple[SourceSettings, Sequence[DataFile]]]) -> None:
+        self._files = tuple(file for _, files in sources for file in files)
+        self._starts = [0, *accumulate(len(file.rows) for file in self._files)]
+        edges = [self._starts[at] for at in (0, *accumulate(len(files) for _, files in sources))]
+        self.sources: Sequence[Source] = tuple(
+            Source(settings, range(*edges[at : at + 2])) for at, (settings, _) in enumerate(sources)
+        )
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -59,6 +71,9 @@ class Dataset:
         file, row = self._find(index)
         return str(file.path), row
 
+    def source_of(self, index: int) -> Source:
+        return self.sources[bisect_right(self.sources, index, key=lambda source: source.rows.stop)]
+
     def _find(self, index: int) -> tuple[DataFile, int]:
         if not 0 <= index < len(self):
             raise IndexError(f"row {index} of {len(self)}")
@@ -66,7 +81,16 @@ class Dataset:
         return self._files[at], index - self._starts[at]
 
 
-def open_dataset(path: Path, media_root: Path | None) -> Dataset:
+def open_dataset(sources: Sequence[SourceSettings], settings: DataSettings) -> Dataset:
+    return Dataset(
+        [
+            (source, _open_source(Path(source.path), Path(source.media_root) if source.media_root else None))
+            for source in sources
+        ]
+    )
+
+
+def _open_source(path: Path, media_root: Path | None) -> list[DataFile]:
     """Open a file, a folder or a glob pattern. Without `media_root`, media lie beside each file."""
     try:
         paths = _data_paths(path.absolute())
@@ -74,7 +98,7 @@ def open_dataset(path: Path, media_root: Path | None) -> Dataset:
             raise PlaitError(
                 f"data.media_root: {media_root} is not a folder. Give the folder where media paths start."
             )
-        return Dataset([_open_file(file, (media_root or file.parent).absolute()) for file in paths])
+        return [_open_file(file, (media_root or file.parent).absolute()) for file in paths]
     except OSError as error:
         raise PlaitError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
 

@@ -1,6 +1,7 @@
 """The recipe: what to train, on what, and how."""
 
 from plait.recipe.conflicts import is_consistent
+from plait.recipe.data import DataSettings, ImageSettings, SourceSettings
 from plait.recipe.layouts import Layout, LayoutSettings
 from plait.recipe.loading import dump_recipe, load_recipe
 from plait.recipe.part_checks import check_parts, check_shapes
@@ -16,7 +17,6 @@ from plait.recipe.pieces import (
     VisionSettings,
 )
 from plait.recipe.settings import (
-    DataSettings,
     ModelSettings,
     ParallelSettings,
     Recipe,
@@ -33,6 +33,7 @@ __all__ = [
     "EncoderSettings",
     "GeneratorSettings",
     "ImageGeneratorSettings",
+    "ImageSettings",
     "Layout",
     "LayoutSettings",
     "ModelSettings",
@@ -40,6 +41,7 @@ __all__ = [
     "PieceSettings",
     "Recipe",
     "ScheduleSettings",
+    "SourceSettings",
     "Strategy",
     "TrainSettings",
     "TransformerSettings",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any
 
+from plait.recipe.data import DataSettings, SourceSettings
 from plait.recipe.pieces import PIECE_KEYS, EncoderSettings, GeneratorSettings
 from plait.recipe.schema import is_piece, keys_of
 from plait.recipe.settings import Recipe
@@ -37,6 +38,8 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 def advise_on_unknown_key(name: str, section: Any, prefix: str) -> str:
     """The key that was probably meant, in this section or in another."""
     siblings, everywhere = keys_of(section), _keys_by_name(prefix)
+    if section is DataSettings and name in keys_of(SourceSettings):
+        return f"It belongs to a source: write data.path as [{{path: ..., {name}: ...}}]."
     if "." in name and name.rpartition(".")[2] in everywhere:
         return "Nest it under its section: dots are only for overrides."
     if section in _OTHER_NAMES_OF_MODALITIES:
@@ -66,6 +69,7 @@ def _keys_by_name(prefix: str) -> dict[str, list[str]]:
     # Under another section, `image` or `size` is no attempt at a piece.
     unrelated = () if prefix.partition(".")[0] in ("", "model") else tuple(PIECE_KEYS.values())
     unrelated += ("parallel.layout.",) * (prefix.partition(".")[0] not in ("", "parallel"))
+    unrelated += ("data.validation.",) + ("data.",) * prefix.startswith("model.")
     keys: dict[str, list[str]] = {}
     for key in _dotted_keys(Recipe):
         if not key.startswith(unrelated):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 
@@ -32,9 +33,15 @@ class HubNameOrFolder:
     """Text that names a folder if there is one, and otherwise a model on the hub."""
 
 
+@dataclass(frozen=True)
+class PathOrRemote:
+    """A `Path` for what is on disk, and text for a URL or the name of a data set on the hub."""
+
+
 Count = Annotated[int, Range(least=1)]
 CountOrZero = Annotated[int, Range(least=0)]
 Positive = Annotated[float, Range(above=0)]
 NonNegative = Annotated[float, Range(least=0)]
 Share = Annotated[float, Range(least=0, most=1)]
 Origin = Annotated[str, HubNameOrFolder()]
+Location = Annotated[Path | str, PathOrRemote()]

@@ -6,6 +6,7 @@ from typing import Any, get_args, get_origin
 
 from plait.core.errors import PlaitError
 from plait.recipe.conflicts import ALTERNATIVES
+from plait.recipe.data import SourceSettings
 from plait.recipe.entries import Entry, from_argument, from_python
 from plait.recipe.pieces import PIECE_KEYS
 from plait.recipe.schema import choices_of, is_piece, keys_of, options_of, section_of
@@ -45,8 +46,12 @@ def _assign_all(root: Entry, overrides: Sequence[str]) -> Entry:
 def _assign(old: Entry | None, hint: Any, default: Any, names: Sequence[str], new: Entry) -> Entry:
     if old and is_piece(hint):
         old, new = _spell_out(old), new if names else _spell_out(new)
+    if old and names and section_of(hint) is SourceSettings:
+        old = _as_source(old, new)
     if not names:
-        if not (old and keys_of(hint) and isinstance(new.value, dict)):
+        # Sources are replaced whole: the old one's settings would not fit the new one's rows.
+        is_section = keys_of(hint) and section_of(hint) is not SourceSettings
+        if not (old and is_section and isinstance(new.value, dict)):
             return new
         # A mapping given for a section sets its keys and leaves the others.
         for name, inner in new.value.items():
@@ -66,6 +71,15 @@ def _assign(old: Entry | None, hint: Any, default: Any, names: Sequence[str], ne
 def _spell_out(piece: Entry) -> Entry:
     """A piece that is written as its name alone, as a mapping."""
     return piece if piece.text is None else replace(piece, value={"pretrained": piece}, text=None)
+
+
+def _as_source(given: Entry, new: Entry) -> Entry:
+    """The only source as a mapping, so that `data.path.split=test` keeps its path."""
+    if isinstance(given.value, list):
+        if len(given.value) != 1:
+            raise new.mistake("it does not say which of the sources to change. Give the whole list.")
+        given = given.value[0]
+    return given if given.text is None else replace(given, value={"path": given}, text=None)
 
 
 def _spread(shared: Entry, hint: Any) -> dict[str, Entry]:

@@ -8,15 +8,18 @@ from numbers import Real
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin
+from urllib.parse import unquote, urlsplit
 
 from plait.core.errors import PlaitError
 from plait.recipe.advice import advise_on_unknown_key, nearest
-from plait.recipe.constraints import HubNameOrFolder, Origin, Range
+from plait.recipe.constraints import HubNameOrFolder, Origin, PathOrRemote, Range
 from plait.recipe.entries import Entry
 from plait.recipe.schema import choices_of, describe, is_piece, keys_of, options_of, unwrap
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NUMBER_OR_FLAG = re.compile(r"\d+(\.\d+)?(e-?\d+)?|true|false", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.[a-z]{2,7}\Z", re.IGNORECASE)
 _MISFIT = object()
 
 
@@ -52,6 +55,8 @@ def _fit(entry: Entry, hint: Any, key: str) -> Any:
         return _MISFIT
     if isinstance(constraint, HubNameOrFolder):
         return _hub_name_or_folder(entry.text, entry, key)
+    if isinstance(constraint, PathOrRemote):
+        return _path_or_remote(entry.text, entry.base, may_be_hub_name=not key.endswith("media_root"))
     return _absolute(entry.text, entry.base) if kind is Path else entry.text
 
 
@@ -81,7 +86,10 @@ def _fit_list(entry: Entry, hints: tuple[Any, ...], key: str) -> Any:
         hints = hints[:1] * len(items) if isinstance(items, list) else ()
     if not isinstance(items, list) or len(items) != len(hints):
         return _MISFIT
-    return tuple(parse(item, hint, f"each of {key}") for item, hint in zip(items, hints, strict=True))
+    return tuple(
+        parse(item, hint, f"{key}[{at}]" if isinstance(item.value, dict) else f"each of {key}")
+        for at, (item, hint) in enumerate(zip(items, hints, strict=True))
+    )
 
 
 def _fit_mapping(entry: Entry, hints: tuple[Any, ...], key: str) -> Any:
@@ -110,6 +118,17 @@ def _absolute(text: str, base: Path) -> Path:
     # Unlike Path.expanduser, this leaves a name such as ~draft alone.
     path = base / os.path.expanduser(text)  # noqa: PTH111
     return path.resolve() if ".." in path.parts else path
+
+
+def _path_or_remote(text: str, base: Path, *, may_be_hub_name: bool) -> Path | str:
+    if text.lower().startswith("file://"):
+        return Path(unquote(urlsplit(text).path))
+    if _URL.match(text):
+        return text
+    path = _absolute(text, base)
+    # A mistyped file is reported as missing, and not looked for on the hub.
+    looks_local = "/" not in text or _FILE_SUFFIX.search(text) or os.path.lexists(path.parent)
+    return text if may_be_hub_name and _HUB_NAME.fullmatch(text) and not looks_local else path
 
 
 def _hub_name_or_folder(text: str, entry: Entry, key: str) -> str:

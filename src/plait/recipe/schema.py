@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from plait.recipe.constraints import HubNameOrFolder, OneOf, Range
+from plait.recipe.constraints import HubNameOrFolder, OneOf, PathOrRemote, Range
 from plait.recipe.pieces import PieceSettings
 
 _TYPE_NAMES = {
@@ -69,4 +69,6 @@ def describe(hint: Any) -> str:
         return f"{shorthand}a mapping with keys among {', '.join(keys)}"
     if isinstance(constraint, HubNameOrFolder):
         return _ORIGIN_NAME
+    if isinstance(constraint, PathOrRemote):
+        return "a path"
     return _TYPE_NAMES[kind] + (f" ({constraint})" if isinstance(constraint, Range) else "")

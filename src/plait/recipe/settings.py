@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from plait.core.errors import PlaitError
 from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, PART_NAMES, PHASE_NAMES, VISION, projector_of
 from plait.recipe.constraints import Count, CountOrZero, NonNegative, OneOf, Origin, Positive, Range, Share
+from plait.recipe.data import DataSettings
 from plait.recipe.layouts import Layout, LayoutSettings
 from plait.recipe.pieces import (
     PIECE_KEYS,
@@ -69,30 +69,6 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
-class DataSettings:
-    """Where the rows are, and how they are read."""
-
-    path: Path | None = None
-    """A file, a folder or a pattern."""
-    shapes: Path | None = None
-    """Token counts, which a simulation takes in place of the rows."""
-    media_root: Path | None = None
-    """Where relative media paths start. None is beside the data."""
-    max_length: Count = 8192
-    max_rejected: Share = 0.5
-    """The share of rows that may be rejected before the run stops."""
-    shuffle: bool = True
-    workers: CountOrZero = 2
-    """Preprocessing processes per rank."""
-
-    @property
-    def rows(self) -> Path:
-        if self.path is None:
-            raise PlaitError("data.path is required: data.shapes serves only to simulate. Add it, as a path.")
-        return self.path
-
-
-@dataclass(frozen=True)
 class TrainSettings:
     """The optimisation. Nothing here depends on the devices."""
 
@@ -111,6 +87,8 @@ class TrainSettings:
     grad_clip: Positive | None = 1.0
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     seed: Annotated[int, Range(least=0, below=2**63)] = 0
+    validate_every: Count = 100
+    """Steps between two passes over `data.validation`. The last step is followed by one too."""
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or max(1, _round_up((self.epochs or 1) * steps_per_epoch))

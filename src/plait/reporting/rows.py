@@ -18,7 +18,7 @@ from plait.reporting.text import plain_console, printable
 
 
 def show_rows(recipe: Recipe, limit: int | None, *, as_json: bool) -> None:
-    dataset = open_dataset(recipe.data.rows, recipe.data.media_root)
+    dataset = open_dataset(recipe.data.sources, recipe.data)
     reader = SampleReader(dataset, open_model(recipe.model).preprocessor(), recipe.data.max_length)
     console = plain_console()
     for index, sample in islice(_accepted(reader), limit):

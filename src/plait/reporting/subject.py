@@ -67,7 +67,7 @@ def _measure(recipe: Recipe, source: "Source") -> list[SampleShape]:
     from plait.data.dataset import open_dataset
     from plait.data.samples import SampleReader
 
-    dataset = open_dataset(recipe.data.rows, recipe.data.media_root)
+    dataset = open_dataset(recipe.data.sources, recipe.data)
     reader, shapes, reason = SampleReader(dataset, source.preprocessor(), recipe.data.max_length), [], ""
     wanted = min(max(3 * recipe.train.global_batch, _LEAST_ROWS_MEASURED), _MOST_ROWS_MEASURED)
     for row in sorted(Batches(len(dataset), wanted, recipe.train.seed, recipe.data.shuffle).indices(0)):

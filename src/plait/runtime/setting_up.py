@@ -22,7 +22,7 @@ def set_up(recipe: Recipe, rendezvous: Path | None) -> Iterator[tuple[Recipe, So
     with ExitStack() as stack:
         mistake = None
         try:
-            dataset = open_dataset(recipe.data.rows, recipe.data.media_root)
+            dataset = open_dataset(recipe.data.sources, recipe.data)
             source = open_model(recipe.model)
             recipe = replace(recipe, model=source.resolved(recipe.model))
             check_parts(recipe, source.sizes)

@@ -1,0 +1,103 @@
+"""The keys that say where the rows are, and how they are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from plait.core.errors import PlaitError
+from plait.recipe.constraints import Count, CountOrZero, Location, Positive, Share
+
+Format = Literal[
+    "auto",
+    "messages",
+    "pairs",
+    "alpaca",
+    "nemo",
+    "captions",
+    "obelics",
+    "mmc4",
+    "text",
+    "paragraphs",
+    "files",
+]
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """One data set of a mixture. A recipe may write it as its `path` alone."""
+
+    path: Location
+    """A file, a folder or a pattern as a `Path`. A URL or a hub name as text."""
+    weight: Positive | None = None
+    """Its share of the samples, relative to the other sources. None is by size."""
+    media_root: Location | None = None
+    format: Format = "auto"
+    columns: dict[str, str] = field(default_factory=dict)
+    """The file's name for each column that plait knows by another."""
+    prompt: str | None = None
+    """The question that a caption, a transcript or a label answers."""
+    subset: str | None = None
+    split: str | None = None
+    """Of a folder or a hub data set that has splits. None is `train`, or in `data.validation` its like."""
+    supervise: Literal["auto", "answers", "all"] = "auto"
+    images: Literal["auto", "input", "target", "both"] = "auto"
+
+
+Sources = Location | SourceSettings | tuple[Location | SourceSettings, ...]
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """What is done to every image before the model's own processing."""
+
+    max_pixels: Count | None = None
+    """A larger image is scaled down to this many."""
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """`media_root`, `format`, `columns` and `prompt` serve each source that does not give its own."""
+
+    path: Sources | None = None
+    shapes: Path | None = None
+    """Token counts, which a simulation takes in place of the rows."""
+    media_root: Location | None = None
+    """Where relative media paths start. None is beside the data."""
+    format: Format = "auto"
+    columns: dict[str, str] = field(default_factory=dict)
+    prompt: str | None = None
+    validation: Sources | None = None
+    max_length: Count = 8192
+    overlong: Literal["reject", "truncate", "split"] = "reject"
+    image: ImageSettings = field(default_factory=ImageSettings)
+    max_rejected: Share = 0.5
+    """The share of rows that may be rejected before the run stops."""
+    shuffle: bool = True
+    workers: CountOrZero = 2
+    """Preprocessing processes per rank."""
+
+    @property
+    def sources(self) -> Sequence[SourceSettings]:
+        if not self.path:
+            raise PlaitError("data.path is required: data.shapes serves only to simulate. Add it, as a path.")
+        return self._spelled_out(self.path)
+
+    @property
+    def validation_sources(self) -> Sequence[SourceSettings]:
+        """Empty without `validation`."""
+        return self._spelled_out(self.validation or ())
+
+    def _spelled_out(self, given: Sources) -> list[SourceSettings]:
+        listed = given if isinstance(given, tuple) else (given,)
+        sources = [each if isinstance(each, SourceSettings) else SourceSettings(each) for each in listed]
+        return [
+            replace(
+                source,
+                media_root=source.media_root or self.media_root,
+                format=self.format if source.format == "auto" else source.format,
+                columns=source.columns or self.columns,
+                prompt=source.prompt or self.prompt,
+            )
+            for source in sources
+        ]
