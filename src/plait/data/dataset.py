@@ -45,6 +45,8 @@ class Source:
     settings: SourceSettings
     rows: range
     """Its indices in the data set."""
+    blocks: Sequence[range] = ()
+    """Runs of rows that are cheap to read together and dear to jump between. Empty if any order is cheap."""
 
 
 class Dataset:
@@ -81,7 +83,9 @@ class Dataset:
         return self._files[at], index - self._starts[at]
 
 
-def open_dataset(sources: Sequence[SourceSettings], settings: DataSettings) -> Dataset:
+def open_dataset(
+    sources: Sequence[SourceSettings], settings: DataSettings, *, validation: bool = False
+) -> Dataset:
     return Dataset(
         [
             (source, _open_source(Path(source.path), Path(source.media_root) if source.media_root else None))
