@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from plait.core.errors import PlaitError, RowError
-from plait.data import audio
+from plait.data import limits
 from plait.data.audio import clip_length, load_clip
 
 soundfile = pytest.importorskip("soundfile")
@@ -222,7 +222,7 @@ def test_an_unusable_file_is_rejected_by_name(tmp_path, read, make, reason):
 
 
 def test_a_flac_of_unknown_length_obeys_the_limit(monkeypatch):
-    monkeypatch.setattr(audio, "_MOST_HOURS", 1 / 3600)
+    monkeypatch.setattr(limits, "CLIP_SECONDS", 1)
     with pytest.raises(RowError, match="lasts more than"):
         clip_length(flac_claiming(0), RATE)
 

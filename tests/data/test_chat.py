@@ -6,13 +6,18 @@ import pytest
 
 from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Turn
 from plait.core.errors import RowError
-from plait.data.layouts import chat
+from plait.data.layouts import read_row
+from plait.data.layouts.context import Context
 
 ROOT = Path("/media")
 A, B = ROOT / "a.png", ROOT / "b.png"
 X, Y = ROOT / "x.wav", ROOT / "y.wav"
 SLOT, CLIP = ImageSlot(), AudioSlot()
 ANSWER = {"role": "assistant", "content": "A goat."}
+
+
+def read(row, root=ROOT):
+    return read_row(row, Context(root))
 
 
 def asking(content, **columns):
@@ -25,7 +30,7 @@ def answering(**fields):
 
 def test_a_llava_row_keeps_its_text_as_typed():
     turns = [{"from": "Human", "value": "<image>\nWhich? "}, {"from": " GPT", "value": "A goat.\n"}]
-    assert chat.read({"id": 7, "image": "a.png", "conversations": turns}, ROOT) == Conversation(
+    assert read({"id": 7, "image": "a.png", "conversations": turns}) == Conversation(
         (Turn("user", (SLOT, "\nWhich? ")), Turn("assistant", ("A goat.\n",))), (A,)
     )
 
@@ -50,7 +55,7 @@ def test_a_llava_row_keeps_its_text_as_typed():
     ],
 )
 def test_images_find_their_places(row, content, images):
-    conversation = chat.read(row, ROOT)
+    conversation = read(row)
     assert (conversation.turns[0].content, conversation.images) == (content, images)
 
 
@@ -80,7 +85,7 @@ def test_images_find_their_places(row, content, images):
     ],
 )
 def test_clips_find_their_places(row, content, audios):
-    conversation = chat.read(row, ROOT)
+    conversation = read(row)
     assert (conversation.turns[0].content, conversation.audios, conversation.images) == (content, audios, ())
 
 
@@ -94,30 +99,30 @@ def test_clips_find_their_places(row, content, audios):
     ],
 )
 def test_images_and_clips_are_counted_apart(question, content):
-    conversation = chat.read(asking(question, audio="x.wav", image="a.png"), ROOT)
+    conversation = read(asking(question, audio="x.wav", image="a.png"))
     assert (conversation.turns[0].content, conversation.images, conversation.audios) == (content, (A,), (X,))
 
 
 @pytest.mark.parametrize("answer", ["<image>", [{"type": "image"}]])
 def test_an_answer_may_be_an_image_alone(answer):
     turns = [{"role": "user", "content": "Paint it red."}, {"role": "assistant", "content": answer}]
-    assert chat.read({"messages": turns, "images": ["a.png", "b.png"]}, ROOT) == Conversation(
+    assert read({"messages": turns, "images": ["a.png", "b.png"]}) == Conversation(
         (Turn("user", (SLOT, "Paint it red.")), Turn("assistant", (SLOT,))), (A, B)
     )
 
 
 def test_keys_may_have_any_letter_case():
     row = {"System": "S", "Image": "a.png", "Messages": [{"Role": "user", "Content": "Q"}, ANSWER]}
-    assert chat.read(row, ROOT) == chat.read(asking("Q", system="S", image="a.png"), ROOT)
+    assert read(row) == read(asking("Q", system="S", image="a.png"))
 
 
 def test_a_file_with_a_backslash_in_its_name_wins(tmp_path):
     (tmp_path / "a\\b.png").touch()
-    assert chat.read(asking("Q", image="a\\b.png"), tmp_path).images == (tmp_path / "a\\b.png",)
+    assert read(asking("Q", image="a\\b.png"), tmp_path).images == (tmp_path / "a\\b.png",)
 
 
 def test_an_untagged_image_gets_a_user_turn_where_there_is_none():
-    assert chat.read(answering() | {"system": "Be brief.", "image": "a.png"}, ROOT).turns == (
+    assert read(answering() | {"system": "Be brief.", "image": "a.png"}).turns == (
         Turn("system", ("Be brief.",)),
         Turn("user", (SLOT,)),
         Turn("assistant", ("A goat.",)),
@@ -126,12 +131,12 @@ def test_an_untagged_image_gets_a_user_turn_where_there_is_none():
 
 def test_a_pretraining_row_stays_one_turn():
     row = answering(content="<image> is a goat.", weight=1, loss=True) | {"images": ["a.png"]}
-    assert chat.read(row, ROOT).turns == (Turn("assistant", (SLOT, " is a goat.")),)
+    assert read(row).turns == (Turn("document", (SLOT, " is a goat.")),)
 
 
 def test_a_repeated_system_prompt_counts_once_and_a_last_question_stays():
     turns = [{"role": "system", "content": "S"}, ANSWER, {"role": "user", "content": "Q"}]
-    conversation = chat.read({"system": "S", "messages": turns}, ROOT)
+    conversation = read({"system": "S", "messages": turns})
     assert [turn.role for turn in conversation.turns] == ["system", "assistant", "user"]
 
 
@@ -140,25 +145,17 @@ def test_a_repeated_system_prompt_counts_once_and_a_last_question_stays():
     [
         (asking("<image><image>", image="a.png"), r"placeholders \(2\) than images \(1\)"),
         (asking([{"type": "image"}]), r"placeholders \(1\) than images \(0\)"),
-        (asking("Q", image="https://example.invalid/a.png"), "remote URL"),
         (asking("Q", image="data:image/png;base64,***"), "not valid base64"),
         (asking("Q", images=[None]), "given as null"),
         (asking("Q", image={"name": "a.png"}), "no 'path' or 'url'"),
         (asking("Q", image="a.png", images=["b.png"]), "both 'image' and 'images'"),
         (asking("Q", image_path="a.png"), "'image_path' seems to name an image"),
-        (asking("<img>a.png</img>"), "<img>path</img> tags"),
         (asking([{"type": "image", "index": 1}], images=["a.png", "b.png"]), "'index'"),
         (asking("<audio><audio>", audios=["x.wav"]), r"audio placeholders \(2\) than clips \(1\)"),
         (asking("Q", audio="x.wav", audios=["y.wav"]), "both 'audio' and 'audios'"),
-        (asking("Q", audio="https://example.invalid/x.wav"), "the audio .* remote URL"),
-        (asking("Q", audio={"array": [0.0], "sampling_rate": 8000}), "an audio clip has no 'path'"),
         (asking("Q", image="a.png", audio_filepath="x.wav"), "'audio_filepath' seems to name an audio clip"),
         (asking("<speech>", speech="x.wav"), "rename it to 'audio'"),
         (asking("Q", file_name="x.wav"), "rename it to 'image' or 'audio'"),
-        (asking("<audio>x.wav</audio>"), "<audio>path</audio> tags"),
-        (asking("Q", audio="x.wav", offset=1.5), "segment.*'offset'"),
-        (asking("Q", audio={"path": "x.wav", "offset": 1.5}), "segment.*'offset'"),
-        (asking([{"audio": "x.wav", "audio_end": 2}]), "segment.*'audio_end'"),
         (asking([{"type": "audio", "index": 1}], audios=["x.wav", "y.wav"]), "audio parts' 'index'"),
         (asking([{"image": "a.png", "audio": "x.wav"}]), "both image and 'audio'"),
         (asking([{"type": "text", "text": "Q", "audio": "x.wav"}]), "both text and 'audio'"),
@@ -167,13 +164,10 @@ def test_a_repeated_system_prompt_counts_once_and_a_last_question_stays():
         (asking([{"type": "image", "text": "Q"}], image="a.png"), "both image and 'text'"),
         (asking("Q", video="a.mp4"), "video is not supported"),
         (asking([{"type": "video"}]), "turn 1: content parts of type 'video'"),
-        (asking("<bbox>", objects={"bbox": [[0, 0, 1, 1]]}), "grounding"),
         (asking("Q", rejected_response="A cat."), "preference data"),
         (asking("half \ud83d"), r"lone surrogate '\\ud83d'"),
         (asking(None), "missing or null"),
         (asking({"text": "Q"}), "the content is an object"),
-        (answering(role="observation"), "tool turns"),
-        (answering(content=None, tool_calls=[{}]), "tool use"),
         (answering(role="narrator"), "unknown role 'narrator'"),
         (answering(role=["user"]), "names the speaker"),
         (answering(weight=0), "flag 'weight'"),
@@ -188,4 +182,4 @@ def test_a_repeated_system_prompt_counts_once_and_a_last_question_stays():
 )
 def test_what_cannot_be_read_faithfully_is_rejected(row, reason):
     with pytest.raises(RowError, match=reason):
-        chat.read(row, ROOT)
+        read(row)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from plait.core.errors import PlaitError, RowError
-from plait.data import text_file
+from plait.data.containers import text_file
 from tests.support.data import open_path
 
 ANSWERS = ["plain", 'a "quote" ], {and} \\', "né 猫 🐐 \u2028 \u0a0d\u5b22", "two\nlines"]
@@ -116,10 +116,12 @@ def test_an_element_that_is_no_object_costs_only_its_row(tmp_path):
         ("", "is empty"),
         ("\ufeff \n", "is empty"),
         ("[]", "is empty"),
-        ('{"query": "a", "response": "b"}', "keys 'query', 'response'.*'messages'"),
+        ('{"q": "a", "a": "b"}', "unknown layout, with the keys 'q', 'a'.*'messages'.*data.columns"),
         ('{\n "images": [],\n "annotations": []\n}', "keys 'images', 'annotations'.*'messages'"),
-        ("file_name,text\na.png,A goat\n", "begins 'file_name,text'.*'messages'"),
-        ("PAR1\x15\x04", "a parquet file.*'messages'"),
+        ("Once upon a time\n", "begins 'Once upon a time'. If it is plain text"),
+        ("PAR1\x15\x04", "a truncated or damaged parquet file"),
+        ("PK\x03\x04", "a zip archive"),
+        ("version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
     ],
     ids=lambda value: value[:30],
 )
@@ -149,7 +151,7 @@ def test_files_follow_each_other_by_name(tmp_path, pattern):
         ("nul\0/a.json", "does not exist"),
         ("*.jsonl", "matches no file"),
         ("pipe", "not a regular file"),
-        ("", "holds no .json or .jsonl file, only 'pipe'"),
+        ("", "holds no JSON, .* or media file, only 'pipe'"),
     ],
 )
 def test_a_path_without_data_is_refused(tmp_path, name, message):

@@ -1,5 +1,47 @@
 """Where the bytes of an image or an audio clip are."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-MediaSource = Path | bytes
+
+@dataclass(frozen=True)
+class Url:
+    address: str
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file inside a tar archive. Offsets in a gzipped one count inflated bytes."""
+
+    archive: Path
+    name: str
+    offset: int
+    size: int
+
+
+Stored = Path | bytes | Url | Member
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Part of a recording, in seconds."""
+
+    whole: Stored
+    start: float
+    seconds: float | None
+    """None is to its end."""
+
+
+@dataclass(frozen=True)
+class Capped:
+    """An image that is scaled down if it has more pixels than this."""
+
+    whole: Stored
+    max_pixels: int
+
+
+MediaSource = Stored | Segment | Capped
+
+
+def stored(source: MediaSource) -> Stored:
+    return source.whole if isinstance(source, Segment | Capped) else source

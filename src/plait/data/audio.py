@@ -1,6 +1,7 @@
 """Audio files as one channel at the encoder's rate, and their lengths without decoding them."""
 
 import importlib
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,23 +11,29 @@ from typing import Any
 import numpy as np
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.media_source import MediaSource
+from plait.core.media_source import MediaSource, Segment
 from plait.core.preprocessor import Sound
+from plait.data import limits
 from plait.data.audio_containers import decodable
 from plait.data.media import MISSING, describe, open_media, unreadable
 
-_MOST_HOURS = 2
 _RATES = range(100, 1_000_001)
 _UNKNOWN_FRAMES = 2**63 - 1
 _BLOCK_FRAMES = 1 << 16
 # Lossy codecs and resampling overshoot a little. Anything louder is a float file on another scale.
 _MOST_OVERSHOOT = 2.0
+# Manifests round durations, and tools count a lossy codec's padding differently.
+_ROUNDING_SECONDS, _MOST_OVERRUN_SECONDS = 0.01, 0.1
+# A lossy decoder needs the frames before a segment to give its first samples right.
+_LEAD_IN_SECONDS = 1
 
 
 def clip_length(source: MediaSource, sampling_rate: int) -> int:
     """Samples after resampling. Only a FLAC that does not state its length is decoded for it."""
     with _opened(source) as file:
-        frames = sum(map(len, _mono_blocks(file))) if file.frames == _UNKNOWN_FRAMES else file.frames
+        start, frames = _span(file, source)
+        if file.frames == _UNKNOWN_FRAMES:
+            frames = sum(map(len, _mono_blocks(file, start, frames)))
         return _resampled_length(frames, file.samplerate, sampling_rate)
 
 
@@ -35,16 +42,31 @@ def load_clip(source: MediaSource, sampling_rate: int) -> Sound:
     soxr = _library("soxr")
     with _opened(source) as file:
         resampler = soxr.ResampleStream(file.samplerate, sampling_rate, 1)
+        start, promised = _span(file, source)
         frames, pieces = 0, []
-        for block in _mono_blocks(file):
+        for block in _mono_blocks(file, start, promised):
             frames += len(block)
             pieces.append(block if file.samplerate == sampling_rate else resampler.resample_chunk(block))
-        if file.frames not in (frames, _UNKNOWN_FRAMES):
-            raise ValueError(f"it is truncated or damaged: {frames:,} of its {file.frames:,} samples decode")
+        if frames != promised and file.frames != _UNKNOWN_FRAMES:
+            raise ValueError(f"it is truncated or damaged: {frames:,} of its {promised:,} samples decode")
         length = _resampled_length(frames, file.samplerate, sampling_rate)
         # soxr rounds the length to the nearest sample, so one more may be needed.
         pieces += [resampler.resample_chunk(np.zeros(0, np.float32), last=True), np.zeros(1, np.float32)]
         return _within_full_scale(np.concatenate(pieces)[:length])
+
+
+def as_wav(samples: object, rate: object) -> bytes:
+    """A clip that a row holds as numbers. Raises `RowError`."""
+    file = io.BytesIO()
+    try:
+        with np.errstate(over="ignore"):
+            sound = np.asarray(samples, np.float32)
+    except (TypeError, ValueError, OverflowError):
+        sound = None
+    if sound is None or sound.ndim != 1 or type(rate) is not int or rate not in _RATES:
+        raise RowError("an audio clip's 'array' must be one list of numbers, beside its 'sampling_rate'")
+    _library("soundfile").write(file, sound, rate, "FLOAT", format="WAV")
+    return file.getvalue()
 
 
 @contextmanager
@@ -55,8 +77,6 @@ def _opened(source: MediaSource) -> Iterator[Any]:
         with open_media(source) as stream, _forward_only_file()(decodable(stream)) as file:
             if file.samplerate not in _RATES:
                 raise ValueError(f"its header is damaged: it gives a sampling rate of {file.samplerate:,} Hz")
-            if file.frames != _UNKNOWN_FRAMES:
-                _refuse_endless(file.frames, file.samplerate)
             yield file
     except (FileNotFoundError, NotADirectoryError):
         problem = MISSING
@@ -86,10 +106,37 @@ def _forward_only_file() -> type:
     return type("ForwardOnlyFile", (_library("soundfile").SoundFile,), {"seekable": lambda _: False})
 
 
-def _mono_blocks(file: Any) -> Iterator[Sound]:
+def _span(file: Any, source: MediaSource) -> tuple[int, int]:
+    """The first frame to read, and how many."""
+    start, stop, rate = 0, file.frames, file.samplerate
+    if isinstance(source, Segment):
+        start = round(source.start * rate)
+        stop = stop if source.seconds is None else start + round(source.seconds * rate)
+        if start >= file.frames or stop - file.frames > _MOST_OVERRUN_SECONDS * rate:
+            raise ValueError(
+                f"its segment from {source.start:g} s to {max(start, stop) / rate:g} s "
+                f"runs past its end at {file.frames / rate:g} s"
+            )
+        if stop > file.frames or (not start and file.frames - stop < _ROUNDING_SECONDS * rate):
+            stop = file.frames
+    if stop != _UNKNOWN_FRAMES:
+        _refuse_endless(stop - start, rate)
+    return start, stop - start
+
+
+def _skip_to(file: Any, start: int) -> None:
+    at = 0 if file.frames == _UNKNOWN_FRAMES else max(0, start - _LEAD_IN_SECONDS * file.samplerate)
+    if at:
+        file.seek(at)
+    while at < start and len(block := file.read(min(_BLOCK_FRAMES, start - at), "float32")):
+        at += len(block)
+
+
+def _mono_blocks(file: Any, start: int, most: int) -> Iterator[Sound]:
     """In blocks, so that a long recording is never held with all its channels or at its own rate."""
+    _skip_to(file, start)
     frames = 0
-    while len(block := file.read(min(_BLOCK_FRAMES, file.frames - frames), "float32", always_2d=True)):
+    while len(block := file.read(min(_BLOCK_FRAMES, most - frames), "float32", always_2d=True)):
         frames += len(block)
         _refuse_endless(frames, file.samplerate)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -98,8 +145,8 @@ def _mono_blocks(file: Any) -> Iterator[Sound]:
 
 
 def _refuse_endless(frames: int, rate: int) -> None:
-    if frames > _MOST_HOURS * 3600 * rate:
-        raise ValueError(f"it lasts more than {_MOST_HOURS} hours; cut it into clips")
+    if frames > limits.CLIP_SECONDS * rate:
+        raise ValueError(f"it lasts more than {limits.CLIP_SECONDS / 3600:g} hours; cut it into clips")
 
 
 def _resampled_length(frames: int, rate: int, sampling_rate: int) -> int:

@@ -1,6 +1,7 @@
 """Image files as upright RGB pixels, and their sizes without decoding them."""
 
 import io
+import math
 import struct
 import warnings
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from plait.core.errors import RowError
-from plait.core.media_source import MediaSource
+from plait.core.media_source import Capped, MediaSource
+from plait.data import limits
 from plait.data.media import MISSING, describe, open_media, unreadable
 
 _TO_UPRIGHT = {
@@ -28,7 +30,18 @@ _SIDEWAYS = (5, 6, 7, 8)
 def image_size(source: MediaSource) -> tuple[int, int]:
     """The upright (width, height), from the header alone."""
     with _opened(source) as image:
-        return _upright_size(image)
+        size = _upright_size(image)
+    return capped_size(size, source.max_pixels) if isinstance(source, Capped) else size
+
+
+def capped_size(size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:
+    """The largest size of that shape with at most so many pixels."""
+    width, height = size
+    if max_pixels is None or width * height <= max_pixels:
+        return size
+    # A thin image keeps one pixel across, which its length then pays for.
+    new_width, new_height = math.isqrt(max_pixels * width // height), math.isqrt(max_pixels * height // width)
+    return min(max(new_width, 1), max_pixels), min(max(new_height, 1), max_pixels)
 
 
 def load_image(source: MediaSource) -> Image.Image:
@@ -42,6 +55,8 @@ def load_image(source: MediaSource) -> Image.Image:
             rgb = rgb.transpose(_TO_UPRIGHT[orientation])
         if rgb.size != size:
             raise ValueError(f"its header promises {size} pixels but it holds {rgb.size}")
+        if isinstance(source, Capped):
+            rgb = rgb.resize(capped_size(size, source.max_pixels), Image.Resampling.BICUBIC)
         # Stale metadata would make a later step rotate or mask the image again.
         rgb.info = {}
         return rgb
@@ -57,13 +72,15 @@ def _opened(source: MediaSource) -> Iterator[Image.Image]:
             with Image.open(stream) as image:
                 if image.format == "EPS":
                     raise ValueError("it is a PostScript program; convert it to PNG")
+                if image.width * image.height > limits.PIXELS:
+                    raise Image.DecompressionBombError
                 yield image
     except (FileNotFoundError, NotADirectoryError):
         problem = MISSING
     except UnidentifiedImageError:
         problem = "is not an image in a known format, or its header is damaged"
     except Image.DecompressionBombError:
-        problem = f"has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, too many to decode safely"
+        problem = f"has more than {limits.PIXELS:,} pixels, too many to decode safely"
     except Exception as error:  # Pillow's decoders raise many types for damaged files.
         problem = unreadable(error)
     else:

@@ -1,26 +1,72 @@
-"""What images and audio clips share: how they are opened, and how a rejection names them."""
+"""What images and audio clips share: how they are told apart and opened, and how a rejection names them."""
 
 import io
 import stat
+from pathlib import Path
 from typing import BinaryIO, Literal
 
-from plait.core.media_source import MediaSource
+from plait.core.media_source import MediaSource, Member, Url, stored
+from plait.data import limits
+from plait.data.downloads import fetch_media
+from plait.data.files import open_bytes
 from plait.data.rows import brief
 
 Kind = Literal["image", "audio"]
 KINDS: tuple[Kind, ...] = ("image", "audio")
+FileKind = Literal["image", "audio", "video"]
 
 MEDIA_ROOT_ADVICE = "; set data.media_root to the folder that the rows' paths start at"
 MISSING = f"does not exist{MEDIA_ROOT_ADVICE}"
 
+# Formats that cannot be decoded are here too, so that such a file is rejected and never overlooked.
+_SUFFIXES: dict[FileKind, str] = {
+    "image": "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif heic heif jxl tga",
+    "audio": "wav wave flac mp3 ogg oga opus m4a aac wma amr aif aiff sph caf pcm",
+    "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv",
+}
+_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+# What a file is, by the bytes at an offset.
+_SIGNATURES: tuple[tuple[FileKind, int, tuple[bytes, ...]], ...] = (
+    ("image", 0, (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")),
+    ("image", 8, (b"WEBP", b"avif", b"heic")),
+    ("audio", 0, (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")),
+    ("audio", 8, (b"WAVE", b"M4A ")),
+    ("video", 4, (b"ftyp",)),
+)
+
+
+def kind_by_name(name: str) -> FileKind | None:
+    """By the suffix of a path or a URL."""
+    _, dot, suffix = (name.partition("?")[0] if "://" in name else name).rpartition(".")
+    return _KIND_OF_SUFFIX.get(suffix.strip().lower()) if dot else None
+
+
+def kind_of_source(source: MediaSource) -> FileKind | None:
+    """By its name, or else by its first bytes. A URL is not fetched for this."""
+    if not isinstance(source := stored(source), bytes) and (kind := kind_by_name(_name(source))):
+        return kind
+    if isinstance(source, Url):
+        return None
+    try:
+        with open_media(source) as stream:
+            head = stream.read(16)
+    except (OSError, ValueError):
+        return None
+    return next((kind for kind, offset, marks in _SIGNATURES if head.startswith(marks, offset)), None)
+
 
 def describe(kind: Kind, source: MediaSource) -> str:
-    if isinstance(source, bytes):
+    if isinstance(source := stored(source), bytes):
         return f"the inline {kind} of {len(source)} bytes"
-    return f"the {kind} {brief(str(source), 400)}"
+    archive = f" in {brief(source.archive.name)}" if isinstance(source, Member) else ""
+    return f"the {kind} {brief(_name(source), 400)}{archive}"
 
 
 def open_media(source: MediaSource) -> BinaryIO:
+    if isinstance(source := stored(source), Url):
+        return fetch_media(source.address)
+    if isinstance(source, Member):
+        source = _read_member(source)
     if isinstance(source, bytes):
         if not source:
             raise OSError("it is empty")
@@ -38,3 +84,17 @@ def open_media(source: MediaSource) -> BinaryIO:
 
 def unreadable(error: Exception) -> str:
     return f"cannot be read: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}"
+
+
+def _name(source: Path | Url | Member) -> str:
+    if isinstance(source, Url):
+        return source.address
+    return source.name if isinstance(source, Member) else str(source)
+
+
+def _read_member(member: Member) -> bytes:
+    if member.size > limits.MEDIA_BYTES:
+        raise OSError(f"it is larger than the limit of {limits.in_words(limits.MEDIA_BYTES)}")
+    with open_bytes(member.archive) as archive:
+        archive.seek(member.offset)
+        return archive.read(member.size)

@@ -1,13 +1,14 @@
 """Pairs a row's images and clips with their places in its turns. Every layout ends here."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Role, Slot, Turn
 from plait.core.errors import RowError
 from plait.core.media_source import MediaSource
 from plait.data.media import KINDS, Kind
+from plait.data.references import MediaRoot, media_source
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,46 @@ class Draft:
 
 _SLOTS: dict[Kind, Slot] = {"image": ImageSlot(), "audio": AudioSlot()}
 _PLURALS = {"image": "images", "audio": "clips"}
-_TAGS = {f"<{kind}>": Place(kind) for kind in KINDS}
-_ANY_TAG = re.compile(f"({'|'.join(_TAGS)})")
-_QWEN_TAGS = {"img": "image", "audio": "audio"}
-_QWEN_TAG = re.compile(rf"<({'|'.join(_QWEN_TAGS)})>[^<>]+</\1>")
+_TAGS = {f"<{kind}>": kind for kind in KINDS}
+_ANY_TAG = re.compile(f"<img>(?P<image>[^<>]+)</img>|<audio>(?P<audio>[^<>]+)</audio>|{'|'.join(_TAGS)}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def split_at_tags(text: str) -> list[Piece]:
+def as_typed(text: str) -> list[Piece]:
+    """Text in which nothing is a placeholder."""
     if surrogate := _SURROGATE.search(text):
         raise RowError(f"the text holds half of a Unicode character, the lone surrogate {surrogate[0]!a}")
-    if found := _QWEN_TAG.search(text):
-        tag, kind = found[1], _QWEN_TAGS[found[1]]
-        raise RowError(
-            f"<{tag}>path</{tag}> tags are not supported; write <{kind}> and list the path in '{kind}s'"
-        )
-    return [_TAGS.get(piece, piece) for piece in _ANY_TAG.split(text) if piece]
+    return [text] if text else []
+
+
+def split_at_tags(text: str, media_root: MediaRoot, kinds: Collection[Kind] = KINDS) -> list[Piece]:
+    """Qwen's tags, `<img>path</img>` and `<audio>path</audio>`, hold their own file."""
+    pieces, at = [], 0
+    for tag in _ANY_TAG.finditer(text):
+        kind = _TAGS[f"<{tag.lastgroup}>" if tag.lastgroup else tag[0]]
+        if kind in kinds:
+            inline = media_source(tag[kind], kind, media_root) if tag.lastgroup else None
+            pieces += [*as_typed(text[at : tag.start()]), Place(kind, inline)]
+            at = tag.end()
+    return pieces + as_typed(text[at:])
+
+
+def joined(runs: Iterable[Sequence[Piece]], separator: str) -> list[Piece]:
+    """The runs in a row. Where one's text meets the next one's, they become one string."""
+    pieces: list[Piece] = []
+    for first, *rest in filter(None, runs):
+        if pieces and isinstance(last := pieces[-1], str) and isinstance(first, str):
+            pieces[-1] = last + separator + first
+        else:
+            pieces.append(first)
+        pieces += rest
+    return pieces
+
+
+def as_document(pieces: Sequence[Piece], between_texts: str) -> Conversation:
+    """Pre-training text whose places each hold their own file."""
+    draft = Draft("document", joined(([piece] for piece in pieces), between_texts))
+    return place_media([draft], dict.fromkeys(KINDS, ()))
 
 
 def place_media(drafts: Sequence[Draft], listed: Mapping[Kind, Sequence[MediaSource]]) -> Conversation:
@@ -91,8 +116,8 @@ def _fill(drafts: Sequence[Draft], kind: Kind, listed: Sequence[MediaSource]) ->
 
 def _open_first_user_turn(drafts: Sequence[Draft], slots: Sequence[Piece]) -> list[Draft]:
     roles = [draft.role for draft in drafts]
-    if "user" in roles:
-        at = roles.index("user")
-        return [*drafts[:at], Draft("user", [*slots, *drafts[at].pieces]), *drafts[at + 1 :]]
+    if "user" in roles or roles == ["document"]:
+        at = roles.index("user") if "user" in roles else 0
+        return [*drafts[:at], Draft(roles[at], [*slots, *drafts[at].pieces]), *drafts[at + 1 :]]
     at = roles.index("assistant") if "assistant" in roles else len(roles)
     return [*drafts[:at], Draft("user", slots), *drafts[at:]]

@@ -1,16 +1,33 @@
 """Rows as a file stores them, before a layout gives them meaning."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+import ast
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
 
+from plait.core.errors import RowError
+from plait.data import limits
+
+T = TypeVar("T")
 Row = Mapping[str, Any]
+
+OWN_TEXT = "__text__"
+"""The key of a text file beside an image or a clip. It outranks any caption in a JSON file there."""
+TOO_DEEP = f"the row is nested too deeply: the limit is {limits.NESTING} levels"
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
 _MOST_KEYS_NAMED = 12
+_UNSEPARATED = re.compile(r"\w'\s+'\w")
 
 
 class Rows(Protocol):
     """One file's rows. Picklable, and holds no open file."""
+
+    @property
+    def blocks(self) -> Sequence[range]:
+        """Runs of rows that are decoded together. Empty where each row is read alone."""
 
     def __len__(self) -> int: ...
 
@@ -22,7 +39,7 @@ def with_plain_keys(row: Row) -> Row:
     """Keys in lower case, so that a column named "System" or "Video" is not overlooked."""
     plain: dict[str, Any] = {}
     for key, value in row.items():
-        name = key.strip().lower()
+        name = str(key).strip().lower()
         if key == name or name not in row:
             plain[name] = value
     return plain
@@ -35,6 +52,50 @@ def is_filled(value: object) -> bool:
 
 def first_filled(row: Row, keys: Iterable[str]) -> Any:
     return next((row[key] for key in keys if is_filled(row.get(key))), None)
+
+
+def first_key(row: Row, keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if key in row), None)
+
+
+def as_list(value: object) -> list[Any]:
+    if not is_filled(value := unpacked(value)):
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def unpacked(value: object) -> object:
+    """The list that a table's cell holds as text, in JSON or as pandas writes it. Anything else as it is."""
+    if isinstance(value, str) and value.startswith("[") and value.rstrip().endswith("]"):
+        with suppress(ValueError, RecursionError):
+            return within_nesting(json.loads(value))
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # numpy prints ['a' 'b'], which Python would read as one string.
+            if not _UNSEPARATED.search(value) and isinstance(listed := ast.literal_eval(value), list):
+                return within_nesting(listed)
+    return value
+
+
+def within_nesting(value: T) -> T:
+    level: list[Any] = [value]
+    for _ in range(limits.NESTING):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+        if not level:
+            return value
+    raise RowError(TOO_DEEP)
+
+
+def records(value: object) -> object:
+    """A list of objects. Hugging Face stores some as an object of lists."""
+    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+        with suppress(ValueError):
+            return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+    return unpacked(value)
 
 
 def kind_of(value: object) -> str:

@@ -33,8 +33,8 @@ class SourceSettings:
     """Its share of the samples, relative to the other sources. None is by size."""
     media_root: Location | None = None
     format: Format = "auto"
-    columns: dict[str, str] = field(default_factory=dict)
-    """The file's name for each column that plait knows by another."""
+    columns: dict[str, str | None] = field(default_factory=dict)
+    """The file's name for each column that plait knows by another. None leaves a column out."""
     prompt: str | None = None
     """The question that a caption, a transcript or a label answers."""
     subset: str | None = None
@@ -65,7 +65,7 @@ class DataSettings:
     media_root: Location | None = None
     """Where relative media paths start. None is beside the data."""
     format: Format = "auto"
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str | None] = field(default_factory=dict)
     prompt: str | None = None
     validation: Sources | None = None
     max_length: Count = 8192

@@ -1,20 +1,44 @@
-"""The layouts of a row. A new one is a module with a `read` function and a line in `LAYOUTS`."""
+"""The layouts of a row. A new one is a module with `matches` and `read`, and a line in `LAYOUTS`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from plait.core.conversation import Conversation
-from plait.data.layouts import chat
-from plait.data.rows import Row
+from plait.data.layouts import alpaca, captions, chat, mmc4, nemo, obelics, pairs, text
+from plait.data.layouts.context import Context
+from plait.data.rows import Row, with_plain_keys
 
 
 @dataclass(frozen=True)
 class Layout:
-    description: str
+    """Both functions take a row whose keys are in lower case."""
+
+    name: str
+    """Its value of `format` in a recipe."""
+    keys: str
     matches: Callable[[Row], bool]
-    read: Callable[[Row, Path], Conversation]
-    """Takes a row and the folder that its relative paths start at."""
+    read: Callable[[Row, Context], Conversation]
 
 
-LAYOUTS = (Layout("'conversations' (from, value) or 'messages' (role, content)", chat.matches, chat.read),)
+# A row has the first layout that it matches.
+LAYOUTS = (
+    Layout("pairs", "'texts' or 'conversation' of user and assistant pairs", pairs.matches, pairs.read),
+    Layout("messages", "'messages' or 'conversations'", chat.matches, chat.read),
+    Layout("obelics", "parallel 'texts' and 'images'", obelics.matches, obelics.read),
+    Layout("mmc4", "'text_list' and 'image_info'", mmc4.matches, mmc4.read),
+    Layout("nemo", "'audio_filepath' and 'text'", nemo.matches, nemo.read),
+    Layout("alpaca", "'prompt' and 'response', or their like", alpaca.matches, alpaca.read),
+    Layout("text", "'text'", text.matches, text.read),
+    Layout("captions", "an image or a clip with a caption", captions.matches, captions.read),
+)
+BY_NAME = {layout.name: layout for layout in LAYOUTS}
+
+
+def layout_of(row: Row) -> Layout | None:
+    return next((layout for layout in LAYOUTS if layout.matches(row)), None)
+
+
+def read_row(row: Row, context: Context) -> Conversation:
+    """A row that stands alone, with no file to learn its layout from."""
+    row = with_plain_keys(row)
+    return (layout_of(row) or BY_NAME["messages"]).read(row, context)

@@ -1,12 +1,11 @@
 """A turn's content: a string with tags, or a list of text, image and audio parts."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from plait.core.errors import RowError
 from plait.data.media import KINDS, Kind
 from plait.data.placeholders import Piece, Place, split_at_tags
-from plait.data.references import media_source, refuse_segment
+from plait.data.references import MediaRoot, media_source, with_segment
 from plait.data.rows import Row, brief, first_filled, is_filled, kind_of, name_keys
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -17,10 +16,10 @@ _MEDIA_TYPES: dict[str, Kind] = {
 _LOCATION_KEYS = ("url", "path")
 
 
-def content_pieces(content: object, media_root: Path) -> list[Piece]:
+def content_pieces(content: object, media_root: MediaRoot) -> list[Piece]:
     # Counting answers are often saved unquoted. Only a whole number has just one spelling.
     if isinstance(content, str) or type(content) is int:
-        return split_at_tags(str(content))
+        return split_at_tags(str(content), media_root)
     if not isinstance(content, list):
         raise RowError(f"the content is {kind_of(content)}, not a string or a list of parts")
     return [piece for part in content for piece in _part_pieces(part, media_root)]
@@ -38,9 +37,9 @@ def refuse_reordered_parts(contents: Sequence[object]) -> None:
             )
 
 
-def _part_pieces(part: object, media_root: Path) -> list[Piece]:
+def _part_pieces(part: object, media_root: MediaRoot) -> list[Piece]:
     if isinstance(part, str):
-        return split_at_tags(part)
+        return split_at_tags(part, media_root)
     if not isinstance(part, dict):
         raise RowError(f"a content part is {kind_of(part)}, not an object")
     name = _part_type(part)
@@ -51,16 +50,19 @@ def _part_pieces(part: object, media_root: Path) -> list[Piece]:
     _refuse_mixture(part, "text", (*_MEDIA_TYPES, *_LOCATION_KEYS))
     if not isinstance(text := part.get("text"), str):
         raise RowError(f"a text part's 'text' is {kind_of(text)}, not a string")
-    return split_at_tags(text)
+    return split_at_tags(text, media_root)
 
 
-def _place(part: Row, kind: Kind, media_root: Path) -> Place:
+def _place(part: Row, kind: Kind, media_root: MediaRoot) -> Place:
     own = [key for key in _MEDIA_TYPES if _MEDIA_TYPES[key] == kind]
     _refuse_mixture(part, kind, ["text", *(key for key in _MEDIA_TYPES if key not in own)])
-    if kind == "audio":
-        refuse_segment(part)
     reference = first_filled(part, (*own, *_LOCATION_KEYS))
-    return Place(kind, None if reference is None else media_source(reference, kind, media_root))
+    if reference is None:
+        if kind == "audio" and any(part.get(key) for key in ("offset", "audio_start", "audio_end")):
+            raise RowError("an audio part gives a segment but no file; put the two together")
+        return Place(kind)
+    source = media_source(reference, kind, media_root)
+    return Place(kind, with_segment(source, part) if kind == "audio" else source)
 
 
 def _refuse_mixture(part: Row, kind: str, foreign_keys: Sequence[str]) -> None:

@@ -7,14 +7,11 @@ from plait.data.rows import Row, is_filled
 _VIDEO = {"video": ("video", "videos", "video_path")}
 _ROW_FEATURES = {
     **_VIDEO,
-    "tool use": ("tools", "functions"),
-    "grounding": ("objects",),
     "preference data": ("chosen", "rejected", "rejected_response", "rejected_messages", "kto_tag"),
     "loss scaling": ("loss_scale",),
 }
 _TURN_FEATURES = {
     **_VIDEO,
-    "tool use": ("tool_calls", "function_call"),
     "reasoning outside the content": ("reasoning_content", "reasoning", "thinking"),
     "an image outside the content": ("image", "images"),
     "audio outside the content": ("audio", "audios", "audio_path", "speech"),
@@ -24,6 +21,12 @@ _LOSS_FLAGS = ("loss", "weight", "loss_scale", "loss_weight", "loss_mask", "trai
 
 def refuse_row_features(row: Row) -> None:
     _refuse(row, _ROW_FEATURES)
+    if row.get("label") is False:
+        raise RowError("preference data is not supported ('label' is false, which marks a bad answer)")
+
+
+def refuse_video(row: Row) -> None:
+    _refuse(row, _VIDEO)
 
 
 def refuse_turn_features(turn: Row, role: Role) -> None:
@@ -40,6 +43,6 @@ def refuse_turn_features(turn: Row, role: Role) -> None:
 def _refuse(fields: Row, features: dict[str, tuple[str, ...]]) -> None:
     for feature, keys in features.items():
         for key in keys:
-            # Tables hold `tools` as JSON text, so an unused one arrives as "[]".
+            # Tables hold a list as JSON text, so an unused one arrives as "[]".
             if is_filled(value := fields.get(key)) and value != "[]":
                 raise RowError(f"{feature} is not supported (the key '{key}')")

@@ -3,14 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-
-import numpy as np
+from typing import Any
 
 from plait.core.errors import PlaitError
-from plait.core.shapes import Ints
-from plait.data.text_file import TextFile
-
-Span = tuple[int, int]
+from plait.data import limits
+from plait.data.containers.text_file import Span, TextFile
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 # Values are thrown away, so numbers need no converting; a huge integer would be refused if they did.
@@ -20,16 +17,19 @@ _LONGEST_TOKEN = 16
 _HEAD_UNITS = 1 << 20
 
 
-def scan_rows(file: TextFile) -> Ints:
-    """A (start, stop) for each element of an array, each line, or each of several indented objects."""
-    head = file.read(0, _HEAD_UNITS, errors="replace").lstrip()
+def scan_rows(file: TextFile) -> Iterator[Span]:
+    """Each element of an array, each line, or each of several indented objects."""
+    head = file.head(_HEAD_UNITS).lstrip()
     if head.startswith("[") and not _is_first_of_many_lines(head):
-        spans = _array_elements(_Cursor(file))
-    elif _opens_with_indented_object(head):
-        spans = _successive_values(_Cursor(file))
-    else:
-        spans = _lines(file)
-    return np.fromiter(spans, dtype=np.dtype((np.int64, 2)))
+        return _whole_array(Cursor(file))
+    if _opens_with_indented_object(head):
+        return _successive_values(Cursor(file))
+    return file.filled_lines()
+
+
+def opens_with_object(head: str) -> bool:
+    """Prose may open with a bracket too."""
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head))
 
 
 def _first_value_length(head: str) -> int:
@@ -48,22 +48,7 @@ def _opens_with_indented_object(head: str) -> bool:
     return bool(re.match(r'\{[ \t\r]*\n\s*"', head)) or "\n" in head[: _first_value_length(head)]
 
 
-def _lines(file: TextFile) -> Iterator[Span]:
-    start = stop = 0
-    blank = True
-    for chunk in file.chunks():
-        for piece in chunk.splitlines(keepends=True):
-            stop += len(piece)
-            blank = blank and piece.isspace()
-            if piece.endswith((b"\n", b"\r")):
-                if not blank:
-                    yield start, stop
-                start, blank = stop, True
-    if not blank:
-        yield start, stop
-
-
-class _Cursor:
+class Cursor:
     """A position in a file of JSON values. A syntax error is fatal here: no later row can be found."""
 
     def __init__(self, file: TextFile) -> None:
@@ -86,11 +71,12 @@ class _Cursor:
         self._at += found
         return found
 
-    def take_value(self) -> Span:
+    def take_value(self) -> tuple[Span, Any]:
+        """The value has its numbers as text, and only its ASCII is to be trusted."""
         self.peek()
         while True:
             try:
-                _, stop = _DECODER.raw_decode(self._window, self._at)
+                value, stop = _DECODER.raw_decode(self._window, self._at)
             except json.JSONDecodeError as error:
                 maybe_cut = error.msg.startswith("Unterminated") or self._is_near_end(error.pos)
                 if maybe_cut and self._read_more():
@@ -102,7 +88,25 @@ class _Cursor:
             # A number that is cut short still parses.
             if not (self._is_near_end(stop) and self._read_more()):
                 start, self._at = self._at, stop
-                return self._window_start + start, self._window_start + stop
+                return (self._window_start + start, self._window_start + stop), value
+
+    def take_elements(self) -> Iterator[tuple[Span, Any]]:
+        self.take("[")
+        while not self.take("]"):
+            yield self.take_value()
+            if not self.take(",") and self.peek() != "]":
+                raise self.error("expecting ',' or ']'")
+
+    def take_keys(self) -> Iterator[str]:
+        """An object's keys. The caller takes each one's value."""
+        self.take("{")
+        while not self.take("}"):
+            key = self.take_value()[1]
+            if not (isinstance(key, str) and self.take(":")):
+                raise self.error("expecting a key and ':'")
+            yield key
+            if not self.take(",") and self.peek() != "}":
+                raise self.error("expecting ',' or '}'")
 
     def error(self, problem: str) -> PlaitError:
         line, column = self._file.line_and_column(self._window_start + self._at)
@@ -118,9 +122,15 @@ class _Cursor:
 
     def _read_more(self) -> bool:
         kept = self._window[self._at :]
+        if (room := self._file.most_row_units - len(kept)) < -_LONGEST_TOKEN:
+            line, column = self._file.line_and_column(self._window_start + self._at)
+            raise PlaitError(
+                f"{self._file.path} has a value at line {line}, column {column} that is larger than the limit "
+                f"of {limits.in_words(limits.ROW_BYTES)} for a row. Keep large media in files of their own."
+            )
         more = bytearray()
         # Doubling keeps the scan linear when one value spans many chunks.
-        while len(more) <= len(kept) and (chunk := next(self._chunks, None)) is not None:
+        while len(more) <= min(len(kept), max(room, 0)) and (chunk := next(self._chunks, None)) is not None:
             more += chunk
         if more:
             self._window_start += self._at
@@ -128,19 +138,16 @@ class _Cursor:
         return bool(more)
 
 
-def _array_elements(cursor: _Cursor) -> Iterator[Span]:
-    cursor.take("[")
-    while not cursor.take("]"):
-        yield cursor.take_value()
-        if not cursor.take(",") and cursor.peek() != "]":
-            raise cursor.error("expecting ',' or ']'")
+def _whole_array(cursor: Cursor) -> Iterator[Span]:
+    for span, _ in cursor.take_elements():
+        yield span
     if cursor.peek():
         raise cursor.error("there is more text after the array")
 
 
-def _successive_values(cursor: _Cursor) -> Iterator[Span]:
+def _successive_values(cursor: Cursor) -> Iterator[Span]:
     while cursor.peek():
-        yield cursor.take_value()
+        yield cursor.take_value()[0]
         cursor.take(",")
 
 

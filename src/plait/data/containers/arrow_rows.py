@@ -1,0 +1,216 @@
+"""The rows of a parquet or Arrow file, read in place."""
+
+import json
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from plait.core.errors import PlaitError, RowError
+from plait.data import limits
+from plait.data.files import Version
+from plait.data.rows import Row, within_nesting
+
+ARROW_FILE, ARROW_STREAM, PARQUET = b"ARROW1", b"\xff\xff\xff\xff", b"PAR1"
+BLOCK_BYTES = 16 * limits.MIB
+# Shuffling keeps to eight blocks of a source at a time, and a batch may span two such windows.
+_BLOCKS_KEPT_PER_SOURCE = 10
+_BYTES_KEPT = 1024 * limits.MIB
+_ROWS_WEIGHED = 8
+
+Labels = Mapping[str, Sequence[str]]
+
+_decoded: OrderedDict[tuple[str, Version, int], Any] = OrderedDict()
+
+
+@dataclass(frozen=True)
+class _Block:
+    rows: range
+    groups: range
+    skipped: int
+    """Rows of its first group that lie before it."""
+    row_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class ParquetRows:
+    """Parquet is decoded a row group at a time, so small groups are joined and large ones cut into blocks."""
+
+    version: Version
+    source: str
+    labels: Labels
+    parts: Sequence[_Block]
+
+    @classmethod
+    def scan(cls, path: Path, source: str) -> Self:
+        with _opening(path, "parquet"), _parquet(path) as file:
+            return cls(Version.of(path), source, _labels(file.schema_arrow), list(_blocks(file)))
+
+    @property
+    def blocks(self) -> Sequence[range]:
+        return [block.rows for block in self.parts]
+
+    def __len__(self) -> int:
+        return self.parts[-1].rows.stop if self.parts else 0
+
+    def row(self, index: int) -> Row:
+        block = self.parts[bisect_right(self.parts, index, key=lambda block: block.rows.stop)]
+        _refuse_large(block.row_bytes)
+        with self.version.reading(), _decoding():
+            key = (self.source, self.version, block.rows.start)
+            if key not in _decoded:
+                _make_room(self.source)
+                _decoded[key] = self._decode(block)
+            _decoded.move_to_end(key)
+            return _row(_decoded[key], index - block.rows.start, self.labels)
+
+    def _decode(self, block: _Block) -> Any:
+        import pyarrow
+
+        batches, at, stop = [], 0, block.skipped + len(block.rows)
+        with _parquet(self.version.path) as file:
+            for batch in file.iter_batches(len(block.rows), list(block.groups), use_threads=False):
+                if at + len(batch) > block.skipped:
+                    first = max(block.skipped - at, 0)
+                    batches.append(batch.slice(first, stop - at - first))
+                if (at := at + len(batch)) >= stop:
+                    break
+        return pyarrow.Table.from_batches(batches)
+
+
+@dataclass(frozen=True, eq=False)
+class ArrowRows:
+    """What `save_to_disk` writes. The file is mapped, so a row costs only its own pages."""
+
+    version: Version
+    labels: Labels
+    count: int
+    blocks: Sequence[range] = ()
+
+    @classmethod
+    def scan(cls, path: Path) -> Self:
+        with _opening(path, "Arrow"):
+            table = _mapped(version := Version.of(path))
+            return cls(version, _labels(table.schema), len(table))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def row(self, index: int) -> Row:
+        with self.version.reading(), _decoding():
+            return _row(_mapped(self.version), index, self.labels)
+
+
+def forget_decoded() -> None:
+    _decoded.clear()
+    _mapped.cache_clear()
+
+
+def _make_room(source: str) -> None:
+    own = [key for key in _decoded if key[0] == source]
+    if len(own) >= _BLOCKS_KEPT_PER_SOURCE:
+        del _decoded[own[0]]
+    while sum(table.get_total_buffer_size() for table in _decoded.values()) > _BYTES_KEPT:
+        _decoded.popitem(last=False)
+
+
+def _parquet(path: Path) -> Any:
+    from pyarrow import parquet
+
+    # With a buffer, a large row group is streamed rather than read whole.
+    return parquet.ParquetFile(path, buffer_size=limits.MIB, pre_buffer=False)
+
+
+@lru_cache(1024)
+def _mapped(version: Version) -> Any:
+    import pyarrow
+
+    with pyarrow.memory_map(str(version.path)) as file:
+        is_file = file.read_at(len(ARROW_FILE), 0) == ARROW_FILE
+        table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(file).read_all()
+    table.validate()
+    return table
+
+
+def _blocks(file: Any) -> Iterator[_Block]:
+    groups = [file.metadata.row_group(at) for at in range(file.metadata.num_row_groups)]
+    least = 1
+    if file.metadata.num_rows and groups[0].total_byte_size <= limits.MEDIA_BYTES * groups[0].num_rows:
+        # The stated sizes count a repeated value once, so they may be far too small.
+        for head in file.iter_batches(_ROWS_WEIGHED, use_threads=False):
+            least = max(1, head.nbytes // max(1, len(head)))
+            break
+    held: _Block | None = None
+    start = 0
+    for at, group in enumerate(groups):
+        row_bytes = max(least, group.total_byte_size // max(1, group.num_rows))
+        step = max(1, BLOCK_BYTES // row_bytes)
+        for skipped in range(0, group.num_rows, step):
+            rows = range(start + skipped, start + min(skipped + step, group.num_rows))
+            weight = max(row_bytes, held.row_bytes) if held else 0
+            if held and not held.skipped and (rows.stop - held.rows.start) * weight <= BLOCK_BYTES:
+                held = _Block(range(held.rows.start, rows.stop), range(held.groups.start, at + 1), 0, weight)
+                continue
+            if held:
+                yield held
+            held = _Block(rows, range(at, at + 1), skipped, row_bytes)
+        start += group.num_rows
+    if held:
+        yield held
+
+
+def _labels(schema: Any) -> Labels:
+    """Hugging Face stores a class as a number, and its name in the schema."""
+    with suppress(TypeError, ValueError, KeyError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            name: list(feature["names"])
+            for name, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    return {}
+
+
+def _row(table: Any, index: int, labels: Labels) -> Row:
+    cut = table.slice(index, 1)
+    if not len(cut):
+        raise RowError("the data file is damaged: it holds fewer rows than it states")
+    _refuse_large(cut.nbytes)
+    row = {}
+    for name, column in zip(cut.column_names, cut.columns, strict=True):
+        row[name] = value = column[0].as_py()
+        if name in labels and type(value) is int:
+            row[name] = labels[name][value] if 0 <= value < len(labels[name]) else None
+    return within_nesting(row)
+
+
+def _refuse_large(size: int) -> None:
+    if size > limits.MEDIA_BYTES:
+        raise RowError(f"the row is larger than the limit of {limits.in_words(limits.MEDIA_BYTES)}")
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        raise RowError(f"the data file is damaged here: {str(error).strip().partition(chr(10))[0]}") from None
+
+
+@contextmanager
+def _opening(path: Path, kind: str) -> Iterator[None]:
+    try:
+        import pyarrow
+    except ImportError:
+        raise PlaitError(f"Reading {path} needs pyarrow. Run `pip install pyarrow`.") from None
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise PlaitError(f"{path} is a truncated or damaged {kind} file ({cause}). Copy it again.") from None

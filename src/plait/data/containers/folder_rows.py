@@ -1,0 +1,54 @@
+"""Images or clips with no table: each has a text file beside it, or its folder's name as a label."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.core.errors import PlaitError
+from plait.data.containers.bundles import TEXT_SUFFIXES, bundle_row
+from plait.data.media import kind_by_name
+from plait.data.rows import Row, name_keys
+
+
+@dataclass(frozen=True, eq=False)
+class FolderRows:
+    folder: Path
+    names: NDArray[np.bytes_]
+    """In one array, which takes a quarter of a list's memory and stays shared after a fork."""
+    endings: tuple[str, ...]
+    """Of the text files. Without any, folders are labels."""
+    blocks: Sequence[range] = ()
+
+    @classmethod
+    def of(cls, folder: Path, names: Sequence[str]) -> Self:
+        """Takes every file's path below the folder."""
+        media = [name for name in names if kind_by_name(name)]
+        stems = {name.rpartition(".")[0] for name in media}
+        beside = {name.rpartition(".")[2] for name in names if name.rpartition(".")[0] in stems}
+        endings = tuple(sorted(each for each in beside if each.lower() in (*TEXT_SUFFIXES, "json")))
+        if not endings and len({_label(name) for name in media}) < 2:
+            raise PlaitError(
+                f"{folder} holds media ({name_keys(media[:3])}) but no text to learn. Add a metadata.jsonl or "
+                "metadata.csv with 'file_name' and 'text', or a .txt beside each file, or sort the files into "
+                "a folder for each label."
+            )
+        return cls(folder, np.array([os.fsencode(name) for name in media]), endings)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def row(self, index: int) -> Row:
+        name = os.fsdecode(bytes(self.names[index]))
+        stem, _, suffix = name.rpartition(".")
+        beside = {ending: self.folder / f"{stem}.{ending}" for ending in self.endings}
+        files = {suffix: self.folder / name} | {key: file for key, file in beside.items() if file.is_file()}
+        return {**bundle_row(files), **({} if self.endings else {"label": _label(name)})}
+
+
+def _label(name: str) -> str:
+    return name.rpartition("/")[0].rpartition("/")[2]

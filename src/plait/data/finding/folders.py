@@ -1,0 +1,114 @@
+"""Which of a folder's files hold its rows."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
+from plait.data.containers.csv_rows import has_header
+from plait.data.containers.text_file import TextFile
+from plait.data.finding.found import Found
+from plait.data.finding.splits import Wanted, split_in
+from plait.data.media import kind_by_name
+from plait.data.rows import name_keys
+
+TAR_SUFFIXES = (".tar", ".tgz")
+_TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow", ".feather")
+_HOUSEKEEPING = re.compile(
+    r"(dataset_infos?|dataset_dict|state|sizes|_?info|.*_stats|wids-meta|croissant)\.json"
+    r"|(readme|licen[cs]e|copying|notice|requirements)(\..*)?"
+)
+_MOST_TEXT_FILES_TRIED_AS_TABLES = 8
+
+
+def in_folder(folder: Path, wanted: Wanted) -> list[Found]:
+    """The tables or shards nearest the top. Without any, its media, or else its text files."""
+    names: list[str] = []
+    for level in _levels(folder):
+        if _tables(folder, level):
+            return among(folder, level, wanted)
+        names += level
+    return among(folder, names, wanted)
+
+
+def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
+    names = [name for name in names if not _HOUSEKEEPING.fullmatch(name.rpartition("/")[2].lower())]
+    tables = _tables(folder, names)
+    if not tables and any(map(kind_by_name, names)):
+        return [Found(folder, folder, listing=_media_of_split(folder, names, wanted))]
+    if tables:
+        chosen = wanted.among({name: name for name in tables}, folder)
+    elif texts := [name for name in names if suffix_of(Path(name)) in (".txt", ".text")]:
+        # A text may be about a train, so only a name that is nothing but a split's counts as one.
+        chosen = wanted.among({name: _opening_split(name) for name in texts}, folder)
+    else:
+        found = f"only {name_keys(names or sorted(os.listdir(folder)))}"  # noqa: PTH208
+        raise wanted.mistake(
+            f"{folder} holds no JSON, CSV, parquet, Arrow, tar, text or media file, {found}. Give a data file."
+        )
+    return [Found(folder / name, (folder / name).parent) for name in chosen]
+
+
+def _levels(folder: Path) -> Iterator[list[str]]:
+    """The files at each depth in turn, so that a table beside a million images is found at once."""
+    folders, seen = [""], {folder.resolve()}
+    while folders:
+        files, below = [], []
+        for prefix in folders:
+            with os.scandir(folder / prefix) as entries:
+                for entry in entries:
+                    if entry.name.startswith((".", "__")):
+                        continue
+                    if not entry.is_dir():
+                        files += [prefix + entry.name] if entry.is_file() or entry.is_symlink() else []
+                    elif (real := Path(entry).resolve()) not in seen:
+                        seen.add(real)
+                        below.append(f"{prefix}{entry.name}/")
+        yield sorted(files)
+        folders = sorted(below)
+
+
+def _tables(folder: Path, names: Sequence[str]) -> list[str]:
+    """A table that shares its name with a shard or a medium only describes that."""
+    others = [name for name in names if not kind_by_name(name)]
+    suffixes = {
+        name: suffix_of(Path(name)) for name in others if not _HOUSEKEEPING.fullmatch(Path(name).name.lower())
+    }
+    shards = [name for name, suffix in suffixes.items() if suffix in TAR_SUFFIXES]
+    described = {_stem(name) for name in names if kind_by_name(name)}
+    # img2dataset writes a parquet file beside each shard.
+    beside = {f"{_stem(name)}.parquet" for name in shards}
+    free = {
+        name: suffix
+        for name, suffix in suffixes.items()
+        if name not in beside and not _is_beside(name, described)
+    }
+    tables = [name for name, suffix in free.items() if suffix in _TABLE_SUFFIXES]
+    texts = [name for name, suffix in free.items() if suffix == ".txt"]
+    if not tables and len(texts) <= _MOST_TEXT_FILES_TRIED_AS_TABLES:
+        tables = [name for name in texts if has_header(TextFile.detect(folder / name).head())]
+    return [name for name in tables if Path(_stem(name)).name.lower() == "metadata"] or tables or shards
+
+
+def _is_beside(name: str, media: set[str]) -> bool:
+    return name.lower().endswith((".json", ".txt")) and _stem(name) in media
+
+
+def _stem(name: str) -> str:
+    return name.removesuffix(".gz").rpartition(".")[0]
+
+
+def _opening_split(name: str) -> str:
+    is_split = re.fullmatch(
+        r"(\w+\.)?[a-z]+[\d_-]*(\.txt|\.text)?(\.gz)?", first := name.lower().partition("/")[0]
+    )
+    return first if is_split else ""
+
+
+def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> Sequence[str]:
+    """A folder named train is a label unless all those beside it are splits too."""
+    tops = {name.partition("/")[0] if "/" in name else "" for name in names if kind_by_name(name)}
+    if all(split_in(top) for top in tops) or wanted.split not in (None, EVERY):
+        return wanted.among({name: name.partition("/")[0] for name in names if "/" in name}, folder)
+    return names

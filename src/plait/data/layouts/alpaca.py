@@ -1,0 +1,69 @@
+"""A question and an answer in columns: Alpaca, ms-swift's `query`, and TRL's `prompt` and `completion`."""
+
+from typing import Any
+
+from plait.core.conversation import Conversation
+from plait.core.errors import RowError
+from plait.data.layouts import chat
+from plait.data.layouts.context import Context
+from plait.data.rows import Row, first_filled, first_key, is_filled, kind_of, name_keys, unpacked
+
+QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "user", "human")
+INPUTS = ("input", "context")
+ANSWERS = ("response", "output", "completion", "answer", "solution", "assistant")
+
+
+def matches(row: Row) -> bool:
+    return bool(first_key(row, (*QUESTIONS, *INPUTS)) and first_key(row, ANSWERS))
+
+
+def read(row: Row, context: Context) -> Conversation:
+    if choices := next((key for key in ("choices", "options") if is_filled(row.get(key))), None):
+        raise RowError(
+            f"the model would not see '{choices}'; write them into the question, or set '{choices}' to null "
+            "in data.columns"
+        )
+    if not first_key(row, ANSWERS):
+        raise RowError(f"the row has no 'output', 'response' or 'completion', only the keys {name_keys(row)}")
+    question, answer = question_of(row), _sole(row, ANSWERS, "response")
+    if question is None:
+        question = context.prompt or ""
+    turns = [*_history(row), *_as_turns(question, "user"), *_as_turns(answer, "assistant")]
+    return chat.read_turns(turns, row, context)
+
+
+def question_of(row: Row) -> Any:
+    """An instruction and its input are joined by a line break, as LLaMA-Factory joins them."""
+    parts = [
+        part for part in (_sole(row, QUESTIONS, "prompt"), first_filled(row, INPUTS)) if part is not None
+    ]
+    if len(parts) < 2:
+        return next(iter(parts), None)
+    for part in parts:
+        if not (isinstance(part, str) or type(part) is int):
+            raise RowError(f"a question and its 'input' must both be text, and one is {kind_of(part)}")
+    return "\n".join(map(str, parts))
+
+
+def _sole(row: Row, keys: tuple[str, ...], name: str) -> Any:
+    filled = [key for key in keys if is_filled(row.get(key))]
+    if any(row[key] != row[filled[0]] for key in filled):
+        raise RowError(f"the keys {name_keys(filled)} differ; choose one with data.columns.{name}")
+    return row[filled[0]] if filled else None
+
+
+def _as_turns(value: Any, role: str) -> list[Any]:
+    """TRL's columns may hold turns."""
+    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        return value
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(each, str) for each in value):
+        raise RowError(f"the {role}'s text is a list; choose one in data.columns, as in `response: answer.0`")
+    return [{"role": role, "content": "" if value is None else value}]
+
+
+def _history(row: Row) -> list[Row]:
+    if not is_filled(history := unpacked(row.get("history"))):
+        return []
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise RowError("'history' is not a list of [question, answer] pairs")
+    return [turn for pair in history for turn in chat.exchange(*pair)]

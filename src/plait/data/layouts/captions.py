@@ -1,0 +1,48 @@
+"""An image or a clip with its caption, transcript or label: COCO, WebDataset, imagefolder, audiofolder."""
+
+from plait.core.conversation import Conversation
+from plait.core.errors import RowError
+from plait.data.layouts.alpaca import question_of
+from plait.data.layouts.content import content_pieces
+from plait.data.layouts.context import Context
+from plait.data.layouts.unsupported import refuse_video
+from plait.data.media import KINDS
+from plait.data.placeholders import Draft, as_typed, place_media
+from plait.data.references import has_media, listed_media, refuse_misnamed_media
+from plait.data.rows import OWN_TEXT, Row, first_key, is_filled, kind_of, name_keys
+
+TEXTS = ("text", "caption", "transcription", "transcript", "sentence")
+
+
+def matches(row: Row) -> bool:
+    return has_media(row)
+
+
+def read(row: Row, context: Context) -> Conversation:
+    refuse_video(row)
+    listed = {kind: listed_media(row, kind, context.media_root) for kind in KINDS}
+    if not any(listed.values()):
+        raise RowError(f"the row has no image or clip, only the keys {name_keys(row)}")
+    question = question_of(row) or context.prompt or ""
+    drafts = [
+        Draft("user", content_pieces(question, context.media_root)),
+        Draft("assistant", as_typed(_caption(row))),
+    ]
+    if is_filled(system := row.get("system")):
+        drafts.insert(0, Draft("system", content_pieces(system, context.media_root)))
+    conversation = place_media(drafts, listed)
+    refuse_misnamed_media(row, conversation)
+    return conversation
+
+
+def _caption(row: Row) -> str:
+    caption = row.get(first_key(row, (OWN_TEXT, *TEXTS)) or "text")
+    if isinstance(caption, list) and len(caption) == 1:
+        caption = caption[0]
+    if not is_filled(caption):
+        raise RowError("the row has no caption, transcript or label")
+    if isinstance(caption, list):
+        raise RowError("the row has several captions; choose one in data.columns, as in `text: caption.0`")
+    if not (isinstance(caption, str) or type(caption) is int):
+        raise RowError(f"the caption is {kind_of(caption)}, not a string")
+    return str(caption)

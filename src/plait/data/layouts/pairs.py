@@ -1,0 +1,39 @@
+"""Lists of exchanges: the_cauldron's and FineVision's `texts`, and ms-swift's `conversation`."""
+
+from plait.core.conversation import Conversation
+from plait.core.errors import RowError
+from plait.data.layouts import chat
+from plait.data.layouts.context import Context
+from plait.data.rows import Row, first_key, is_filled, name_keys, records, with_plain_keys
+
+LISTS = ("texts", *chat.TURN_LISTS)
+_QUESTIONS = ("user", "human", "question", "input")
+_ANSWERS = ("assistant", "gpt", "answer", "output")
+
+
+def matches(row: Row) -> bool:
+    return _pairs(row) is not None
+
+
+def read(row: Row, context: Context) -> Conversation:
+    if (pairs := _pairs(row)) is None:
+        raise RowError(f"the row has no user and assistant pairs in 'texts'; its keys are {name_keys(row)}")
+    turns = []
+    for number, pair in enumerate(pairs, start=1):
+        pair = with_plain_keys(pair) if isinstance(pair, dict) else {}
+        question, answer = first_key(pair, _QUESTIONS), first_key(pair, _ANSWERS)
+        if not (question and answer):
+            raise RowError(f"pair {number} needs 'user' and 'assistant', and has the keys {name_keys(pair)}")
+        if is_filled(pair.get("system")):
+            turns.append({"role": "system", "content": pair["system"]})
+        turns += chat.exchange(pair[question], pair[answer])
+    return chat.read_turns(turns, row, context)
+
+
+def _pairs(row: Row) -> list[object] | None:
+    for key in LISTS:
+        pairs = records(row.get(key))
+        first = pairs[0] if isinstance(pairs, list) and pairs else None
+        if isinstance(pairs, list) and isinstance(first, dict):
+            return pairs if first_key(with_plain_keys(first), _ANSWERS) else None
+    return None
