@@ -82,6 +82,24 @@ def simulate(
     return simulation.simulate(load_recipe(recipe, overrides), cluster, None if to is None else Path(to))
 
 
+def check_data(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    shapes: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Read and decode every row, and report the bad ones, the lengths and the imbalance to expect.
+
+    `shapes` is a file to write, which `plan` and `simulate` take as `data.shapes`.
+    """
+    from plait.recipe import load_recipe
+    from plait.reporting import checking
+
+    return checking.check(
+        load_recipe(recipe, overrides), None if shapes is None else Path(shapes).expanduser()
+    )
+
+
 def load(folder: str | os.PathLike[str], *, dtype: "str | torch.dtype" = "float32") -> Any:
     """A trained model, as a transformers `PreTrainedModel` in `dtype` on the CPU.
 

@@ -26,7 +26,7 @@ def test_flops_equal_pytorchs_count(tiny, frozen):
     pretrained = open_model(recipe.model)
     plan = make_plan(recipe, pretrained.sizes, cores(1))
     reader = SampleReader(open_dataset(recipe.data.sources, recipe.data), pretrained.preprocessor(), 8192)
-    batch = BatchShape.of([reader.sample(row).shape for row in range(2)])
+    batch = BatchShape.of([reader.samples(row)[0].shape for row in range(2)])
 
     model = pretrained.skeleton().filled()
     model.set_attn_implementation("eager")

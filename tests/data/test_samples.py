@@ -27,7 +27,7 @@ class ColumnPreprocessor:
     sampling_rate: int = 16_000
     cuts: list = field(default_factory=list)
 
-    def tokenize(self, turns, image_sizes, clip_lengths=(), *, as_prompt=False):
+    def tokenize(self, turns, image_sizes, clip_lengths=(), *, as_prompt=False, supervise_all=False):
         ids, labels, items = [], [], {phase: [] for phase in self.phases}
         counts = {IMAGE: enumerate(width for width, _ in image_sizes), CLIP: enumerate(clip_lengths)}
         for turn in turns:
@@ -81,31 +81,31 @@ def reader(tmp_path):
 
 
 def test_a_sample_of_exactly_max_length_is_laid_out_without_pixels(reader):
-    shape = reader.sample(0).shape
+    shape = reader.samples(0)[0].shape
     assert (shape.tokens, shape.text, shape.supervised) == (9, 4, 3)
     assert reader.preprocessor.cuts == []
 
 
 def test_a_longer_sample_is_rejected(reader):
     with pytest.raises(RowError, match=r"9 tokens \(5 of them for images\).*data\.max_length \(8\)"):
-        replace(reader, max_length=8).sample(0)
+        replace(reader, max_length=8).samples(0)
 
 
 @pytest.mark.parametrize(("index", "reason"), [(0, "no token"), (1, "no assistant turn"), (2, "is blank")])
 def test_a_row_that_teaches_nothing_is_rejected(reader, index, reason):
     with pytest.raises(RowError, match=reason):
-        replace(reader, preprocessor=ColumnPreprocessor(supervised_role="nobody")).sample(index)
+        replace(reader, preprocessor=ColumnPreprocessor(supervised_role="nobody")).samples(index)
 
 
 def test_payloads_follow_the_items_and_each_image_is_decoded_once(reader):
-    items = everything(reader.sample(0))
+    items = everything(reader.samples(0)[0])
     pixels = reader.payloads(0, [items[4], items[0], items[2]])
     assert pixels == [22, 10, 20]
     assert reader.preprocessor.cuts == [(VISION, 3), (VISION, 2)]
 
 
 def test_only_the_needed_images_are_opened(reader, tmp_path):
-    items = everything(reader.sample(0))
+    items = everything(reader.samples(0)[0])
     (tmp_path / "a.png").unlink()
     assert len(reader.payloads(0, items[2:])) == 3
     with pytest.raises(RowError, match=r"a\.png' does not exist"):
@@ -113,7 +113,7 @@ def test_only_the_needed_images_are_opened(reader, tmp_path):
 
 
 def test_too_few_pieces_reject_the_row(reader, tmp_path):
-    items = everything(reader.sample(0))
+    items = everything(reader.samples(0)[0])
     save_columns(tmp_path / "b.png", [20])
     with pytest.raises(RowError, match=r"b\.png' gave too few pieces"):
         reader.payloads(0, items)
@@ -126,17 +126,17 @@ def test_a_clip_is_laid_out_and_cut_at_the_encoders_rate(reader, tmp_path):
         file.setparams((2, 2, 48_000, 0, "NONE", ""))
         file.writeframes(bytes(4 * 9))
     reader = replace(reader, preprocessor=ColumnPreprocessor((AUDIO, VISION)))
-    assert reader.payloads(4, everything(reader.sample(4))) == [0, 0, 0, 10, 11]
+    assert reader.payloads(4, everything(reader.samples(4)[0])) == [0, 0, 0, 10, 11]
     assert reader.preprocessor.cuts == [(AUDIO, 3), (VISION, 2)]
     with pytest.raises(RowError, match="5 of them for images and audio"):
-        replace(reader, max_length=8).sample(4)
+        replace(reader, max_length=8).samples(4)
 
 
 def test_an_image_alone_is_an_answer_only_for_a_model_that_draws(reader):
     drawing = replace(reader, preprocessor=ColumnPreprocessor((IMAGE_GENERATOR,)))
-    assert drawing.payloads(3, everything(drawing.sample(3))) == [-10, -11]
+    assert drawing.payloads(3, everything(drawing.samples(3)[0])) == [-10, -11]
     with pytest.raises(RowError, match=r"only images.*model\.generators\.image"):
-        reader.sample(3)
+        reader.samples(3)
 
 
 def test_an_input_that_is_also_a_target_is_decoded_once_and_cut_for_each(tmp_path, monkeypatch):

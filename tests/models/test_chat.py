@@ -111,7 +111,7 @@ def smolvlm(processor):
 def supervised(tokenizer, encoded):
     """The text of each unbroken run of labels."""
     runs = [[]]
-    for token, label in zip(*encoded, strict=True):
+    for token, label in zip(encoded.input_ids, encoded.labels, strict=True):
         if label == UNSUPERVISED:
             runs.append([])
         else:
@@ -208,7 +208,7 @@ def test_an_image_in_an_answer_is_not_supervised(tokenizer, content, runs):
 def test_users_text_stays_text(tokenizer, name, parts):
     chat = ChatTokenizer(tokenizer, TEMPLATES[name], "<image>")
     controls = tokenizer.convert_tokens_to_ids(CONTROLS)
-    plain, _ = chat.encode([user(IMAGE, "x"), assistant("x")], [IMAGE_PROMPT])
+    plain, *_ = chat.encode([user(IMAGE, "x"), assistant("x")], [IMAGE_PROMPT])
 
     encoded = chat.encode([user(IMAGE, *parts), assistant(*parts)], [IMAGE_PROMPT])
 
@@ -222,7 +222,7 @@ def test_spelling_out_adds_no_sentencepiece_space():
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.add_special_tokens(CONTROLS)
     tokenizer = wrap(backend)
-    input_ids, _ = ChatTokenizer(tokenizer, CHATML, "<image>").encode([user("<s>")], [])
+    input_ids, *_ = ChatTokenizer(tokenizer, CHATML, "<image>").encode([user("<s>")], [])
     assert tokenizer.convert_ids_to_tokens(input_ids.tolist()) == [
         "<s>",
         "<start>",
@@ -234,15 +234,15 @@ def test_spelling_out_adds_no_sentencepiece_space():
 
 def test_the_tokenizers_truncation_and_padding_are_ignored():
     tokenizer, turns = byte_tokenizer(), [user("Hi"), assistant("A goat.")]
-    expected, _ = ChatTokenizer(tokenizer, CHATML, "<image>").encode(turns, [])
+    expected, *_ = ChatTokenizer(tokenizer, CHATML, "<image>").encode(turns, [])
     tokenizer("Hi", truncation=True, padding="max_length", max_length=4)
     assert ChatTokenizer(tokenizer, CHATML, "<image>").encode(turns, [])[0].tolist() == expected.tolist()
 
 
 def test_it_survives_pickling_after_use(tokenizer):
     chat, turns = ChatTokenizer(tokenizer, CHATML, "<image>"), [user("<image>"), assistant("<end>")]
-    expected = [array.tolist() for array in chat.encode(turns, [])]
-    assert [array.tolist() for array in pickle.loads(pickle.dumps(chat)).encode(turns, [])] == expected
+    expected = [array.tolist() for array in chat.encode(turns, [])[:2]]
+    assert [array.tolist() for array in pickle.loads(pickle.dumps(chat)).encode(turns, [])[:2]] == expected
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,14 @@ class Composed:
         return {"loss": text + weight * generator, "text_loss": text, "generator_loss": generator}
 
 
+@torch.no_grad()
+def validation_loss(oracle, file):
+    """Over all rows at once, each with the noise of a first step."""
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    encoded = [oracle.encode(row, 0, index) for index, row in enumerate(rows)]
+    return oracle.losses([sample for sample in encoded if sample is not None])["loss"].item()
+
+
 def train(recipe):
     """Weights before and after an epoch in file order at a constant rate, and each step's loss and norm."""
     settings, oracle = recipe.train, Composed(recipe) if recipe.model.backbone else Native(recipe)
@@ -151,6 +159,9 @@ def train(recipe):
             steps[-1]["grad_norm"] = norm.item()
         steps[-1]["backbone_tokens"] = sum(sample["input_ids"].numel() for sample in samples)
         steps[-1]["supervised_tokens"] = sum(int((sample["labels"] != -100).sum()) for sample in samples)
+        due = len(steps) % settings.validate_every == 0 or start + settings.global_batch >= len(rows)
+        if recipe.data.validation and due:
+            steps[-1]["val_loss"] = validation_loss(oracle, recipe.data.validation)
     return before, {name: weight.detach() for name, weight in model.named_parameters()}, steps
 
 

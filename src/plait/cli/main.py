@@ -153,6 +153,30 @@ def show(
     )
 
 
+@data_app.command()
+def check(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    shapes: Annotated[
+        Path | None, typer.Option(help="A shapes file to write, for plan and simulate.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Decode every row, and report the bad ones, the lengths and the imbalance to expect."""
+    from plait.data.samples import Rejection
+    from plait.reporting.check_report import show_check
+
+    report = api.check_data(recipe, overrides or (), shapes=shapes)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        show_check(report)
+    for key, each in {"data.path": report, "data.validation": report["validation"]}.items():
+        if each and not each["accepted"]:
+            first = Rejection(**each["causes"][0]["examples"][0])
+            raise PlaitError(f"{key}: every row is rejected, such as {first}")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

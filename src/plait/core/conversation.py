@@ -4,14 +4,25 @@ from dataclasses import dataclass
 from typing import Literal
 
 from plait.core.media_source import MediaSource
+from plait.core.parts import IMAGE_GENERATOR, VISION
 
 Role = Literal["system", "user", "assistant", "tool", "document"]
 """A "tool" turn holds a tool's result; the call itself is text in an assistant's turn."""
+ImageUse = Literal["auto", "input", "target", "both"]
 
 
 @dataclass(frozen=True)
 class ImageSlot:
     """Where an image stands in a turn. The n-th of a conversation shows its n-th image."""
+
+    use: ImageUse = "auto"
+
+    def phases(self, role: Role, *, can_draw: bool) -> tuple[str, ...]:
+        """Those that compute it, in order. An image that was seen first would only have to be copied."""
+        if self.use == "both":
+            return IMAGE_GENERATOR, VISION
+        drawn = self.use == "target" or (self.use == "auto" and role == "assistant" and can_draw)
+        return (IMAGE_GENERATOR if drawn else VISION,)
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,10 @@ Slot = ImageSlot | AudioSlot
 class Turn:
     role: Role
     content: tuple[str | Slot, ...]
+
+    @property
+    def has_text(self) -> bool:
+        return any(isinstance(piece, str) and piece.strip() for piece in self.content)
 
 
 @dataclass(frozen=True)

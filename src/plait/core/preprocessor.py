@@ -38,11 +38,15 @@ class Item:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A row as the backbone sees it. Labels are unshifted."""
+    """A row, or a part of one, as the backbone sees it. Labels are unshifted."""
 
     input_ids: Ints
     labels: Ints
     items: Mapping[str, Sequence[Item]]
+    media: Sequence[tuple[int, int]] = ()
+    """The start and stop of each whole image and clip, with the tokens that wrap it."""
+    continues: bool = False
+    """Whether it comes from the same row as the sample before it."""
 
     @property
     def shape(self) -> SampleShape:
@@ -53,16 +57,18 @@ class Sample:
         filled = sum(rows for listed in items.values() for _, rows in listed)
         # Nothing predicts the first token, so its label never counts.
         supervised = int(np.count_nonzero(self.labels[1:] != UNSUPERVISED))
-        return SampleShape(len(self.input_ids) - filled, supervised, items)
+        return SampleShape(len(self.input_ids) - filled, supervised, items, self.continues)
 
 
 class Preprocessor(Protocol):
     """Picklable, since it runs in worker processes. Its methods raise `RowError` for a bad row."""
 
     phases: Collection[str]
-    """The model's encoders and generators. A generator makes the images in answers its targets."""
+    """The model's encoders and generators."""
     sampling_rate: int
     """Of the audio encoder, or 0 without one."""
+    opening_token: int
+    """Opens each later part of a split row, so that the token after it is predicted."""
 
     def tokenize(
         self,
@@ -71,10 +77,12 @@ class Preprocessor(Protocol):
         clip_lengths: Sequence[int] = (),
         *,
         as_prompt: bool = False,
+        supervise_all: bool = False,
     ) -> Sample:
         """Lay a conversation out from its text, its images' upright (width, height) and its clips' samples.
 
         The model must have a phase for each of them. `as_prompt` opens an answer after the last turn.
+        `supervise_all` labels all of a chat's text, as a document's always is.
         """
 
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:

@@ -22,10 +22,17 @@ class SampleShape:
     supervised: int
     items: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """For each encoder and generator, its items as (tokens inside that part, tokens in the backbone)."""
+    continues: bool = False
+    """Whether it comes from the same row as the sample before it."""
 
     @property
     def tokens(self) -> int:
         return self.text + sum(rows for items in self.items.values() for _, rows in items)
+
+
+def count_samples(rows: int, typical: Sequence[SampleShape]) -> int:
+    """How many samples so many rows are expected to give."""
+    return round(rows * len(typical) / max(1, sum(not shape.continues for shape in typical)))
 
 
 class Load(NamedTuple):
@@ -84,6 +91,11 @@ class BatchShape:
     @property
     def generators(self) -> list[str]:
         return [phase for phase in self.items if phase in GENERATORS]
+
+    @property
+    def targets(self) -> int:
+        """The pictures to draw."""
+        return sum(len(self.items[phase]) for phase in self.generators)
 
     def tokens_of(self, phase: str) -> Ints:
         """For each of a phase's items."""

@@ -1,34 +1,78 @@
-"""Whether a model has a part for each of a row's images and clips."""
+"""What each of a row's images is for, and whether a model has a part for it and for each clip."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
-from plait.core.conversation import Conversation, ImageSlot
-from plait.core.errors import RowError
+from plait.core.conversation import Conversation, ImageSlot, ImageUse, Role, Turn
+from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
+from plait.recipe import PIECE_KEYS, SourceSettings
+
+_NEEDED = {"target": (IMAGE_GENERATOR,), "both": (IMAGE_GENERATOR, VISION)}
+
+
+def check_image_use(source: SourceSettings, phases: Collection[str]) -> None:
+    if lacking := [PIECE_KEYS[phase] for phase in _NEEDED.get(source.images, ()) if phase not in phases]:
+        raise PlaitError(
+            f"the source {source.path} has images: {source.images}, which this model has no part for; "
+            f"set it to auto, or compose a model with {' and '.join(lacking)}"
+        )
+
+
+def with_image_use(conversation: Conversation, use: ImageUse) -> list[Conversation]:
+    """What a row teaches under its source's `images`. A captioned picture is drawn from its caption."""
+    if use == "auto":
+        return [conversation]
+    if use != "input" and _is_captioned_picture(conversation):
+        picture, caption = conversation.turns
+        drawing = replace(
+            conversation, turns=(Turn("user", caption.content), Turn("assistant", picture.content))
+        )
+        return [drawing] if use == "target" else [conversation, drawing]
+    slot = ImageSlot(use)
+    turns = tuple(
+        Turn(turn.role, tuple(slot if isinstance(piece, ImageSlot) else piece for piece in turn.content))
+        for turn in conversation.turns
+    )
+    return [replace(conversation, turns=turns)]
 
 
 def require_phases(conversation: Conversation, phases: Collection[str]) -> None:
-    lacking = {}
-    if conversation.images and VISION not in phases:
-        if IMAGE_GENERATOR not in phases:
-            lacking[VISION] = "an image"
-        elif len(conversation.images) > images_in_answers(conversation):
-            lacking[VISION] = "an image outside the answers"
+    lacking, draws = {}, IMAGE_GENERATOR in phases
+    seen = roles_of_images(conversation, VISION, phases)
+    if seen and VISION not in phases:
+        lacking[VISION] = "an image outside the answers" if draws and "assistant" not in seen else "an image"
     if conversation.audios and AUDIO not in phases:
         lacking[AUDIO] = "audio"
     if not lacking:
         return
     remedy = "add " + " and ".join(f"model.encoders.{phase}" for phase in lacking)
-    if IMAGE_GENERATOR not in phases and VISION in lacking and images_in_answers(conversation):
+    if VISION in lacking and not draws and "assistant" in seen:
         remedy += ", or model.generators.image to draw the images in answers"
+    elif VISION in lacking and draws:
+        remedy += ", or give its source images: target"
     raise RowError(
         f"the row has {' and '.join(lacking.values())}, but this model takes only {_taken(phases)}; {remedy}"
     )
 
 
-def images_in_answers(conversation: Conversation) -> int:
-    answers = (turn.content for turn in conversation.turns if turn.role == "assistant")
-    return sum(isinstance(piece, ImageSlot) for answer in answers for piece in answer)
+def roles_of_images(conversation: Conversation, phase: str, phases: Collection[str]) -> set[Role]:
+    """Those of the turns that hold an image for this one of a model's `phases`."""
+    return {
+        turn.role
+        for turn in conversation.turns
+        for piece in turn.content
+        if isinstance(piece, ImageSlot)
+        and phase in piece.phases(turn.role, can_draw=IMAGE_GENERATOR in phases)
+    }
+
+
+def _is_captioned_picture(conversation: Conversation) -> bool:
+    if [turn.role for turn in conversation.turns] != ["user", "assistant"] or conversation.audios:
+        return False
+    question, answer = conversation.turns
+    shown = sum(isinstance(piece, ImageSlot) for piece in question.content)
+    return 0 < shown == len(conversation.images) and answer.has_text and not question.has_text
 
 
 def _taken(phases: Collection[str]) -> str:

@@ -1,28 +1,39 @@
 """Rows as samples: first their shapes, from text and headers, and later their pixels and sound."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from PIL.Image import Image
 
+from plait.core.batches import WINDOW, Batches
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
 from plait.core.media_source import MediaSource
-from plait.core.parts import AUDIO, IMAGE_GENERATOR
+from plait.core.mix import Mix
+from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
 from plait.core.preprocessor import Item, Payload, Preprocessor, Sample, Sound
 from plait.data.audio import clip_length, load_clip
 from plait.data.dataset import Dataset
 from plait.data.images import image_size, load_image
 from plait.data.media import Kind, describe
-from plait.data.modalities import images_in_answers, require_phases
+from plait.data.modalities import check_image_use, require_phases, roles_of_images, with_image_use
+from plait.data.overlong import Overlong, split, teaches, truncate
 
 
-def lay_out(conversation: Conversation, preprocessor: Preprocessor, *, as_prompt: bool = False) -> Sample:
+def lay_out(
+    conversation: Conversation,
+    preprocessor: Preprocessor,
+    *,
+    as_prompt: bool = False,
+    supervise_all: bool = False,
+) -> Sample:
     """Tokens and items, from the text and the media's headers. Raises `RowError`."""
     require_phases(conversation, preprocessor.phases)
     sizes = [image_size(source) for source in conversation.images]
     lengths = [clip_length(source, preprocessor.sampling_rate) for source in conversation.audios]
-    return preprocessor.tokenize(conversation.turns, sizes, lengths, as_prompt=as_prompt)
+    return preprocessor.tokenize(
+        conversation.turns, sizes, lengths, as_prompt=as_prompt, supervise_all=supervise_all
+    )
 
 
 def payloads(
@@ -46,36 +57,88 @@ class Rejection:
     row: int
     reason: str
 
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.row}: {self.reason}"
+
 
 @dataclass(frozen=True)
 class SampleReader:
-    """Picklable. `sample` and `payloads` raise `RowError` for a row that cannot be trained on."""
+    """Picklable. Its methods raise `RowError` for a row that cannot be trained on."""
 
     dataset: Dataset
     preprocessor: Preprocessor
     max_length: int
+    overlong: Overlong = "reject"
 
-    def sample(self, index: int) -> Sample:
-        conversation = self.dataset.conversation(index)
-        _require_answer(conversation, draws=IMAGE_GENERATOR in self.preprocessor.phases)
-        sample = lay_out(conversation, self.preprocessor)
-        shape = sample.shape
-        if shape.tokens > self.max_length:
-            listed = {"images": conversation.images, "audio": conversation.audios}
-            media = " and ".join(name for name, sources in listed.items() if sources)
-            share = f" ({shape.tokens - shape.text} of them for {media})" if media else ""
-            raise RowError(
-                f"the row has {shape.tokens} tokens{share}, more than data.max_length ({self.max_length})"
-            )
-        if not shape.supervised and not sample.items.get(IMAGE_GENERATOR):
-            raise RowError("no token is supervised: the chat template leaves nothing of the answers")
-        return sample
+    def __post_init__(self) -> None:
+        for source in self.dataset.sources:
+            check_image_use(source.settings, self.preprocessor.phases)
+
+    @property
+    def mix(self) -> Mix:
+        sources = self.dataset.sources
+        return Mix.of([source.rows for source in sources], [source.settings.weight for source in sources])
+
+    def batches(self, size: int, seed: int, *, shuffle: bool) -> Batches:
+        sources = self.dataset.sources
+        blocks = [block for source in sources if len(source.blocks) > WINDOW for block in source.blocks]
+        # Without weights the sources are one pool, unless one of them must be shuffled by its blocks.
+        apart = any(source.settings.weight for source in sources) or (blocks and shuffle)
+        return Batches(
+            len(self.dataset), size, seed, shuffle, self.mix if apart and sources[1:] else None, blocks
+        )
+
+    def samples(self, index: int) -> list[Sample]:
+        """At least one."""
+        settings = self.dataset.source_of(index).settings
+        first, *others = (
+            sample
+            for conversation in with_image_use(self.dataset.conversation(index), settings.images)
+            for sample in self._samples_of(conversation, settings.supervise)
+        )
+        return [first, *(replace(sample, continues=True) for sample in others)]
+
+    def decodable_samples(self, index: int) -> list[Sample]:
+        """The same, after finding the faults that training would find only in decoding."""
+        samples = self.samples(index)
+        self.payloads(
+            index,
+            [(phase, item) for each in samples for phase, items in each.items.items() for item in items],
+        )
+        return samples
 
     def payloads(self, row_index: int, wanted: Sequence[tuple[str, Item]]) -> list[Payload]:
         return payloads(self.dataset.conversation(row_index), self.preprocessor, wanted) if wanted else []
 
     def rejection(self, index: int, error: RowError) -> Rejection:
         return Rejection(*self.dataset.locate(index), reason=str(error))
+
+    def _samples_of(self, conversation: Conversation, supervise: str) -> list[Sample]:
+        if conversation.is_document and supervise == "answers":
+            raise RowError(
+                "a document has no answers, so nothing is supervised; give its source supervise: all"
+            )
+        supervise_all = conversation.is_document or supervise == "all"
+        _require_something_to_learn(conversation, self.preprocessor.phases, supervise_all)
+        sample = lay_out(conversation, self.preprocessor, supervise_all=supervise_all)
+        if not teaches(sample):
+            raise RowError("no token is supervised: the chat template leaves nothing of the answers")
+        shape = sample.shape
+        if shape.tokens <= self.max_length:
+            return [sample]
+        if self.overlong == "truncate":
+            return [truncate(sample, self.max_length)]
+        if self.overlong == "split":
+            return split(
+                sample, self.max_length, self.preprocessor.opening_token, supervise_all=supervise_all
+            )
+        listed = {"images": conversation.images, "audio": conversation.audios}
+        media = " and ".join(name for name, sources in listed.items() if sources)
+        share = f" ({shape.tokens - shape.text} of them for {media})" if media else ""
+        raise RowError(
+            f"the row has {shape.tokens} tokens{share}, more than data.max_length ({self.max_length}); "
+            "raise that, or set data.overlong to truncate or split"
+        )
 
 
 def _origin(conversation: Conversation, phase: str, item: Item) -> tuple[Kind, MediaSource]:
@@ -99,15 +162,18 @@ def _payloads_of(
     return [pieces[phase][item.piece] for phase, item in wanted]
 
 
-def _require_answer(conversation: Conversation, *, draws: bool) -> None:
-    answers = [turn.content for turn in conversation.turns if turn.role == "assistant"]
-    if not answers:
-        raise RowError("the conversation has no assistant turn, so nothing is supervised")
-    if any(isinstance(piece, str) and piece.strip() for answer in answers for piece in answer):
+def _require_something_to_learn(
+    conversation: Conversation, phases: Collection[str], supervise_all: bool
+) -> None:
+    turns = [turn for turn in conversation.turns if supervise_all or turn.role == "assistant"]
+    if any(turn.has_text for turn in turns) or roles_of_images(conversation, IMAGE_GENERATOR, phases):
         return
-    if not images_in_answers(conversation):
+    if supervise_all:
+        raise RowError("the row holds no text, so nothing is supervised")
+    if not turns:
+        raise RowError("the conversation has no assistant turn, so nothing is supervised")
+    if "assistant" not in roles_of_images(conversation, VISION, phases):
         raise RowError("every answer is blank, so nothing is supervised")
-    if not draws:
-        raise RowError(
-            "the answers hold only images, which this model cannot draw; add model.generators.image"
-        )
+    if IMAGE_GENERATOR in phases:
+        raise RowError("the answers hold only images, and its source has images: input, so none is drawn")
+    raise RowError("the answers hold only images, which this model cannot draw; add model.generators.image")

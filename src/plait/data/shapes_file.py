@@ -3,15 +3,21 @@
 import gzip
 import json
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from plait.core.errors import PlaitError
 from plait.core.parts import ENCODERS, GENERATORS
 from plait.core.shapes import SampleShape
+from plait.data.overlong import Overlong, fit_shape
 from plait.data.rows import name_keys
 
 _COUNTS, _PHASES = ("text", "supervised"), (*ENCODERS, *GENERATORS)
+_CONTINUES = "continues"
+_KEYS = (*_COUNTS, *_PHASES, _CONTINUES)
+_GZIP, _LONGEST_LINE = b"\x1f\x8b", 2**20
 _MOST_TOKENS = 10**8
 _EXAMPLE = '{"text": 87, "supervised": 43, "vision": [[1024, 256]]}'
 
@@ -19,7 +25,7 @@ _EXAMPLE = '{"text": 87, "supervised": 43, "vision": [[1024, 256]]}'
 def read_shapes(file: Path) -> list[SampleShape]:
     try:
         content = file.read_bytes()
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        content = gzip.decompress(content) if content.startswith(_GZIP) else content
         text = content.decode(json.detect_encoding(content))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise PlaitError(f"data.shapes: cannot read {file} ({error})") from error
@@ -39,14 +45,15 @@ def read_shapes(file: Path) -> list[SampleShape]:
 def _shape(row: Any) -> SampleShape:
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
-    if unknown := [key for key in row if key not in _COUNTS + _PHASES]:
-        raise ValueError(f"{name_keys(unknown)} is not among {', '.join(_COUNTS + _PHASES)}")
+    if unknown := [key for key in row if key not in _KEYS]:
+        raise ValueError(f"{name_keys(unknown)} is not among {', '.join(_KEYS)}")
     text, supervised = (_count(row.get(key), key, least=0) for key in _COUNTS)
     if supervised > text:
         raise ValueError("supervised is more than text")
-    shape = SampleShape(
-        text, supervised, {phase: _items(row[phase], phase) for phase in _PHASES if row.get(phase)}
-    )
+    if not isinstance(continues := row.get(_CONTINUES, False), bool):
+        raise ValueError(f"{_CONTINUES} is neither true nor false")
+    items = {phase: _items(row[phase], phase) for phase in _PHASES if row.get(phase)}
+    shape = SampleShape(text, supervised, items, continues)
     if not shape.tokens:
         raise ValueError("it has no tokens")
     return shape
@@ -64,12 +71,56 @@ def _count(value: Any, key: str, least: int) -> int:
     return int(value)
 
 
-def accepted_shapes(path: Path, max_length: int) -> list[SampleShape]:
-    """Without the samples that training would reject as too long."""
+def accepted_shapes(path: Path, max_length: int, overlong: Overlong = "reject") -> list[SampleShape]:
+    """With the samples that are too long treated as training would."""
     shapes = read_shapes(path)
-    if accepted := [shape for shape in shapes if shape.tokens <= max_length]:
+    if accepted := [part for shape in shapes for part in fit_shape(shape, max_length, overlong)]:
         return accepted
     shortest = min(shape.tokens for shape in shapes)
     raise PlaitError(
         f"data.max_length is {max_length}, but the shortest sample in {path} has {shortest} tokens; raise it"
     )
+
+
+@contextmanager
+def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
+    """Gives what adds a line. The file appears once it is whole, if it has any. A `.gz` is gzipped."""
+    partial, lines = file.with_name(f".{file.name}.partial"), 0
+
+    def write(shape: SampleShape) -> None:
+        nonlocal lines
+        optional = {**shape.items, _CONTINUES: shape.continues}
+        row = {"text": shape.text, "supervised": shape.supervised}
+        stream.write(json.dumps(row | {key: value for key, value in optional.items() if value}) + "\n")
+        lines += 1
+
+    try:
+        _check_replaceable(file)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with gzip.open(partial, "wt") if file.suffix.lower() == ".gz" else partial.open("w") as stream:
+            yield write
+        if lines:
+            partial.replace(file)
+    except OSError as error:
+        raise PlaitError(f"cannot write the shapes to {file} ({error}); choose another file") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _check_replaceable(file: Path) -> None:
+    """A slip of the hand must not cost a data set."""
+    if file.exists() and not (file.is_file() and _begins_with_shapes(file)):
+        raise PlaitError(f"{file} exists, and is not a shapes file; choose another file for the shapes")
+
+
+def _begins_with_shapes(file: Path) -> bool:
+    """An empty file does too."""
+    with file.open("rb") as stream:
+        lines = gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(_GZIP) else stream
+        try:
+            if line := lines.readline(_LONGEST_LINE):
+                _shape(json.loads(line))
+        except (ValueError, RecursionError, EOFError, zlib.error):
+            return False
+    return True

@@ -10,7 +10,8 @@ import torch
 from plait.core.conversation import Conversation
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import GENERATORS
-from plait.data.layouts import chat
+from plait.data import layouts
+from plait.data.layouts.context import Context
 from plait.data.media import MEDIA_ROOT_ADVICE
 from plait.data.rows import kind_of
 from plait.data.samples import lay_out, payloads
@@ -47,7 +48,7 @@ class Preparer:
         return self.arguments(read_row(row, Path(media_root)))
 
     def arguments(self, conversation: Conversation) -> dict[str, Any]:
-        as_prompt = conversation.turns[-1].role != "assistant"
+        as_prompt = conversation.turns[-1].role not in ("assistant", "document")
         try:
             sample = lay_out(conversation, self.preprocessor, as_prompt=as_prompt)
             # A prompt's earlier drawings are history, with nothing to learn from.
@@ -76,6 +77,6 @@ def read_row(row: Mapping[str, Any], media_root: Path) -> Conversation:
     if not isinstance(row, Mapping):
         raise PlaitError(f"the row is {kind_of(row)}; give one row at a time, as a mapping with 'messages'")
     try:
-        return chat.read(row, media_root)
+        return layouts.read_row(row, Context(media_root))
     except RowError as error:
         raise PlaitError(str(error)) from error

@@ -3,15 +3,16 @@
 The template is rendered once, with notes in the turns' text: one at each end of an answer, and one inside
 each control token that a user spelled out. Taking the notes out again gives the template's own text, and
 their places in it. A template that takes an answer's reasoning apart loses the note before it, and is
-rendered again with that note after the reasoning.
+rendered again with that note after the reasoning. A document takes no template, and is labelled throughout.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -41,6 +42,14 @@ class _Layout:
     """From an answer's first visible character, or its first after the reasoning, to its last."""
     media: list[Span]
     literals: list[int]
+
+
+class Encoded(NamedTuple):
+    input_ids: Ints
+    labels: Ints
+    """Unshifted."""
+    media: list[Span]
+    """The tokens of each slot."""
 
 
 class ChatTokenizer:
@@ -73,13 +82,60 @@ class ChatTokenizer:
             self._ending = re.compile(rf"(?:\s|{_any_of(controls)})*?{ending}")
         self._control = re.compile(_any_of(controls))
         self._encoder = ChatEncoder(backend, controls)
+        self._bos: int | None = next(iter(self._encoder.opening), tokenizer.bos_token_id)
+        self._eos: int | None = backend.token_to_id(tokenizer.eos_token or self.end_token or "")
+        # Without a first token of its own, a model has seen texts begin after the end of another.
+        self.opening_token = (self._eos or 0) if self._bos is None else self._bos
 
     def encode(
-        self, turns: Sequence[Turn], media_prompts: Sequence[str], *, as_prompt: bool = False
-    ) -> tuple[Ints, Ints]:
-        """Input ids and unshifted labels, with the n-th slot written as the n-th of `media_prompts`."""
-        layout = self._lay_out(turns, media_prompts, as_prompt)
-        input_ids, spans = self._encoder.encode(layout.text, layout.literals, close=not as_prompt)
+        self,
+        turns: Sequence[Turn],
+        media_prompts: Sequence[str],
+        *,
+        as_prompt: bool = False,
+        supervise_all: bool = False,
+    ) -> Encoded:
+        """With the n-th slot written as the n-th of `media_prompts`."""
+        if document := [turn.role for turn in turns] == ["document"]:
+            layout = self._lay_out_document(turns[0].content, media_prompts)
+            input_ids, spans = self._encode_document(layout, close=not as_prompt)
+        else:
+            layout = self._lay_out(turns, media_prompts, as_prompt)
+            input_ids, spans = self._encoder.encode(layout.text, layout.literals, close=not as_prompt)
+        if document or supervise_all:
+            labels = input_ids.copy()
+            labels[: int(input_ids[:1].tolist() == [self._bos])] = UNSUPERVISED
+        else:
+            labels = self._label_answers(layout, input_ids, spans)
+        media = [_tokens_touching(spans, medium) for medium in layout.media]
+        for start, stop in media:
+            labels[start:stop] = UNSUPERVISED
+        return Encoded(input_ids, labels, media)
+
+    def _lay_out_document(self, content: Sequence[str | Slot], media_prompts: Sequence[str]) -> _Layout:
+        pieces, media, literals = [], [], []
+        prompts, length = iter(media_prompts), 0
+        for is_text, run in groupby(content, key=lambda part: isinstance(part, str)):
+            for piece in ["".join(map(str, run))] if is_text else [next(prompts) for _ in run]:
+                if is_text:
+                    _require_unicode(piece)
+                    literals += [length + place for place in self._spelled_controls(piece)]
+                else:
+                    media.append((length, length + len(piece)))
+                pieces.append(piece)
+                length += len(piece)
+        return _Layout("".join(pieces), [], media, literals)
+
+    def _encode_document(self, layout: _Layout, *, close: bool) -> tuple[Ints, Ints]:
+        """Its ends are added as ids, since SentencePiece treats text after a spelled token differently."""
+        if self._eos is None:
+            raise RowError("the tokenizer has no eos_token to end a document with")
+        input_ids, spans = self._encoder.encode(layout.text, layout.literals, close=False)
+        if self._bos is not None and not self._encoder.opening:
+            input_ids, spans = np.insert(input_ids, 0, self._bos), np.insert(spans, 0, 0, axis=0)
+        return np.append(input_ids, self._eos) if close else input_ids, spans
+
+    def _label_answers(self, layout: _Layout, input_ids: Ints, spans: Ints) -> Ints:
         labels = np.full_like(input_ids, UNSUPERVISED)
         previous_stop = 0
         for answer in layout.answers:
@@ -89,9 +145,7 @@ class ChatTokenizer:
             if first < last and self._control.search(layout.text, spans[first, 0], start):
                 first += 1
             labels[first:last] = input_ids[first:last]
-        for medium in layout.media:
-            labels[slice(*_tokens_touching(spans, medium))] = UNSUPERVISED
-        return input_ids, labels
+        return labels
 
     def _with_frame(self, layout: _Layout, answer: Span, previous_stop: int) -> Span:
         """All that the model writes of an answer: from the generation prompt through the end token."""
@@ -152,12 +206,16 @@ class ChatTokenizer:
         return Turn(turn.role, tuple(parts))
 
     def _break_controls(self, text: str, fence: str) -> str:
-        pieces, done = [], 0
+        cuts = [0, *(place + 1 for place in self._spelled_controls(text)), len(text)]
+        return (fence + _LITERAL + fence).join(text[start:stop] for start, stop in pairwise(cuts))
+
+    def _spelled_controls(self, text: str) -> Iterator[int]:
+        """Where each begins."""
+        done = 0
         # One character at a time, since control tokens may overlap.
         while found := self._control.search(text, done):
-            pieces.append(text[done : found.start() + 1])
+            yield found.start()
             done = found.start() + 1
-        return (fence + _LITERAL + fence).join([*pieces, text[done:]])
 
     def _join_split_controls(self, content: Sequence[str | Slot]) -> Sequence[str | Slot]:
         """Neighbouring texts as one, if together they spell a control token that neither holds alone."""
@@ -200,11 +258,15 @@ def _enclose(content: Sequence[str | Slot], opening: str, closing: str) -> list[
     return parts
 
 
-def _unused_character(text: str) -> str:
+def _require_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise RowError("the text holds half of a surrogate pair, which is not valid Unicode") from None
+
+
+def _unused_character(text: str) -> str:
+    _require_unicode(text)
     if chr(_PRIVATE_USE[0]) not in text:
         return chr(_PRIVATE_USE[0])
     if unused := set(_PRIVATE_USE).difference(map(ord, text)):

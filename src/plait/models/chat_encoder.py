@@ -22,7 +22,7 @@ class ChatEncoder:
         wrapped = self._backend.encode("a")
         self._backend.post_processor = None
         own = [index for index, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
-        self._opening: list[int] = wrapped.ids[: own[0]] if own else []
+        self.opening: list[int] = wrapped.ids[: own[0]] if own else []
         self._closing: list[int] = wrapped.ids[own[-1] + 1 :] if own else []
 
         added = self._backend.get_added_tokens_decoder()
@@ -42,8 +42,8 @@ class ChatEncoder:
         if literals:
             ids, spans = self._spell_out(text, ids, spans, literals)
         # What the tokenizer puts around a text is added unless the template has written it.
-        if ids[: len(self._opening)] != self._opening:
-            ids, spans = self._opening + ids, [(0, 0)] * len(self._opening) + spans
+        if ids[: len(self.opening)] != self.opening:
+            ids, spans = self.opening + ids, [(0, 0)] * len(self.opening) + spans
         if close and self._closing and ids[-len(self._closing) :] != self._closing:
             ids, spans = ids + self._closing, spans + [(len(text), len(text))] * len(self._closing)
         flat_spans = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))

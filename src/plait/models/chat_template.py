@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -12,7 +13,9 @@ from plait.core.errors import PlaitError, RowError
 _SYSTEM = Turn("system", ("Reply as a zoologist would.",))
 _QUESTION = Turn("user", ("Which animal grazes here?",))
 _ANSWER = Turn("assistant", ("Surely a goat.",))
-_PRINTED_PART = re.compile(r"""['"]text['"]: ['"](Reply as|Which animal|Surely a)""")
+_CALL = Turn("assistant", ("Let me look.",))
+_RESULT = Turn("tool", ("Hooves and horns",))
+_PRINTED_PART = re.compile(r"""['"]text['"]: ['"](Reply as|Which animal|Surely a|Hooves and)""")
 
 
 class ChatTemplate:
@@ -26,6 +29,9 @@ class ChatTemplate:
         self._slot_token = slot_token
         try:
             self._string_roles = self._find_string_roles(strings_only)
+            if strings_only or self._fault([_QUESTION, _CALL, _RESULT, _ANSWER], self._string_roles):
+                self._string_roles += ("tool",)
+            self._knows_tools = self._has_tool_role()
             self.before_answer, self.after_answer = self._find_frame()
         except RowError as error:
             raise PlaitError(
@@ -34,7 +40,7 @@ class ChatTemplate:
             ) from None
 
     def render(self, turns: Sequence[Turn], as_prompt: bool = False) -> str:
-        return self._render(turns, self._string_roles, as_prompt)
+        return self._render(turns if self._knows_tools else _as_users(turns), self._string_roles, as_prompt)
 
     def _render(self, turns: Sequence[Turn], string_roles: Collection[Role], prompt: bool = False) -> str:
         messages = [self._message(turn, turn.role in string_roles) for turn in turns]
@@ -67,6 +73,16 @@ class ChatTemplate:
                 return (*roles, "system") if also_system else roles
         raise RowError(fault)
 
+    def _has_tool_role(self) -> bool:
+        """Not so if it fails on a result, leaves it out, or writes it as the assistant's own words."""
+        asked, roles = [_QUESTION, _CALL], self._string_roles
+        if self._fault([*asked, _RESULT, _ANSWER], roles):
+            return False
+        mistaken = [*asked, replace(_RESULT, role="assistant"), _ANSWER]
+        if self._fault(mistaken, roles):
+            return True
+        return self._render(mistaken, roles) != self._render([*asked, _RESULT, _ANSWER], roles)
+
     def _fault(self, turns: Sequence[Turn], string_roles: Collection[Role]) -> str | None:
         try:
             text = self._render(turns, string_roles)
@@ -86,6 +102,19 @@ class ChatTemplate:
             return prompted[start:stop], after
         # The template ignores add_generation_prompt. A space belongs to the word after it.
         return before.rpartition(str(_QUESTION.content[0]))[2].rstrip(" "), after
+
+
+def _as_users(turns: Sequence[Turn]) -> list[Turn]:
+    """Tools' results as the user's words. Neighbours are joined, as templates may insist on alternation."""
+    written: list[Turn] = []
+    for before, turn in zip([None, *turns], turns, strict=False):
+        content = turn.content
+        if turn.role == "tool":
+            content = ("<tool_response>\n", *content, "\n</tool_response>")
+        if before and {before.role, turn.role} in ({"tool"}, {"tool", "user"}):
+            content = (*written.pop().content, "\n", *content)
+        written.append(Turn("user" if turn.role == "tool" else turn.role, content))
+    return written
 
 
 def _shared_length(left: str, right: str) -> int:

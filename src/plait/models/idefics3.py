@@ -145,6 +145,7 @@ class TilePreprocessor:
         self.sampling_rate = 0
         self.processor = processor
         self.chat = ChatTokenizer(processor.tokenizer, processor.chat_template, processor.image_token)
+        self.opening_token = self.chat.opening_token
         self.tile = processor.image_processor.max_image_size["longest_edge"]
         patches, merge = self.tile // config.vision_config.patch_size, config.scale_factor
         self.tile_tokens, self.tile_rows = patches**2, (patches // merge) ** 2
@@ -166,13 +167,16 @@ class TilePreprocessor:
         clip_lengths: Sequence[int] = (),
         *,
         as_prompt: bool = False,
+        supervise_all: bool = False,
     ) -> Sample:
         grids = [self._grid(*size) for size in image_sizes]
         prompts = [
             self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
             for rows, columns in grids
         ]
-        input_ids, labels = self.chat.encode(turns, prompts, as_prompt=as_prompt)
+        input_ids, labels, media = self.chat.encode(
+            turns, prompts, as_prompt=as_prompt, supervise_all=supervise_all
+        )
         tiles = [
             (source, piece)
             for source, (rows, columns) in enumerate(grids)
@@ -187,7 +191,7 @@ class TilePreprocessor:
             Item(source, piece, self.tile_tokens, int(start), self.tile_rows)
             for (source, piece), start in zip(tiles, slots[:: self.tile_rows], strict=True)
         ]
-        return Sample(input_ids, labels, {VISION: items})
+        return Sample(input_ids, labels, {VISION: items}, media)
 
     def cut(self, phase: str, image: Any) -> Sequence[Payload]:
         try:

@@ -18,7 +18,7 @@ _LOG_INTERVAL_S = 10
 
 
 def describe_rejection(rejection: Rejection) -> str:
-    return printable(f"rejected {rejection.file}, row {rejection.row}: {rejection.reason}")
+    return printable(f"rejected {rejection}")
 
 
 class TrainingDisplay:
@@ -64,8 +64,10 @@ class TrainingDisplay:
                 self.console.print(f"Planned {chosen}. Expect {time_}{peak / 1e9:.2g} GB of tensors.")
             case Started():
                 self._start(event)
-            case Stepped(metrics):
+            case Stepped(metrics, validation=validation):
                 self._step(metrics)
+                if validation:
+                    self.console.print(f"step {metrics.step}  val_loss {validation.val_loss:.4f}")
             case Rejection():
                 self.rejections += 1
                 if self.rejections <= _REJECTIONS_SHOWN:

@@ -18,33 +18,33 @@ from plait.reporting.text import plain_console, printable
 
 
 def show_rows(recipe: Recipe, limit: int | None, *, as_json: bool) -> None:
-    dataset = open_dataset(recipe.data.sources, recipe.data)
-    reader = SampleReader(dataset, open_model(recipe.model).preprocessor(), recipe.data.max_length)
+    data = recipe.data
+    dataset = open_dataset(data.sources, data)
+    reader = SampleReader(dataset, open_model(recipe.model).preprocessor(), data.max_length, data.overlong)
     console = plain_console()
-    for index, sample in islice(_accepted(reader), limit):
+    for index, samples in islice(_accepted(reader), limit):
         file, row = dataset.locate(index)
-        if as_json:
-            ids, labels = sample.input_ids.tolist(), sample.labels.tolist()
-            print(json.dumps({"file": file, "row": row, "input_ids": ids, "labels": labels}))
-        else:
-            shape = sample.shape
-            heading = f"{file}, row {row}: {shape.tokens} tokens, {shape.supervised} [[supervised]]"
+        for number, sample in enumerate(samples, start=1):
+            if as_json:
+                ids, labels = sample.input_ids.tolist(), sample.labels.tolist()
+                print(json.dumps({"file": file, "row": row, "input_ids": ids, "labels": labels}))
+                continue
+            shape, which = sample.shape, f", sample {number} of {len(samples)}" * (len(samples) > 1)
+            heading = f"{file}, row {row}{which}: {shape.tokens} tokens, {shape.supervised} [[supervised]]"
             console.print(printable(heading), style="bold")
             console.print(_marked(sample, reader.preprocessor))
 
 
-def _accepted(reader: SampleReader) -> Iterator[tuple[int, Sample]]:
+def _accepted(reader: SampleReader) -> Iterator[tuple[int, list[Sample]]]:
     errors, any_accepted = plain_console(stderr=True), False
     for index in range(len(reader.dataset)):
         try:
-            sample = reader.sample(index)
-            # Training would also reject a file that fails only in decoding.
-            reader.payloads(index, [(phase, item) for phase, items in sample.items.items() for item in items])
+            samples = reader.decodable_samples(index)
         except RowError as error:
             errors.print(describe_rejection(reader.rejection(index, error)), style="yellow")
         else:
             any_accepted = True
-            yield index, sample
+            yield index, samples
     if not any_accepted:
         raise PlaitError("data.path: every row was rejected, for the reasons above")
 

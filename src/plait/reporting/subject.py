@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from plait.core.batches import Batches
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, VISION, PartSize
-from plait.core.shapes import SampleShape
+from plait.core.shapes import SampleShape, count_samples
 from plait.data.shapes_file import accepted_shapes
 from plait.planner.inline import backbone_size, piece_sizes
 from plait.planner.workload import Workload
@@ -24,14 +23,16 @@ def sizes_and_workload(recipe: Recipe) -> tuple[Mapping[str, PartSize], Workload
         raise PlaitError(
             f"{recipe.model.inline[0]} has only dimensions, which cannot measure rows; give data.shapes"
         )
-    if recipe.data.shapes:
-        sizes, shapes = sizes_of(recipe.model), accepted_shapes(recipe.data.shapes, recipe.data.max_length)
+    data = recipe.data
+    if data.shapes:
+        sizes, shapes = sizes_of(recipe.model), accepted_shapes(data.shapes, data.max_length, data.overlong)
     else:
         source = _opened(recipe.model)
         sizes, shapes = source.sizes, _measure(recipe, source)
     check_parts(recipe, sizes)
     check_shapes(shapes, sizes)
-    return sizes, Workload.of(shapes, recipe.train.global_batch, recipe.train.seed, recipe.data.shuffle)
+    size = count_samples(recipe.train.global_batch, shapes)
+    return sizes, Workload.of(shapes, size, recipe.train.seed, data.shuffle)
 
 
 def sizes_of(model: ModelSettings) -> Mapping[str, PartSize]:
@@ -67,12 +68,15 @@ def _measure(recipe: Recipe, source: "Source") -> list[SampleShape]:
     from plait.data.dataset import open_dataset
     from plait.data.samples import SampleReader
 
-    dataset = open_dataset(recipe.data.sources, recipe.data)
-    reader, shapes, reason = SampleReader(dataset, source.preprocessor(), recipe.data.max_length), [], ""
+    data, shapes, reason = recipe.data, [], ""
+    reader = SampleReader(
+        open_dataset(data.sources, data), source.preprocessor(), data.max_length, data.overlong
+    )
     wanted = min(max(3 * recipe.train.global_batch, _LEAST_ROWS_MEASURED), _MOST_ROWS_MEASURED)
-    for row in sorted(Batches(len(dataset), wanted, recipe.train.seed, recipe.data.shuffle).indices(0)):
+    rows = reader.batches(wanted, recipe.train.seed, shuffle=data.shuffle).indices(0)
+    for row in sorted(rows) if data.shuffle else rows:
         try:
-            shapes.append(reader.sample(row).shape)
+            shapes += [sample.shape for sample in reader.samples(row)]
         except RowError as error:
             reason = str(error)
     if not shapes:

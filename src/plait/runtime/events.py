@@ -29,6 +29,14 @@ class StepMetrics:
 
 
 @dataclass(frozen=True)
+class Validation:
+    """What a step's line gains where the model was validated after it."""
+
+    val_loss: float
+    val_s: float
+
+
+@dataclass(frozen=True)
 class Profiling:
     """It has begun."""
 
@@ -62,6 +70,7 @@ class Stepped:
     idle_share: float | None
     """By the cost model, as is the next. None in a pipeline."""
     idle_share_if_dealt: float | None
+    validation: Validation | None = None
 
 
 Event = Profiling | Profiled | Planned | Started | Stepped | Rejection

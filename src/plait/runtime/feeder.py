@@ -2,10 +2,11 @@
 
 import queue
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from plait.core.parts import BACKBONE, GENERATORS
 from plait.core.plan import Plan
 from plait.core.preprocessor import Payload, Sample
 from plait.core.program import Forward, Microbatch
-from plait.core.shapes import BatchShape, ItemKey, SampleShape
+from plait.core.shapes import BatchShape, ItemKey, ItemTable, SampleShape
 from plait.data.samples import Rejection
 from plait.models.family import Bundle
 from plait.runtime import tasks
@@ -28,12 +29,10 @@ from plait.runtime.collate import (
     map_tensors,
     weightless_sample,
 )
+from plait.runtime.tasks import Measured, Wanted
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 from plait.schedule.compiler import CompiledStep
-
-T = TypeVar("T")
-Measuring = Future[list[SampleShape | Rejection]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +45,7 @@ class PreparedStep:
     inputs: Mapping[Microbatch, Bundle]
     rejections: Sequence[Rejection]
     """Those of all ranks."""
+    accepted_rows: int = 0
 
     @property
     def supervised_tokens(self) -> int:
@@ -55,42 +55,47 @@ class PreparedStep:
     @property
     def generated_images(self) -> int:
         """The same for the generator's."""
-        return max(1, sum(len(self.counted.items[phase]) for phase in self.counted.generators))
+        return max(1, self.counted.targets)
 
 
+class _Origin(NamedTuple):
+    """Of a sample."""
+
+    row: int
+    place: int
+    shape: SampleShape
+
+
+@dataclass(frozen=True)
 class Feeder:
     """The work is the workers'; this only hands it out, and exchanges the results with the other ranks."""
 
-    def __init__(self, workers: Workers, batches: Batches, plan: Plan, world: World) -> None:
-        self.workers, self.batches, self.plan, self.world = workers, batches, plan, world
+    workers: Workers
+    batches: Batches
+    plan: Plan
+    world: World
+    fixed_noise: bool = False
+    """Whether a row's noise is the same in every step."""
 
     def steps(self, count: int, lookahead: int) -> Iterator[PreparedStep]:
-        if not lookahead:
-            return (self._prepare(step, self._measure(step)) for step in range(count))
-        return _run_ahead(self._measuring_early(count), count, lookahead)
+        return feed(((self, step) for step in range(count)), lookahead)
 
-    def _measuring_early(self, count: int) -> Iterator[PreparedStep]:
-        upcoming = self._measure(0)
-        for step in range(count):
-            current = upcoming
-            if step + 1 < count:
-                upcoming = self._measure(step + 1)
-            yield self._prepare(step, current)
+    def begin(self, step: int) -> Callable[[], PreparedStep]:
+        """Starts to measure the step's rows, and gives what does the rest."""
+        rows = self.batches.indices(step)
+        return partial(self._prepare, step, rows, _begin_measuring(self.workers, rows, self.world))
 
-    def _measure(self, step: int) -> Measuring:
-        return self.workers.submit(
-            tasks.measure, self.batches.indices(step)[self.world.rank :: self.world.size]
-        )
-
-    def _prepare(self, step: int, measuring: Measuring) -> PreparedStep:
-        shares, ranks = self.world.gather(measuring.result()), self.world.size
-        measured = [
-            (row, shares[at % ranks][at // ranks]) for at, row in enumerate(self.batches.indices(step))
+    def _prepare(
+        self, step: int, rows: Sequence[int], measuring: Callable[[], list[Measured]]
+    ) -> PreparedStep:
+        measured = list(zip(rows, measuring(), strict=True))
+        origins = [
+            _Origin(row, *each)
+            for row, result in measured
+            if isinstance(result, list)
+            for each in enumerate(result)
         ]
-        rejections = [result for _, result in measured if isinstance(result, Rejection)]
-        rows = [row for row, result in measured if isinstance(result, SampleShape)]
-        shapes = [result for _, result in measured if isinstance(result, SampleShape)]
-        batch = BatchShape.of(shapes)
+        batch = BatchShape.of([origin.shape for origin in origins])
 
         verify = step == 0 and self.world.rank == 0
         compiled = self.workers.submit(tasks.compile_step, batch, self.plan, self.world.rank, verify).result()
@@ -99,17 +104,19 @@ class Feeder:
             for action in compiled.actions
             if isinstance(action, Forward) and action.microbatch.members
         ]
-        samples, payloads, failed_here = self._decode(microbatches, rows, shapes, batch)
+        samples, payloads, failed_here = self._decode(microbatches, origins, batch)
 
         failed: dict[int, Rejection] = {}
         for rank, (digest, failures) in enumerate(self.world.gather((compiled.digest, failed_here))):
             if digest != compiled.digest:
                 raise ProgramError(f"ranks {self.world.rank} and {rank} assigned step {step + 1} differently")
             failed = failures | failed
-        samples |= {sample: weightless_sample(shapes[sample]) for sample in failed.keys() & samples.keys()}
+        # A row stands or falls with all its samples.
+        samples |= {at: weightless_sample(origins[at].shape) for at in samples if origins[at].row in failed}
         counted = (
-            BatchShape.of([shape for at, shape in enumerate(shapes) if at not in failed]) if failed else batch
+            BatchShape.of([each.shape for each in origins if each.row not in failed]) if failed else batch
         )
+        noise = {phase: _number_targets(batch.items[phase], origins) for phase in batch.generators}
 
         def collate(phase: str, members: Sequence[int]) -> Bundle:
             if phase == BACKBONE:
@@ -119,51 +126,55 @@ class Feeder:
             decoded = [payloads[phase, member] for member in members]
             if phase not in GENERATORS:
                 return collate_items(decoded)
-            places = [batch.items[phase].locate(member) for member in members]
-            seeds = [self._noise_seed(step, rows[sample], place) for sample, place in places]
-            return collate_targets(decoded, seeds, [sample not in failed for sample, _ in places])
+            keys = [noise[phase][member] for member in members]
+            seeds = [self._noise_seed(step, *key) for key in keys]
+            return collate_targets(decoded, seeds, [row not in failed for row, _ in keys])
 
         inputs = {each: self._pinned(collate(each.phase, each.members)) for each in microbatches}
-        return PreparedStep(compiled, batch, counted, inputs, [*rejections, *failed.values()])
+        rejections = [result for _, result in measured if isinstance(result, Rejection)]
+        rejections += [failed[row] for row in rows if row in failed]
+        return PreparedStep(compiled, batch, counted, inputs, rejections, len(rows) - len(rejections))
 
     def _decode(
-        self,
-        microbatches: Sequence[Microbatch],
-        rows: Sequence[int],
-        shapes: Sequence[SampleShape],
-        batch: BatchShape,
+        self, microbatches: Sequence[Microbatch], origins: Sequence[_Origin], batch: BatchShape
     ) -> tuple[dict[int, Sample], dict[ItemKey, Payload], dict[int, Rejection]]:
-        """Only what this rank will compute."""
-        wanted: dict[int, dict[ItemKey, int]] = {}
+        """Only what this rank will compute. Failures are listed by row."""
+        wanted: dict[int, dict[int, Wanted]] = {}
+
+        def want(sample: int) -> Wanted:
+            row, place, shape = origins[sample]
+            return wanted.setdefault(row, {}).setdefault(sample, Wanted(place, shape, {}))
+
         for microbatch in microbatches:
             for member in microbatch.members:
                 if microbatch.phase == BACKBONE:
-                    wanted.setdefault(member, {})
+                    want(member)
                 else:
                     sample, place = batch.items[microbatch.phase].locate(member)
-                    wanted.setdefault(sample, {})[microbatch.phase, member] = place
-        decoding = {at: self.workers.submit(tasks.decode, rows[at], shapes[at], wanted[at]) for at in wanted}
-        samples, failed = {}, {}
+                    want(sample).items[microbatch.phase, member] = place
+        decoding = {row: self.workers.submit(tasks.decode, row, wanted[row]) for row in wanted}
+        samples: dict[int, Sample] = {}
         payloads: dict[ItemKey, Payload] = {}
-        for sample, future in decoding.items():
+        failed = {}
+        for row, future in decoding.items():
             result = future.result()
             if isinstance(result, Rejection):
-                failed[sample] = result
+                failed[row] = result
                 blank = self.workers.reader.preprocessor.blank
                 decoded = {
                     (phase, item): blank(phase, int(batch.items[phase].tokens[item]))
-                    for phase, item in wanted[sample]
+                    for each in wanted[row].values()
+                    for phase, item in each.items
                 }
-                result = weightless_sample(shapes[sample]), decoded
-            samples[sample] = result[0]
+                result = {at: weightless_sample(each.shape) for at, each in wanted[row].items()}, decoded
+            samples |= result[0]
             payloads |= result[1]
         return samples, payloads, failed
 
     def _noise_seed(self, step: int, row: int, place: int) -> int:
         """By the row and the image's place in it, so that neither the layout nor other rows change it."""
-        return int(
-            np.random.SeedSequence([self.batches.seed, step, row, place]).generate_state(1, np.uint64)[0]
-        )
+        key = [self.batches.seed, 0 if self.fixed_noise else step, row, place]
+        return int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
 
     def _pinned(self, bundle: Bundle) -> Bundle:
         if self.world.device.type != "cuda":
@@ -173,22 +184,61 @@ class Feeder:
             return map_tensors(bundle, Tensor.pin_memory)
 
 
-def _run_ahead(values: Iterator[T], count: int, lookahead: int) -> Iterator[T]:
-    """Draws from `values` in a thread, at most `lookahead` beyond the one in use."""
-    ready: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+def feed(order: Iterable[tuple[Feeder, int]], lookahead: int) -> Iterator[PreparedStep]:
+    """These feeders' steps. One thread prepares them all, so that the ranks' exchanges keep one order."""
+    begun = (feeder.begin(step) for feeder, step in order)
+    return _run_ahead(_measuring_early(begun), lookahead) if lookahead else (finish() for finish in begun)
+
+
+def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
+    return _begin_measuring(workers, rows, world)()
+
+
+def _begin_measuring(workers: Workers, rows: Sequence[int], world: World) -> Callable[[], list[Measured]]:
+    """Each rank measures its share. What this gives waits for them all."""
+    future = workers.submit(tasks.measure, rows[world.rank :: world.size])
+
+    def gathered() -> list[Measured]:
+        shares = world.gather(future.result())
+        return [shares[at % world.size][at // world.size] for at in range(len(rows))]
+
+    return gathered
+
+
+def _number_targets(targets: ItemTable, origins: Sequence[_Origin]) -> list[tuple[int, int]]:
+    """Each one's row, and its place among the step's targets from that row."""
+    numbered, seen = [], Counter[int]()
+    for sample in targets.sample.tolist():
+        row = origins[sample].row
+        numbered.append((row, seen[row]))
+        seen[row] += 1
+    return numbered
+
+
+def _measuring_early(begun: Iterator[Callable[[], PreparedStep]]) -> Iterator[PreparedStep]:
+    upcoming = next(begun, None)
+    while current := upcoming:
+        upcoming = next(begun, None)
+        yield current()
+
+
+def _run_ahead(steps: Iterator[PreparedStep], lookahead: int) -> Iterator[PreparedStep]:
+    """Draws from `steps` in a thread, at most `lookahead` beyond the one in use."""
+    ready: queue.SimpleQueue[PreparedStep | Exception | None] = queue.SimpleQueue()
     room = threading.Semaphore(lookahead)
 
     def fill() -> None:
         try:
-            for _ in range(count):
+            room.acquire()
+            for step in steps:
+                ready.put(step)
                 room.acquire()
-                ready.put(next(values))
+            ready.put(None)
         except Exception as error:
             ready.put(error)
 
     threading.Thread(target=fill, name="plait-feeder", daemon=True).start()
-    for _ in range(count):
-        value = ready.get()
+    while (value := ready.get()) is not None:
         room.release()
         if isinstance(value, Exception):
             raise value

@@ -59,7 +59,8 @@ class Output:
                     self.metrics.write_text("")
                     self.rejected.write_text("")
                 case Stepped():
-                    _append(self.metrics, asdict(event.metrics))
+                    validation = asdict(event.validation) if event.validation else {}
+                    _append(self.metrics, asdict(event.metrics) | validation)
                 case Rejection():
                     _append(self.rejected, asdict(event))
 

@@ -6,12 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.core.plan import Plan
-from plait.core.shapes import SampleShape
+from plait.core.shapes import SampleShape, count_samples
 from plait.cost.cluster import CPU_CORE, Cluster
 from plait.cost.memory import PROCESS_BYTES
 from plait.data.shapes_file import accepted_shapes
@@ -24,8 +22,9 @@ from plait.planner.search import EFFORT
 from plait.planner.settle import best_effort, is_settled, ranked_plans
 from plait.planner.workload import Workload
 from plait.recipe import ParallelSettings, Recipe, check_shapes
-from plait.runtime import hardware, profiling, tasks
+from plait.runtime import hardware, profiling
 from plait.runtime.events import Listener, Planned, Profiled, Profiling
+from plait.runtime.feeder import measure_together
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
@@ -67,19 +66,19 @@ class Planning:
         self.cached = profiling.cache_file(recipe, source, world)
 
     def sample_shapes(self, workers: Workers) -> list[SampleShape]:
-        """Those of `data.shapes`, or of rows from all through the data, which may be sorted by kind."""
+        """Those of `data.shapes`, or of typical rows."""
         if self.recipe.data.shapes:
             return self.listed_shapes()
-        count, world = len(workers.reader.dataset), self.world
-        rows = np.linspace(0, count - 1, min(count, _TYPICAL_ROWS)).round().astype(int).tolist()
-        shares = world.gather(workers.submit(tasks.measure, rows[world.rank :: world.size]).result())
-        in_order = (shares[at % world.size][at // world.size] for at in range(len(rows)))
-        return [shape for shape in in_order if isinstance(shape, SampleShape)]
+        # Shuffled batches keep each source's blocks apart, so that only a few of them are read.
+        rows = workers.reader.batches(1, 0, shuffle=True).typical(_TYPICAL_ROWS)
+        measured = measure_together(workers, rows, self.world)
+        return [shape for result in measured if isinstance(result, list) for shape in result]
 
     def listed_shapes(self) -> list[SampleShape]:
-        assert self.recipe.data.shapes
+        data = self.recipe.data
+        assert data.shapes
         with self.world.together():
-            shapes = accepted_shapes(self.recipe.data.shapes, self.recipe.data.max_length)
+            shapes = accepted_shapes(data.shapes, data.max_length, data.overlong)
             check_shapes(shapes, self.source.sizes)
         return shapes
 
@@ -99,9 +98,8 @@ class Planning:
         if not shapes:
             recipe = fill_in(recipe, sizes, cluster)
             return recipe, make_plan(recipe, sizes, cluster)
-        workload = Workload.of(
-            shapes, min(recipe.train.global_batch, rows), recipe.train.seed, recipe.data.shuffle
-        )
+        size = count_samples(min(recipe.train.global_batch, rows), shapes)
+        workload = Workload.of(shapes, size, recipe.train.seed, recipe.data.shuffle)
         if searches:
             with self.world.together():
                 chosen = self._search(cluster, workload) if self.world.rank == 0 else recipe.parallel

@@ -10,9 +10,14 @@ from plait.data.samples import Rejection
 _LEAST_ROWS = 200
 
 
+def too_many(rejected: int, share: float, most_share: float) -> bool:
+    """Whether so many different rows, which are this share of those drawn, are past the limit."""
+    return share > most_share and rejected > most_share * _LEAST_ROWS
+
+
 class RejectionCount:
-    def __init__(self, rows: int, most_share: float, log: Path) -> None:
-        self.rows, self.most_share, self.log = rows, most_share, log
+    def __init__(self, rows: int, most_share: float, log: Path, name: str = "rows") -> None:
+        self.rows, self.most_share, self.log, self.name = rows, most_share, log, name
         self.known: dict[tuple[str, int], Rejection] = {}
         self.accepted = self.rejected = 0
 
@@ -27,14 +32,11 @@ class RejectionCount:
     def check(self, *, last_step: bool) -> None:
         read = self.accepted + self.rejected
         if not self.accepted and (read >= self.rows or last_step):
-            problem = f"all {len(self.known)} rows read so far were rejected"
-        elif min(read, self.rows) >= _LEAST_ROWS and self.rejected > self.most_share * read:
-            problem = f"{self.rejected} of {read} rows were rejected, "
+            problem = f"all {len(self.known)} {self.name} read so far were rejected"
+        elif too_many(len(self.known), self.rejected / max(1, read), self.most_share):
+            problem = f"{self.rejected} of {read} {self.name} were rejected, "
             problem += f"more than data.max_rejected ({self.most_share})"
         else:
             return
         first = next(iter(self.known.values()))
-        raise PlaitError(
-            f"{problem}. The first was {first.file}, row {first.row}: {first.reason}. "
-            f"See {self.log} for the rest."
-        )
+        raise PlaitError(f"{problem}. The first was {first}. See {self.log} for the rest.")

@@ -1,20 +1,35 @@
 """What a rank does first, whether it is to train or to profile."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from plait.core.errors import PlaitError
-from plait.data.dataset import open_dataset
+from plait.data.dataset import Dataset, open_dataset
 from plait.data.samples import SampleReader
 from plait.models.family import Source
 from plait.models.sources import open_model
-from plait.recipe import Recipe, check_parts
+from plait.recipe import DataSettings, Recipe, check_parts
 from plait.runtime.events import Listener
 from plait.runtime.planning import Planning
 from plait.runtime.workers import Workers
 from plait.runtime.world import World, join
+
+
+def open_datasets(data: DataSettings) -> list[Dataset]:
+    """The rows to train on, and then any to validate on."""
+    datasets = [open_dataset(data.sources, data)]
+    if data.validation_sources:
+        datasets.append(open_dataset(data.validation_sources, data, validation=True))
+    return datasets
+
+
+def start_workers(datasets: Sequence[Dataset], source: Source, data: DataSettings, count: int) -> Workers:
+    preprocessor = source.preprocessor()
+    return Workers(
+        [SampleReader(each, preprocessor, data.max_length, data.overlong) for each in datasets], count
+    )
 
 
 @contextmanager
@@ -22,12 +37,11 @@ def set_up(recipe: Recipe, rendezvous: Path | None) -> Iterator[tuple[Recipe, So
     with ExitStack() as stack:
         mistake = None
         try:
-            dataset = open_dataset(recipe.data.sources, recipe.data)
+            datasets = open_datasets(recipe.data)
             source = open_model(recipe.model)
             recipe = replace(recipe, model=source.resolved(recipe.model))
             check_parts(recipe, source.sizes)
-            reader = SampleReader(dataset, source.preprocessor(), recipe.data.max_length)
-            workers = Workers(reader, recipe.data.workers)
+            workers = start_workers(datasets, source, recipe.data, recipe.data.workers)
             stack.callback(workers.close)
         except PlaitError as error:
             # Workers must start before the ranks meet, so the others can be told only afterwards.

@@ -1,6 +1,7 @@
 """What a worker can be asked to do."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from plait.core.errors import RowError
 from plait.core.plan import Plan
@@ -9,15 +10,29 @@ from plait.core.shapes import BatchShape, ItemKey, SampleShape
 from plait.data.samples import Rejection, SampleReader
 from plait.schedule.compiler import CompiledStep, compile_rank
 
+Measured = list[SampleShape] | Rejection
+"""The shapes of a row's samples."""
 
-def measure(reader: SampleReader, rows: Sequence[int]) -> list[SampleShape | Rejection]:
-    shapes: list[SampleShape | Rejection] = []
+
+class Wanted(NamedTuple):
+    """One of a row's samples."""
+
+    place: int
+    shape: SampleShape
+    items: dict[ItemKey, int]
+    """Each with its place among the sample's own."""
+
+
+def measure(reader: SampleReader, rows: Sequence[int], *, decoding: bool = False) -> list[Measured]:
+    """Without `decoding`, media are judged by their headers."""
+    measured: list[Measured] = []
     for row in rows:
         try:
-            shapes.append(reader.sample(row).shape)
+            samples = reader.decodable_samples(row) if decoding else reader.samples(row)
+            measured.append([sample.shape for sample in samples])
         except RowError as error:
-            shapes.append(reader.rejection(row, error))
-    return shapes
+            measured.append(reader.rejection(row, error))
+    return measured
 
 
 def compile_step(_: SampleReader, batch: BatchShape, plan: Plan, rank: int, verify: bool) -> CompiledStep:
@@ -25,14 +40,19 @@ def compile_step(_: SampleReader, batch: BatchShape, plan: Plan, rank: int, veri
 
 
 def decode(
-    reader: SampleReader, row: int, shape: SampleShape, wanted: Mapping[ItemKey, int]
-) -> tuple[Sample, dict[ItemKey, Payload]] | Rejection:
-    """A row's tokens, and the wanted items' payloads, each given by its place among the row's own."""
+    reader: SampleReader, row: int, wanted: Mapping[int, Wanted]
+) -> tuple[dict[int, Sample], dict[ItemKey, Payload]] | Rejection:
+    """The tokens of the wanted samples and the payloads of their wanted items, by their ids in the step."""
     try:
-        sample = reader.sample(row)
-        if sample.shape != shape:
+        found = dict(enumerate(reader.samples(row)))
+        if any(each.place not in found or found[each.place].shape != each.shape for each in wanted.values()):
             raise RowError("it changed on disk while it was being read")
-        items = [(phase, sample.items[phase][place]) for (phase, _), place in wanted.items()]
-        return sample, dict(zip(wanted, reader.payloads(row, items), strict=True))
+        items = {
+            (phase, item): (phase, found[each.place].items[phase][place])
+            for each in wanted.values()
+            for (phase, item), place in each.items.items()
+        }
+        payloads = dict(zip(items, reader.payloads(row, list(items.values())), strict=True))
+        return {sample: found[each.place] for sample, each in wanted.items()}, payloads
     except RowError as error:
         return reader.rejection(row, error)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from plait.core.conversation import AudioSlot, ImageSlot, Turn
+from plait.core.conversation import AudioSlot, ImageSlot, Role, Turn
 from plait.core.errors import RowError
-from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
+from plait.core.parts import AUDIO, IMAGE_GENERATOR
 from plait.core.preprocessor import Item, Payload, Sample, Sound
 from plait.core.shapes import Ints
 from plait.models.chat import ChatTokenizer
@@ -28,6 +28,7 @@ class _Medium:
     source: int
     items: list[tuple[int, int]]
     """The tokens and backbone rows of each."""
+    role: Role
 
 
 class ComposedPreprocessor:
@@ -39,6 +40,7 @@ class ComposedPreprocessor:
         self.phases: Collection[str] = tuple(self.pieces)
         self.sampling_rate = encoders[AUDIO].sampling_rate if AUDIO in encoders else 0
         self.tokenizer, self.chat, self.ids = tokenizer, chat_tokenizer(tokenizer), config.token_ids
+        self.opening_token = self.chat.opening_token
         self.spelled = {role: "".join(tokenizer.convert_ids_to_tokens(ids)) for role, ids in self.ids.items()}
 
     def tokenize(
@@ -48,14 +50,21 @@ class ComposedPreprocessor:
         clip_lengths: Sequence[int] = (),
         *,
         as_prompt: bool = False,
+        supervise_all: bool = False,
     ) -> Sample:
-        media = list(self._media(turns, image_sizes, clip_lengths))
-        input_ids, labels = self.chat.encode(turns, list(map(self._prompt, media)), as_prompt=as_prompt)
+        slots = list(self._slots(turns, image_sizes, clip_lengths))
+        prompts = ["".join(map(self._prompt, slot)) for slot in slots]
+        input_ids, labels, spans = self.chat.encode(
+            turns, prompts, as_prompt=as_prompt, supervise_all=supervise_all
+        )
+        media = [medium for slot in slots for medium in slot]
         items = {phase: self._place(phase, media, input_ids) for phase in self.phases}
-        for target in items.get(IMAGE_GENERATOR, ()):
+        roles = [medium.role for medium in media if medium.phase == IMAGE_GENERATOR]
+        for target, role in zip(items.get(IMAGE_GENERATOR, ()), roles, strict=True):
             # The model learns when to draw. The queries that follow are never its choice.
-            labels[target.start - 1] = input_ids[target.start - 1]
-        return Sample(input_ids, labels, items)
+            if supervise_all or role in ("assistant", "document"):
+                labels[target.start - 1] = input_ids[target.start - 1]
+        return Sample(input_ids, labels, items, spans)
 
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:
         return self.pieces[phase].cut(medium)
@@ -66,19 +75,22 @@ class ComposedPreprocessor:
     def spell(self, input_ids: Sequence[int]) -> str:
         return self.tokenizer.decode(input_ids)
 
-    def _media(
+    def _slots(
         self, turns: Sequence[Turn], image_sizes: Sequence[tuple[int, int]], clip_lengths: Sequence[int]
-    ) -> Iterator[_Medium]:
+    ) -> Iterator[list[_Medium]]:
+        """What stands in each. An image may be both a target and an input."""
         images, clips = enumerate(image_sizes), enumerate(clip_lengths)
         for turn in turns:
-            drawn = turn.role == "assistant" and IMAGE_GENERATOR in self.phases
             for part in turn.content:
                 if isinstance(part, ImageSlot):
-                    phase, (source, size) = IMAGE_GENERATOR if drawn else VISION, next(images)
-                    yield _Medium(phase, source, self.pieces[phase].measure(size))
+                    source, size = next(images)
+                    phases = part.phases(turn.role, can_draw=IMAGE_GENERATOR in self.phases)
+                    yield [
+                        _Medium(each, source, self.pieces[each].measure(size), turn.role) for each in phases
+                    ]
                 elif isinstance(part, AudioSlot):
                     source, length = next(clips)
-                    yield _Medium(AUDIO, source, self.pieces[AUDIO].measure(length))
+                    yield [_Medium(AUDIO, source, self.pieces[AUDIO].measure(length), turn.role)]
 
     def _prompt(self, medium: _Medium) -> str:
         if medium.phase == IMAGE_GENERATOR:

@@ -1,0 +1,62 @@
+"""The loss on `data.validation`, through the executor that trains."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from plait.core.shapes import BatchShape
+from plait.data.samples import Rejection
+from plait.recipe import Recipe
+from plait.runtime.events import Validation
+from plait.runtime.executor import Executor
+from plait.runtime.feeder import Feeder, PreparedStep
+from plait.runtime.placing import PlacedModel
+from plait.runtime.rejections import RejectionCount
+from plait.runtime.workers import Workers
+from plait.schedule.compiler import CompiledStep
+from plait.schedule.validation import catching_up, forward_only
+
+
+class Validator:
+    """Goes through an epoch of the rows in file order, with the same noise each time."""
+
+    def __init__(self, recipe: Recipe, workers: Workers, training: Executor, log: Path) -> None:
+        self.executor = replace(training, plan=forward_only(training.plan))
+        batches = workers.reader.batches(recipe.train.global_batch, recipe.train.seed, shuffle=False)
+        self.feeder = Feeder(workers, batches, self.executor.plan, training.world, fixed_noise=True)
+        self.steps = batches.steps_per_epoch
+        self.rejections = RejectionCount(batches.rows, recipe.data.max_rejected, log, "validation rows")
+        gathering, nothing = catching_up(training.plan, training.world.rank), BatchShape.of([])
+        self.catching_up = PreparedStep(CompiledStep(gathering, ""), nothing, nothing, {}, [])
+
+    def run(self, steps: Iterable[PreparedStep], tell: Callable[[Rejection], None]) -> Validation:
+        """`steps` are those of its feeder."""
+        began, text, generator, tokens, images = time.perf_counter(), 0.0, 0.0, 0, 0
+        self.executor.run(self.catching_up, {}, seed="")
+        with _without_dropout(self.executor.model):
+            for step in steps:
+                for rejection in self.rejections.add(step.rejections, accepted=step.accepted_rows):
+                    tell(rejection)
+                text_mean, generator_mean, _ = self.executor.run(step, {}, seed="").tolist()
+                text += text_mean * step.supervised_tokens
+                generator += generator_mean * step.generated_images
+                tokens += int(step.counted.supervised.sum())
+                images += step.counted.targets
+        self.rejections.check(last_step=True)
+        loss = text / max(1, tokens) + self.executor.model.generator_weight * generator / max(1, images)
+        return Validation(val_loss=loss, val_s=time.perf_counter() - began)
+
+
+@contextmanager
+def _without_dropout(model: PlacedModel) -> Iterator[None]:
+    modules = (module for runner in model.runners.values() for module in runner.part.modules.modules())
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,28 @@
+"""Validation is compiled like any step, from a plan in which nothing learns."""
+
+from dataclasses import replace
+
+from plait.core.parts import BACKBONE
+from plait.core.phases import Cost
+from plait.core.plan import Plan
+from plait.core.program import GatherWeights, RankProgram
+from plait.schedule.lower import complete
+
+
+def forward_only(plan: Plan) -> Plan:
+    """The same stages on the same ranks, balanced for their forward passes alone."""
+    phases = {
+        name: replace(
+            phase,
+            stages=tuple(replace(stage, trainable=(), backward=Cost()) for stage in phase.stages),
+            tied=False,
+        )
+        for name, phase in plan.phases.items()
+    }
+    return replace(plan, phases=phases, links=replace(plan.links, gather=0.0, reduce=0.0))
+
+
+def catching_up(plan: Plan, rank: int) -> RankProgram:
+    """Gathers the weights that a step leaves for the next one to gather, which may then do so again."""
+    behind = plan.overlaps_replicas and plan.backbone.stages_on(rank)
+    return complete([GatherWeights(BACKBONE)] if behind else [])
