@@ -10,7 +10,7 @@ model:
     audio: openai/whisper-tiny
   freeze: [vision, audio, backbone]
 data:
-  path: ../runs/coco.jsonl  # what coco_to_messages.py writes
+  path: ../train.jsonl  # a file, a folder or a hub name, in any layout of docs/data.md
 train:
   steps: 20
   global_batch: 8

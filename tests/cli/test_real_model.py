@@ -1,8 +1,6 @@
 """The example recipe, with SmolVLM's real weights, on real photographs."""
 
 import json
-import subprocess
-import sys
 from statistics import fmean
 
 import pytest
@@ -11,7 +9,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from plait.core.batches import Batches
-from tests.support import reference
+from tests.support import coco, reference
 from tests.support.command import plait
 from tests.support.ranks import ROOT
 from tests.support.tiny import read_lines
@@ -34,12 +32,7 @@ def rows_file(request, tmp_path):
         pytest.skip(f"{NAME} cannot be downloaded")
     if request.param == "llama-factory":
         return DATA / "formats" / "llama-factory" / "mllm_demo.json"
-    coco, file = DATA / "coco-mini", tmp_path / "coco.jsonl"
-    script = ROOT / "examples" / "coco_to_messages.py"
-    subprocess.run(
-        [sys.executable, script, coco / "captions.json", coco / "images", "--to", file], check=True
-    )
-    return file
+    return coco.save_as_messages(tmp_path / "coco.jsonl")
 
 
 def test_smolvlm_trains_and_its_export_generates(rows_file, tmp_path):
@@ -68,7 +61,7 @@ def test_smolvlm_trains_and_its_export_generates(rows_file, tmp_path):
     torch.testing.assert_close(
         model.model.vision_model.state_dict(), base.model.vision_model.state_dict(), rtol=0, atol=0
     )
-    question = [{"type": "image"}, {"type": "text", "text": "Describe this picture in one sentence."}]
+    question = [{"type": "image"}, {"type": "text", "text": coco.QUESTION}]
     prompt = processor.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True
     )

@@ -1,8 +1,6 @@
 """The stages example, with real weights, on real photographs and speech."""
 
 import json
-import subprocess
-import sys
 import tarfile
 from statistics import fmean
 
@@ -13,7 +11,7 @@ from safetensors.torch import load_file
 
 import plait as api
 from plait.core.batches import Batches
-from tests.support import reference
+from tests.support import coco, reference
 from tests.support.command import plait
 from tests.support.ranks import ROOT
 from tests.support.tiny import read_lines
@@ -29,11 +27,7 @@ BATCH = 8
 def rows_file(tmp_path):
     if not DATA.exists():
         pytest.skip("../shared is absent")
-    coco, file = DATA / "coco-mini", tmp_path / "rows.jsonl"
-    script = ROOT / "examples" / "coco_to_messages.py"
-    subprocess.run(
-        [sys.executable, script, coco / "captions.json", coco / "images", "--to", file], check=True
-    )
+    file = coco.save_as_messages(tmp_path / "rows.jsonl")
     with tarfile.open(DATA / "fsdd" / "fsdd-600.tar") as tar, file.open("a") as lines:
         for member in tar.getmembers()[::5]:
             clip = tmp_path / member.name.rpartition("/")[2]

@@ -1,5 +1,6 @@
 """Data sets as other projects publish them train without being converted, or are told why not."""
 
+import json
 import math
 import re
 import threading
@@ -12,10 +13,11 @@ from typer.testing import CliRunner
 
 from plait.cli.main import app
 from plait.core.errors import PlaitError
+from tests.support import coco
 from tests.support import omni as pieces
 from tests.support.cases import ComposedCase
 from tests.support.ranks import ROOT, run_recipes
-from tests.support.tiny import read_lines
+from tests.support.tiny import read_lines, recipe
 
 DATA = ROOT.parent / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"needs {DATA}")
@@ -81,8 +83,8 @@ def outputs(omni, picture_url, tmp_path_factory):
         name: case.recipe(omni, folder / str(at), f"data.path={at_hand(name, folder, picture_url)}")
         for at, name in enumerate(TRAINED)
     }
-    run_recipes(1, [(recipe, {}) for recipe in recipes.values()], folder)
-    return {name: recipe.output for name, recipe in recipes.items()}
+    run_recipes(1, [(each, {}) for each in recipes.values()], folder)
+    return {name: each.output for name, each in recipes.items()}
 
 
 @pytest.mark.slow
@@ -97,10 +99,23 @@ def test_an_epoch_trains(outputs, name):
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_cannot_train_is_told_why(omni, tmp_path, name):
     data = {"path": str(DATA / name), "workers": 0}
-    recipe = {"model": pieces.model(omni, generator=None), "data": data, "output": "run"}
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    settings = {"model": pieces.model(omni, generator=None), "data": data, "output": "run"}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
     with pytest.raises(PlaitError, match=REFUSED[name]):
         CliRunner().invoke(app, ["data", "check", str(tmp_path / "recipe.yaml")], catch_exceptions=False)
+
+
+def test_coco_as_it_is_gives_the_tokens_of_its_conversations(tiny, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe(tiny, tmp_path / "run")))
+
+    def shown(*overrides):
+        command = ["data", "show", str(tmp_path / "recipe.yaml"), *overrides, "--json", "--rows=20"]
+        lines = map(json.loads, CliRunner().invoke(app, command, catch_exceptions=False).stdout.splitlines())
+        return [(line["row"], line["input_ids"], line["labels"]) for line in lines]
+
+    expected = shown(f"data.path={coco.save_as_messages(tmp_path / 'rows.jsonl')}")
+    assert len(expected) == 20
+    assert shown(f"data.path={coco.FOLDER}", f"data.prompt={coco.QUESTION}") == expected
 
 
 def test_no_set_is_left_out():
