@@ -38,6 +38,14 @@ def test_the_report_names_each_bad_row_and_shows_each_part(file, tiny):
         assert phrase in result.stdout
 
 
+def test_a_terminal_gets_a_progress_bar_beside_the_json(file, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = run("check", file, "--json")
+    assert "7/7" in result.stderr
+    assert json.loads(result.stdout)["rows"] == 7
+
+
 def test_workers_find_what_one_process_finds(file):
     assert json.loads(run("check", file, "data.workers=2", "--json").stdout) == plait.check_data(file)
 
