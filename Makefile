@@ -42,6 +42,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.optimality
 	$(BIN)/python -m benchmarks.comparison
 	$(BIN)/python -m benchmarks.paper_ablations
+	$(BIN)/python -m benchmarks.startup
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:

@@ -83,7 +83,8 @@ def detect(
     if is_guess and all("question_id" in row and not first_key(row, alpaca.QUESTIONS) for row in sample):
         raise Unclear(
             "holds only the questions or only the answers of a test, keyed by 'question_id'. "
-            f"Put each question in one row with its answer, or set data.format={layout.name} to learn 'text' itself"
+            "Put each question in one row with its answer, "
+            f"or set data.format={layout.name} to learn 'text' itself"
         )
     return Reading(columns, layout)
 

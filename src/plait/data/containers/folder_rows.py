@@ -33,9 +33,9 @@ class FolderRows:
         endings = tuple(sorted(each for each in beside if each.lower() in (*TEXT_SUFFIXES, "json")))
         if not endings and len({_label(name) for name in media}) < 2:
             raise PlaitError(
-                f"{folder} holds media ({name_keys(media[:3])}) but no text to learn. Add a metadata.jsonl or "
-                "metadata.csv with 'file_name' and 'text', or a .txt beside each file, or sort the files into "
-                "a folder for each label."
+                f"{folder} holds media ({name_keys(media[:3])}) but no text to learn. Add a metadata.jsonl "
+                "or metadata.csv with 'file_name' and 'text', or a .txt beside each file, or sort the files "
+                "into a folder for each label."
             )
         return cls(folder, np.array([os.fsencode(name) for name in media]), endings)
 

@@ -41,7 +41,7 @@ def _first_value_length(head: str) -> int:
 
 def _is_first_of_many_lines(head: str) -> bool:
     length = _first_value_length(head)
-    return length > 0 and "\n" not in head[:length] and bool(re.match(r"\s*\n\s*[\[{]", head[length:]))
+    return length > 0 and "\n" not in head[:length] and bool(re.match(r"[ \t]*[\r\n]\s*[\[{]", head[length:]))
 
 
 def _opens_with_indented_object(head: str) -> bool:
@@ -125,8 +125,8 @@ class Cursor:
         if (room := self._file.most_row_units - len(kept)) < -_LONGEST_TOKEN:
             line, column = self._file.line_and_column(self._window_start + self._at)
             raise PlaitError(
-                f"{self._file.path} has a value at line {line}, column {column} that is larger than the limit "
-                f"of {limits.in_words(limits.ROW_BYTES)} for a row. Keep large media in files of their own."
+                f"{self._file.path} has a value at line {line}, column {column} that is larger than the "
+                f"limit of {limits.in_words(limits.ROW_BYTES)} for a row. Put large media in files."
             )
         more = bytearray()
         # Doubling keeps the scan linear when one value spans many chunks.

@@ -12,7 +12,7 @@ from plait.data.containers.text_file import TextFile
 from plait.data.finding.splits import Wanted
 from plait.data.rows import Row, as_list, name_keys
 
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
 
 def read_description(path: Path) -> Row:
@@ -35,7 +35,7 @@ def saved_files(folder: Path, wanted: Wanted) -> list[Path]:
 
 
 def card_patterns(folder: Path, wanted: Wanted, name: object) -> tuple[list[str], bool]:
-    """The files that README.md lists for the subset, if any, and whether they are the wanted split's alone."""
+    """The files that README.md lists for the subset, if any, and whether they are of one split."""
     configs = {str(config.get("config_name", "default")): config for config in _configs(folder / "README.md")}
     if not configs:
         return [], False

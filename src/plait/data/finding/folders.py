@@ -9,7 +9,7 @@ from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
 from plait.data.containers.csv_rows import has_header
 from plait.data.containers.text_file import TextFile
 from plait.data.finding.found import Found
-from plait.data.finding.splits import Wanted, split_in
+from plait.data.finding.splits import EVERY, Wanted, split_in
 from plait.data.media import kind_by_name
 from plait.data.rows import name_keys
 
@@ -45,7 +45,8 @@ def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
     else:
         found = f"only {name_keys(names or sorted(os.listdir(folder)))}"  # noqa: PTH208
         raise wanted.mistake(
-            f"{folder} holds no JSON, CSV, parquet, Arrow, tar, text or media file, {found}. Give a data file."
+            f"{folder} holds no JSON, CSV, parquet, Arrow, tar, text or media file, {found}. "
+            "Give a data file."
         )
     return [Found(folder / name, (folder / name).parent) for name in chosen]
 
