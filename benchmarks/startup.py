@@ -152,7 +152,8 @@ def main() -> None:
         times = sorted(each["seconds"] for each in runs)
         print(
             f"| {name} | {sizes[name]:,.0f} | {usual['seconds']:.1f} ({times[0]:.1f} to {times[-1]:.1f}) "
-            f"| {usual['rank']:.0f} | {usual['worker']:.0f} | {usual['read']:,.0f}, {usual['least_read']:,.0f} "
+            f"| {usual['rank']:.0f} | {usual['worker']:.0f} "
+            f"| {usual['read']:,.0f}, {usual['least_read']:,.0f} "
             f"| {'' if usual is small else 'met' if is_light and is_quick else 'missed'} |"
         )
     return None

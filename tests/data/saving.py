@@ -93,7 +93,11 @@ def as_bytes(content):
 def saved_to_disk(rows):
     """The files that `datasets.Dataset.save_to_disk` leaves."""
     shard = "data-00000-of-00001.arrow"
-    return {shard: as_arrow(rows), "state.json": {"_data_files": [{"filename": shard}]}, "dataset_info.json": {}}
+    return {
+        shard: as_arrow(rows),
+        "state.json": {"_data_files": [{"filename": shard}]},
+        "dataset_info.json": {},
+    }
 
 
 def below(folder, files):

@@ -29,12 +29,16 @@ def exchange(question="Q", answer="A", **columns):
 
 
 def boxed(**objects):
-    return exchange("<image>Find <ref-object>.", "<bbox>", images=["a.png"], objects={"ref": ["it"], **objects})
+    return exchange(
+        "<image>Find <ref-object>.", "<bbox>", images=["a.png"], objects={"ref": ["it"], **objects}
+    )
 
 
 @pytest.fixture
 def opened(tmp_path):
-    return lambda *rows, **settings: open_path(save(tmp_path, {"rows.jsonl": as_jsonl(rows), **MEDIA}), **settings)
+    return lambda *rows, **settings: open_path(
+        save(tmp_path, {"rows.jsonl": as_jsonl(rows), **MEDIA}), **settings
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,10 @@ def opened(tmp_path):
                 "tools": [{"name": "add"}],
                 "messages": [
                     {"role": "user", "content": "Q"},
-                    {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a":1}'}}]},
+                    {
+                        "role": "assistant",
+                        "tool_calls": [{"function": {"name": "add", "arguments": '{"a":1}'}}],
+                    },
                     {"role": "tool", "content": "2", "tool_call_id": "7"},
                     {"role": "assistant", "content": "A"},
                 ],
@@ -85,7 +92,10 @@ def opened(tmp_path):
         ({"file_names": ["a.png", "x.wav"], "text": "A"}, "user: [image][clip] | assistant: A"),
         ({"url": "https://example.invalid/7", "caption": "A"}, SEEN),
         ({"path": "x.wav", "sentence": "A", "client_id": "f0", "gender": "other"}, HEARD),
-        ({"audio_filepath": "x.wav", "duration": None, "context": "Q", "answer": "A"}, HEARD.replace("]", "]Q")),
+        (
+            {"audio_filepath": "x.wav", "duration": None, "context": "Q", "answer": "A"},
+            HEARD.replace("]", "]Q"),
+        ),
         ({"texts": ["A", "B", None], "images": [None, None, "a.png"]}, "document: A\n\nB[image]"),
         ({"text_list": ["A", "B"], "image_info": []}, "document: A B"),
         ({"text": "A", "url": "https://example.invalid/7", "file_name": "a.html"}, "document: A"),
@@ -106,7 +116,10 @@ def test_a_variation_is_read(opened, row, expected):
     ("row", "reason"),
     [
         ({"question": "Q", "answer": "B", "choices": ["x", "y"]}, "would not see 'choices'"),
-        ({"question": "Q", "answer": "4", "solution": "2 + 2"}, "differ; choose one with data.columns.response"),
+        (
+            {"question": "Q", "answer": "4", "solution": "2 + 2"},
+            "differ; choose one with data.columns.response",
+        ),
         ({"question": "Q", "answer": ["A", "B"]}, "a list; choose one"),
         ({"question": "Q", "answer": 1.5}, "the content is a number"),
         ({"query": "Q", "response": "A", "history": ["Q", "A"]}, r"\[question, answer\] pairs"),
@@ -114,7 +127,10 @@ def test_a_variation_is_read(opened, row, expected):
         ({"texts": [{"user": "Q", "assistant": "A"}, {"user": "Q"}]}, "pair 2 needs"),
         ({"texts": ["A"], "images": [None, "a.png"]}, "must be parallel"),
         ({"texts": ["A"], "images": ["a.png"]}, "both a text and an image"),
-        ({"text_list": ["A"], "image_info": [{"image_name": "a.png", "matched_text_index": 1}]}, "1 sentences"),
+        (
+            {"text_list": ["A"], "image_info": [{"image_name": "a.png", "matched_text_index": 1}]},
+            "1 sentences",
+        ),
         ({"image": "a.png", "caption": ["A", "B"]}, "several captions"),
         ({"file_name": "a.mp4", "text": "A"}, "video is not supported"),
         ({"audio_filepath": "x.wav", "offset": "0,5", "text": "A"}, "'offset' is '0,5', not a number"),
@@ -133,7 +149,11 @@ def test_a_row_that_would_be_misread_is_rejected(opened, row, reason):
     ("row", "settings", "message"),
     [
         ({"image": "a.png", "id": 3}, {}, "has media but no caption"),
-        ({"image": "a.png", "long_caption": "A", "short_caption": "B"}, {}, "Choose one with data.columns.text"),
+        (
+            {"image": "a.png", "long_caption": "A", "short_caption": "B"},
+            {},
+            "Choose one with data.columns.text",
+        ),
         ({"img": "a.png", "photo": "b.png", "text": "A"}, {}, "Choose one with data.columns.images"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {}, "preference data is not supported"),
         ({"question_id": 0, "text": "Q"}, {}, "only the questions or only the answers"),
@@ -193,7 +213,9 @@ def test_the_pixel_cap_shrinks_the_image_and_its_boxes(opened):
     assert outcomes(dataset)[0].endswith("(4,3),(20,15)")
 
 
-@pytest.mark.parametrize(("size", "capped"), [((8000, 6000), (115, 86)), ((30_000, 2), (10_000, 1)), ((1, 1), (1, 1))])
+@pytest.mark.parametrize(
+    ("size", "capped"), [((8000, 6000), (115, 86)), ((30_000, 2), (10_000, 1)), ((1, 1), (1, 1))]
+)
 def test_the_pixel_cap_holds_for_any_shape(opened, tmp_path, size, capped):
     (tmp_path / "c.pgm").write_bytes(b"P5 %d %d 255 " % size)
     (image,) = opened({"image": "c.pgm", "text": "A"}, max_pixels=10_000).conversation(0).images

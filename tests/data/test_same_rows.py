@@ -92,7 +92,11 @@ CHAT_LAYOUTS = {
     "ms-swift": lambda images, pairs: {"messages": turns(images, pairs), "images": images},
     "no placeholders": lambda images, pairs: {"messages": turns([], pairs), "images": images},
     "Qwen": lambda images, pairs: {"messages": turns(images, pairs, "<img>{}</img>")},
-    "Alpaca": lambda images, pairs: {**last_of(pairs, "instruction", "output"), "input": "", "images": images},
+    "Alpaca": lambda images, pairs: {
+        **last_of(pairs, "instruction", "output"),
+        "input": "",
+        "images": images,
+    },
     "query": lambda images, pairs: {**last_of(pairs, "query", "response"), "images": images},
     "conversation": lambda images, pairs: {
         "conversation": paired(pairs, "human", "assistant"),
@@ -121,11 +125,17 @@ LAYOUTS = {
     "audiofolder": ("speech", [{"file_name": name, "transcription": text} for name, text in TRANSCRIPTS]),
     "NeMo": (
         "speech",
-        [{"audio_filepath": name, "duration": len(SOUNDS[name]) / 16e3, "text": t} for name, t in TRANSCRIPTS],
+        [
+            {"audio_filepath": name, "duration": len(SOUNDS[name]) / 16e3, "text": t}
+            for name, t in TRANSCRIPTS
+        ],
     ),
     "speech as ShareGPT": (
         "speech",
-        [{"messages": turns([name], [("", text)], "<audio>"), "audios": [name]} for name, text in TRANSCRIPTS],
+        [
+            {"messages": turns([name], [("", text)], "<audio>"), "audios": [name]}
+            for name, text in TRANSCRIPTS
+        ],
     ),
     "input_audio": ("speech", [input_audio(*row) for row in TRANSCRIPTS]),
     "OBELICS": ("pages", [{"texts": [a, None, b], "images": [None, name, None]} for a, name, b in PAGES]),
@@ -133,16 +143,24 @@ LAYOUTS = {
     "tagged text": ("pages", [{"text": f"{a}<image>{b}", "images": [name]} for a, name, b in PAGES]),
     "an assistant alone": (
         "pages",
-        [{"messages": [{"role": "assistant", "content": f"{a}<image>{b}"}], "images": [n]} for a, n, b in PAGES],
+        [
+            {"messages": [{"role": "assistant", "content": f"{a}<image>{b}"}], "images": [n]}
+            for a, n, b in PAGES
+        ],
     ),
     "text": ("lines", [{"text": line} for line in LINES]),
 }
 
-CAULDRON = [{"images": [*map(held, names)], "texts": paired(pairs, "user", "assistant")} for names, pairs in CHATS]
+CAULDRON = [
+    {"images": [*map(held, names)], "texts": paired(pairs, "user", "assistant")} for names, pairs in CHATS
+]
 CHAT_FILES = {
     f"{at}.{ending}": content
     for at, (names, pairs) in enumerate(CHATS)
-    for ending, content in [("json", turns(names, pairs)), *((f"{n}.png", MEDIA[x]) for n, x in enumerate(names))]
+    for ending, content in [
+        ("json", turns(names, pairs)),
+        *((f"{n}.png", MEDIA[x]) for n, x in enumerate(names)),
+    ]
 }
 RENAMED = [{"talk": turns(*chat, keys=("who", "said"), roles=("Q", "A")), "seen": chat[0]} for chat in CHATS]
 INFO = {
@@ -181,14 +199,23 @@ FOLDERS = {
     "chats in a tar": ("chats", {"0.tar": as_tar(CHAT_FILES)}),
     "dataset_info.json": ("chats", {"rows.json": RENAMED, "dataset_info.json": {"mine": INFO}, **PICTURES}),
     "COCO": ("captions", {"annotations/captions_train2017.json": COCO, **below("train2017", PICTURES)}),
-    "metadata.csv": ("captions", below("train", {"metadata.csv": as_csv(LAYOUTS["imagefolder"][1]), **PICTURES})),
+    "metadata.csv": (
+        "captions",
+        below("train", {"metadata.csv": as_csv(LAYOUTS["imagefolder"][1]), **PICTURES}),
+    ),
     "text beside images": ("captions", bundles(CAPTIONS)),
-    "WebDataset": ("captions", {"0.tar": as_tar(bundles(CAPTIONS[:2])), "1.tar": as_tar(bundles(CAPTIONS[2:]))}),
+    "WebDataset": (
+        "captions",
+        {"0.tar": as_tar(bundles(CAPTIONS[:2])), "1.tar": as_tar(bundles(CAPTIONS[2:]))},
+    ),
     "gzipped WebDataset": (
         "captions",
         {"0.tar.gz": gzipped(as_tar(bundles(CAPTIONS, "json", lambda text: json.dumps({"caption": text}))))},
     ),
-    "an image struct": ("captions", {"a.parquet": as_parquet([{"image": held(n), "text": t} for n, t in CAPTIONS])}),
+    "an image struct": (
+        "captions",
+        {"a.parquet": as_parquet([{"image": held(n), "text": t} for n, t in CAPTIONS])},
+    ),
     "NeMo segments": (
         "speech",
         {"manifest.json": as_jsonl(SEGMENTS), "talk.wav": recording(np.concatenate([*SOUNDS.values()]))},

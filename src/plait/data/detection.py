@@ -14,10 +14,11 @@ from plait.data.layouts.context import Context
 from plait.data.layouts.unsupported import refuse_row_features
 from plait.data.naming import Unclear, caption_column, given_columns, kinds_listed, media_columns
 from plait.data.references import has_media
-from plait.data.rows import Row, Rows, first_key, name_keys, with_plain_keys
+from plait.data.rows import OWN_TEXT, Row, Rows, first_key, name_keys, with_plain_keys
 from plait.recipe import SourceSettings
 
 _FIRST_ROWS, _SPREAD_ROWS, _MOST_ROWS_TRIED = 24, 40, 1000
+_KNOW_THEIR_MEDIA = (BY_NAME["obelics"], BY_NAME["mmc4"], BY_NAME["nemo"])
 _SUPPORTED = (
     f"plait reads rows with {'; '.join(layout.keys for layout in LAYOUTS)}. "
     "Name the columns in data.columns, as in {prompt: my_question, response: my_answer, images: my_picture}"
@@ -65,17 +66,15 @@ def detect(
     rows = [columns.apply(row) for row in sample]
     layout = BY_NAME.get({"paragraphs": "text", "files": "text"}.get(source.format, source.format))
     is_forced = layout is not None
-    if (layout or _commonest(rows, columns)) not in (
-        BY_NAME["obelics"],
-        BY_NAME["mmc4"],
-        BY_NAME["nemo"],
-    ) and (layout is not BY_NAME["text"]):
+    if (layout or _commonest(rows, columns)) not in _KNOW_THEIR_MEDIA and layout is not BY_NAME["text"]:
         columns = columns.taking(media_columns(rows, context.media_root, _kinds_present(rows, context)))
         rows = [columns.apply(row) for row in sample]
     layout = layout or _commonest(rows, columns)
     if layout is BY_NAME["captions"] and "text" not in columns.taken:
         key = caption_column(rows)
-        columns = columns.taking({"text": columns.taken.get(key or "", (key or "text",))})
+        # A row with no text file of its own may still have a caption in its JSON.
+        if key != OWN_TEXT:
+            columns = columns.taking({"text": columns.taken.get(key or "", (key or "text",))})
         layout = layout if key or is_forced else None
     if layout is None:
         raise Unclear(_why_unknown(sample))

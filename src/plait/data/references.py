@@ -65,7 +65,7 @@ def refuse_misnamed_media(row: Row, found: Conversation) -> None:
     )
     for pattern, sources, noun, name in suspects:
         for key, value in row.items():
-            if not sources and pattern.fullmatch(key) and is_filled(value):
+            if not sources and pattern.fullmatch(key) and as_list(value):
                 raise RowError(
                     f"the key {brief(key)} seems to name {noun}; rename it to {name} in data.columns, "
                     "or set it to null there"

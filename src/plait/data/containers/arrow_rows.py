@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,26 +89,31 @@ class ArrowRows:
 
     version: Version
     labels: Labels
-    count: int
+    starts: Sequence[int]
+    """Each record batch's first row, and then the number of rows."""
     blocks: Sequence[range] = ()
 
     @classmethod
     def scan(cls, path: Path) -> Self:
         with _opening(path, "Arrow"):
-            table = _mapped(version := Version.of(path))
-            return cls(version, _labels(table.schema), len(table))
+            batches = _mapped(version := Version.of(path))
+            labels = _labels(batches[0].schema) if batches else {}
+            return cls(version, labels, [0, *accumulate(map(len, batches))])
 
     def __len__(self) -> int:
-        return self.count
+        return self.starts[-1]
 
     def row(self, index: int) -> Row:
+        at = bisect_right(self.starts, index) - 1
         with self.version.reading(), _decoding():
-            return _row(_mapped(self.version), index, self.labels)
+            _check(self.version, at)
+            return _row(_mapped(self.version)[at], index - self.starts[at], self.labels)
 
 
 def forget_decoded() -> None:
     _decoded.clear()
     _mapped.cache_clear()
+    _check.cache_clear()
 
 
 def _make_room(source: str) -> None:
@@ -126,14 +132,20 @@ def _parquet(path: Path) -> Any:
 
 
 @lru_cache(1024)
-def _mapped(version: Version) -> Any:
+def _mapped(version: Version) -> list[Any]:
     import pyarrow
 
     with pyarrow.memory_map(str(version.path)) as file:
         is_file = file.read_at(len(ARROW_FILE), 0) == ARROW_FILE
         table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(file).read_all()
     table.validate()
-    return table
+    return table.to_batches()
+
+
+@cache
+def _check(version: Version, batch: int) -> None:
+    """pyarrow trusts the offsets in a mapped file, and a damaged one would crash the process."""
+    _mapped(version)[batch].validate(full=True)
 
 
 def _blocks(file: Any) -> Iterator[_Block]:

@@ -16,6 +16,7 @@ from plait.data.containers.text_file import Span, SpannedRows, TextFile, as_arra
 from plait.data.rows import Row, brief
 
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
 _EXCEL_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)
 _MOST_LINES_ABOVE_HEADER = 20
 _NAME = re.compile(r"[\w .:/()-]{0,64}")
@@ -49,17 +50,18 @@ class CsvRows(SpannedRows):
         above, delimiter, names = _header(file.head())
         if repeated := next((name for name in names if name and names.count(name) > 1), None):
             raise PlaitError(f"{file.path} has two columns named {brief(repeated)}. Rename or remove one.")
-        dialect = _Dialect(delimiter)
+        # A lone column has no neighbour for a comma to spill into.
+        dialect = _Dialect(delimiter if names[1:] else _NO_DELIMITER)
 
         def scan() -> Self:
             spans = kept_index(file.path, repr(dialect), lambda: as_array(_spans(file, dialect, above + 1)))
             return cls(file, spans, dialect, names)
 
-        if delimiter == "\t":
+        if dialect.delimiter in ("\t", _NO_DELIMITER):
             with suppress(PlaitError):
                 return scan()
-            # Many programs write tab-separated text with no quoting, so a quote is part of the text.
-            dialect = _Dialect(delimiter, is_quoted=False)
+            # Many programs write such text with no quoting, so a quote is part of the text.
+            dialect = _Dialect(dialect.delimiter, is_quoted=False)
         return scan()
 
     def row(self, index: int) -> Row:
@@ -82,9 +84,11 @@ class CsvRows(SpannedRows):
 
 def has_header(head: str) -> bool:
     """Whether a file that is not named as a table opens like one."""
-    above, _, names = _header(head)
-    is_plain = all(re.fullmatch(r"\w*", name) for name in names)
-    return not above and len(names) > 1 and is_plain and any(map(_TELLING_NAME.fullmatch, names))
+    if head.lstrip().startswith(("{", "[")):
+        return False
+    names = [name for name in _header(head)[2] if name]
+    is_plain = all(re.fullmatch(r"\w+", name) for name in names)
+    return len(names) > 1 and is_plain and any(map(_TELLING_NAME.fullmatch, names))
 
 
 def _header(head: str) -> tuple[int, str, tuple[str, ...]]:

@@ -8,6 +8,7 @@ from typing import Any
 from plait.core.errors import PlaitError
 from plait.data import limits
 from plait.data.containers.text_file import Span, TextFile
+from plait.data.rows import TOO_DEEP
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 # Values are thrown away, so numbers need no converting; a huge integer would be refused if they did.
@@ -84,7 +85,7 @@ class Cursor:
                 self._at = error.pos
                 raise self.error(syntax_problem(error)) from None
             except RecursionError:
-                raise self.error("the value is nested too deeply") from None
+                raise self.error(TOO_DEEP) from None
             # A number that is cut short still parses.
             if not (self._is_near_end(stop) and self._read_more()):
                 start, self._at = self._at, stop

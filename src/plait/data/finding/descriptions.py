@@ -10,7 +10,7 @@ from plait.core.errors import PlaitError, RowError
 from plait.data.containers.json_rows import parse_object
 from plait.data.containers.text_file import TextFile
 from plait.data.finding.splits import Wanted
-from plait.data.rows import Row, as_list, name_keys
+from plait.data.rows import Row, as_list, kind_of, name_keys
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
@@ -28,15 +28,25 @@ def read_description(path: Path) -> Row:
 
 def saved_files(folder: Path, wanted: Wanted) -> list[Path]:
     """A saved data set's shards, and not the caches that `map` leaves beside them."""
-    if splits := as_list(read_description(folder / "dataset_dict.json").get("splits")):
-        folder /= wanted.choose([str(split) for split in splits], folder)
-    shards = as_list(read_description(folder / "state.json").get("_data_files"))
-    return [folder / str(shard.get("filename")) for shard in shards if isinstance(shard, dict)]
+    splits = [str(split) for split in as_list(read_description(folder / "dataset_dict.json").get("splits"))]
+    return [
+        folder / split / str(shard.get("filename"))
+        for split in (wanted.choose(splits, folder) if splits else [""])
+        for shard in as_list(read_description(folder / split / "state.json").get("_data_files"))
+        if isinstance(shard, dict)
+    ]
 
 
 def card_patterns(folder: Path, wanted: Wanted, name: object) -> tuple[list[str], bool]:
     """The files that README.md lists for the subset, if any, and whether they are of one split."""
-    configs = {str(config.get("config_name", "default")): config for config in _configs(folder / "README.md")}
+
+    def text(value: object) -> str:
+        # Aliases can make a short card's list too large to print.
+        if isinstance(value, list | dict):
+            raise wanted.mistake(f"the README.md of {name} has {kind_of(value)} for a name. Give the files.")
+        return str(value)
+
+    configs = {text(each.get("config_name", "default")): each for each in _configs(folder / "README.md")}
     if not configs:
         return [], False
     defaults = [key for key, config in configs.items() if config.get("default") or key == "default"]
@@ -51,9 +61,9 @@ def card_patterns(folder: Path, wanted: Wanted, name: object) -> tuple[list[str]
         listed = [{"split": split, "path": path} for split, path in listed.items()]
     for entry in as_list(listed):
         entry = entry if isinstance(entry, dict) else {"path": entry}
-        splits.setdefault(str(entry.get("split", "")), []).extend(as_list(entry.get("path")))
-    chosen = splits[""] if "" in splits else splits[wanted.choose(splits, name)]
-    patterns = [Path(str(below), str(pattern)) for pattern in chosen]
+        splits.setdefault(text(entry.get("split", "")), []).extend(as_list(entry.get("path")))
+    chosen = [""] if "" in splits else wanted.choose(splits, name)
+    patterns = [Path(text(below), text(pattern)) for split in chosen for pattern in splits[split]]
     if any(pattern.is_absolute() or ".." in pattern.parts for pattern in patterns):
         raise wanted.mistake(f"the README.md of {name} lists files outside it. Give the files themselves.")
     return [pattern.as_posix() for pattern in patterns], "" not in splits

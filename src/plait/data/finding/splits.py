@@ -40,30 +40,28 @@ class Wanted:
     def mistake(self, message: str) -> PlaitError:
         return PlaitError(f"{self.key}: {message}")
 
-    def choose(self, splits: Collection[str], holder: object) -> str:
-        """The split of that name, or else the only one, or else the only one of its kind."""
-        if len(splits) == 1 and not self.split:
-            return next(iter(splits))
+    def choose(self, splits: Collection[str], holder: object) -> list[str]:
+        """Every split, or that of the name, or else the only one, or else the only one of its kind."""
+        if self.split == EVERY or (len(splits) == 1 and not self.split):
+            return list(splits)
         for name in (
             [self.split] if self.split else ["validation", "test"] if self.for_validation else ["train"]
         ):
             if name in splits:
-                return name
+                return [name]
             alike = [each for each in splits if split_in(each) == _SPLIT_OF_WORD.get(name.lower(), name)]
             if len(alike) == 1:
-                return alike[0]
+                return alike
             if alike:
                 break
         raise self.mistake(f"{holder} has the splits {name_keys(splits)}. Choose one with {self.key}.split.")
 
     def among(self, names: Mapping[T, str], holder: object) -> Sequence[T]:
         """The files whose names put them in the split. One that names no split is for training."""
-        if self.split == EVERY:
-            return list(names)
-        if self.split and self.split.lower() not in _SPLIT_OF_WORD:
+        if self.split and self.split.lower() not in (EVERY, *_SPLIT_OF_WORD):
             named = re.compile(rf"(?<![a-z]){re.escape(self.split)}(?![a-z])", re.IGNORECASE)
             if chosen := [file for file, name in names.items() if named.search(name)]:
                 return chosen
         splits = {file: split_in(name) or "train" for file, name in names.items()}
-        split = self.choose(dict.fromkeys(splits.values()), holder)
-        return [file for file in names if splits[file] == split]
+        wanted = self.choose(dict.fromkeys(splits.values()), holder)
+        return [file for file in names if splits[file] in wanted]

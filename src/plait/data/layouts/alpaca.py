@@ -28,6 +28,9 @@ def read(row: Row, context: Context) -> Conversation:
     question, answer = question_of(row), _sole(row, ANSWERS, "response")
     if question is None:
         question = context.prompt or ""
+    # A table holds TRL's turns as text. One side alone may be JSON that a user typed.
+    if "completion" in row and all(_are_turns(unpacked(each)) for each in (question, answer)):
+        question, answer = unpacked(question), unpacked(answer)
     turns = [*_history(row), *_as_turns(question, "user"), *_as_turns(answer, "assistant")]
     return chat.read_turns(turns, row, context)
 
@@ -52,9 +55,17 @@ def _sole(row: Row, keys: tuple[str, ...], name: str) -> Any:
     return row[filled[0]] if filled else None
 
 
+def _are_turns(value: object) -> bool:
+    return (
+        is_filled(value)
+        and isinstance(value, list)
+        and all(isinstance(turn, dict) and "role" in turn for turn in value)
+    )
+
+
 def _as_turns(value: Any, role: str) -> list[Any]:
     """TRL's columns may hold turns."""
-    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+    if _are_turns(value):
         return value
     if isinstance(value, list) and len(value) > 1 and all(isinstance(each, str) for each in value):
         raise RowError(f"the {role}'s text is a list; choose one in data.columns, as in `response: answer.0`")

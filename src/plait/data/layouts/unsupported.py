@@ -2,7 +2,7 @@
 
 from plait.core.conversation import Role
 from plait.core.errors import RowError
-from plait.data.rows import Row, is_filled
+from plait.data.rows import Row, as_list
 
 _VIDEO = {"video": ("video", "videos", "video_path")}
 _ROW_FEATURES = {
@@ -43,6 +43,5 @@ def refuse_turn_features(turn: Row, role: Role) -> None:
 def _refuse(fields: Row, features: dict[str, tuple[str, ...]]) -> None:
     for feature, keys in features.items():
         for key in keys:
-            # Tables hold a list as JSON text, so an unused one arrives as "[]".
-            if is_filled(value := fields.get(key)) and value != "[]":
+            if as_list(fields.get(key)):
                 raise RowError(f"{feature} is not supported (the key '{key}')")

@@ -1,0 +1,139 @@
+"""Tables, shards and plain text, as people really save them."""
+
+import io
+import random
+import tarfile
+
+import pytest
+
+from plait.core.errors import PlaitError
+from plait.data import cache
+from plait.data.containers import arrow_rows, json_rows
+from plait.data.files import open_bytes
+from tests.data.reading import contents, outcomes
+from tests.data.saving import as_jsonl, as_parquet, as_tar, gzipped, picture, save
+from tests.support.data import open_path
+
+TABLE = 'question,answer\nQ,"A, né"\n007,"two\nlines"\n'
+MEANT = ["user: Q | assistant: A, né", "user: 007 | assistant: two\nlines"]
+TABLES = {
+    "Windows": TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old Mac": TABLE.replace("\n", "\r"),
+    "Excel's Unicode text": TABLE.replace(',"', '\t"').replace("n,a", "n\ta").encode("utf-16"),
+    "semicolons with a hint": 'sep=;\nquestion;answer\nQ;A, né\n007;"two\nlines"',
+    "a title": f"Exported in May\n\n{TABLE}",
+    "empty rows": TABLE.replace("\n007", "\n,\n\n007") + ",\n",
+    "capitals and spaces": TABLE.replace("question,answer", "Question , ANSWER").replace(',"', ', "'),
+    "empty columns": 'question,answer,,\nQ,"A, né",,\n007,"two\nlines",,\n',
+    "pandas' index": ',question,answer\n0,Q,"A, né"\n1,007,"two\nlines"\n',
+    "gzipped": gzipped(TABLE),
+}
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "ROWS.TXT"])
+@pytest.mark.parametrize("style", TABLES)
+def test_every_way_of_saving_a_table_gives_the_same_rows(tmp_path, style, name):
+    assert outcomes(open_path(save(tmp_path, {name: TABLES[style]}))) == MEANT
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b"Q,A, and more", "3 cells and the header 2; put quotes"),
+        (b"Q", "1 cells"),
+        (b"question,answer", "repeats the header"),
+        (b"Q,n\xe9", "save the file as UTF-8"),
+    ],
+)
+def test_a_bad_line_of_a_table_costs_only_its_row(tmp_path, line, reason):
+    *good, bad = outcomes(open_path(save(tmp_path, {"rows.csv": TABLE.encode() + line})))
+    assert good == MEANT
+    assert reason in bad
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", f'{TABLE}Q,"A\nQ,A\n', "not valid CSV in the row at line 5"),
+        ("a.csv", "text,Text\nA,B\n", "two columns named 'text'"),
+        ("a.csv", "question,answer\n", "is empty"),
+        ("a.tar", as_tar({"0.txt": "A" * 2000})[:1500], "truncated or damaged tar"),
+        ("a.jsonl.gz", gzipped(as_jsonl([{"text": "A"}] * 99))[:-20], "gzip stream is truncated"),
+        ("a.parquet", as_parquet([{"text": "A"}])[:-9], "truncated or damaged parquet"),
+        ("a.png", picture(), "is one image file"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_refused_whole(tmp_path, name, content, message):
+    with pytest.raises(PlaitError, match=message):
+        open_path(save(tmp_path, {name: content}))
+
+
+def test_a_quote_in_unquoted_text_is_text(tmp_path):
+    path = save(tmp_path, {"a.tsv": 'question\tanswer\n"Q" or\t5" nail\n'})
+    assert outcomes(open_path(path)) == ['user: "Q" or | assistant: 5" nail']
+
+
+@pytest.mark.parametrize(
+    ("file_format", "expected"),
+    [("auto", ["a", "b, c", "d"]), ("paragraphs", ["a\nb, c", "d"]), ("files", ["a\nb, c\n\nd"])],
+)
+def test_plain_text_is_cut_as_its_format_says(tmp_path, file_format, expected):
+    dataset = open_path(save(tmp_path, {"book.txt": "a\r\nb, c\r\n\r\nd\r\n"}), format=file_format)
+    assert outcomes(dataset) == [f"document: {text}" for text in expected]
+
+
+@pytest.mark.parametrize("style", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_key_ends_at_the_first_dot_of_the_base_name(tmp_path, style):
+    files = {
+        "./v1.0/7.left.png": picture(0),
+        "./v1.0/._7.left.png": b"\0\5\26\7",
+        "./v1.0/8.JPEG": picture(2, file_format="JPEG"),
+        "./v1.0/7.right.png": picture(1),
+        "./v1.0/7.txt": "né\r\n".encode("utf-8-sig"),
+        "./v1.0/8.json": {"caption": "B"},
+    }
+    dataset = open_path(save(tmp_path, {"0.tar": as_tar(files, format=style)}))
+    assert outcomes(dataset) == ["user: [image][image] | assistant: né", "user: [image] | assistant: B"]
+    assert contents(dataset.conversation(0).images) == [picture(0), picture(1)]
+    assert [file.name for file in tmp_path.iterdir()] == ["0.tar"]
+
+
+def test_joined_archives_are_both_read(tmp_path):
+    path = save(tmp_path, {"0.tar": as_tar({"0.txt": "A"}) + as_tar({"0.txt": "B"})})
+    assert outcomes(open_path(path)) == ["document: A", "document: B"]
+
+
+@pytest.mark.parametrize("group", [1, 7, 100])
+def test_parquet_is_read_in_any_order_whatever_its_groups(tmp_path, monkeypatch, group):
+    monkeypatch.setattr(arrow_rows, "BLOCK_BYTES", 1000)
+    rows = [{"text": f"{at:0100}"} for at in range(100)]
+    dataset = open_path(save(tmp_path, {"a.parquet": as_parquet(rows, row_group_size=group)}))
+    assert [row for block in dataset.sources[0].blocks for row in block] == list(range(100))
+    assert len(dataset.sources[0].blocks) > 9
+    order = random.Random(0).sample(range(100), 100)
+    assert [int(dataset.conversation(at).turns[0].content[0]) for at in order] == order
+
+
+def test_a_gzipped_file_is_read_at_any_offset(tmp_path):
+    rng = random.Random(0)
+    content = rng.randbytes(400_000)
+    path = save(tmp_path, {"a.gz": gzipped(content[:150_000]) + gzipped(content[150_000:]) + bytes(99)})
+    for start in rng.sample(range(len(content)), 40):
+        with open_bytes(path) as file:
+            file.seek(start, io.SEEK_SET)
+            assert file.read(70_000) == content[start : start + 70_000]
+
+
+def test_a_large_file_is_scanned_once_for_all_ranks_and_again_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "LEAST_BYTES_TO_KEEP_INDEX", 0)
+    scans, scan = [], json_rows.scan_rows
+    monkeypatch.setattr(json_rows, "scan_rows", lambda file: scans.append(file) or scan(file))
+    for count, text in enumerate(["A", "BB"], start=1):
+        path = save(tmp_path, {"a.json": [{"text": text}] * 2})
+        assert outcomes(open_path(path)) == outcomes(open_path(path)) == [f"document: {text}"] * 2
+        assert len(scans) == count
+    for kept in (tmp_path / "cache/offsets").iterdir():
+        kept.write_bytes(kept.read_bytes()[:-5])
+    assert outcomes(open_path(path)) == ["document: BB"] * 2

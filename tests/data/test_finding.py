@@ -1,0 +1,171 @@
+"""Which files a path, a pattern, a folder or a hub name stands for."""
+
+import hashlib
+import json
+
+import pytest
+
+from plait.core.errors import PlaitError
+from plait.data.dataset import open_dataset
+from plait.recipe import DataSettings, load_recipe
+from tests.data.reading import contents, outcomes
+from tests.data.saving import as_jsonl, as_parquet, as_tar, below, picture, save, saved_to_disk
+from tests.support.data import open_path
+
+CARD = """---
+configs:
+- config_name: charts
+  data_files:
+  - {split: train, path: charts/train-*}
+  - {split: validation, path: charts/held-*}
+- config_name: maps
+  data_files: maps/*.parquet
+---
+"""
+
+
+def texts(*said):
+    return [{"text": text} for text in said]
+
+
+def read(dataset):
+    return [outcome.removeprefix("document: ") for outcome in outcomes(dataset)]
+
+
+def held_out(path):
+    data = DataSettings(validation=path)
+    return open_dataset(data.validation_sources, data, validation=True)
+
+
+CARDED = {
+    "README.md": CARD,
+    "charts/train-0.parquet": as_parquet(texts("chart")),
+    "charts/held-0.parquet": as_parquet(texts("held")),
+    "maps/0.parquet": as_parquet(texts("map")),
+}
+SPLIT_FOLDERS = {
+    "names": {"train.jsonl": as_jsonl(texts("learn")), "dev.jsonl": as_jsonl(texts("held"))},
+    "folders": {"Train/a.jsonl": as_jsonl(texts("learn")), "val/a.jsonl": as_jsonl(texts("held"))},
+    "shards": {
+        "data/train-00000-of-00001.parquet": as_parquet(texts("learn")),
+        "data/test-00000-of-00001.parquet": as_parquet(texts("held")),
+    },
+    "save_to_disk": {
+        "dataset_dict.json": {"splits": ["train", "validation"]},
+        **below("train", saved_to_disk(texts("learn"))),
+        **below("validation", saved_to_disk(texts("held"))),
+        "train/cache-0f.arrow": b"left by map",
+    },
+}
+
+
+@pytest.mark.parametrize("folder", SPLIT_FOLDERS)
+def test_held_out_rows_are_not_trained_on(tmp_path, folder):
+    save(tmp_path, SPLIT_FOLDERS[folder])
+    assert (read(open_path(tmp_path)), read(held_out(tmp_path))) == (["learn"], ["held"])
+    with pytest.raises(PlaitError, match=r"has the splits .*Choose one with data\.path\.split"):
+        open_path(tmp_path, split="other")
+
+
+@pytest.mark.parametrize("folder", SPLIT_FOLDERS)
+def test_the_split_all_takes_every_row(tmp_path, folder):
+    save(tmp_path, SPLIT_FOLDERS[folder])
+    assert sorted(read(open_path(tmp_path, split="all"))) == ["held", "learn"]
+
+
+def test_a_card_names_subsets_and_their_splits(tmp_path):
+    save(tmp_path, CARDED)
+    assert read(open_path(tmp_path, subset="charts")) == ["chart"]
+    assert read(open_path(tmp_path, subset="charts", split="validation")) == ["held"]
+    assert read(open_path(tmp_path, subset="maps")) == ["map"]
+    with pytest.raises(PlaitError, match="has the subsets 'charts', 'maps'"):
+        open_path(tmp_path)
+
+
+def test_a_split_of_one_file_is_refused(tmp_path):
+    with pytest.raises(PlaitError, match="split chooses within a folder"):
+        open_path(save(tmp_path, {"a.jsonl": as_jsonl(texts("a"))}), split="test")
+
+
+@pytest.mark.parametrize("pattern", ["part-{08..10}.tar", "part-_OP_08..10_CL_.tar", "part-{0*,10}.tar"])
+def test_braces_stand_for_shards(tmp_path, pattern):
+    save(tmp_path, {f"part-{at:02}.tar": as_tar({"0.txt": str(at)}) for at in range(8, 12)})
+    assert read(open_path(tmp_path / pattern)) == ["8", "9", "10"]
+
+
+def test_a_missing_shard_is_not_passed_over(tmp_path):
+    save(tmp_path, {f"{at}.tar": as_tar({"0.txt": "a"}) for at in (0, 2)})
+    with pytest.raises(PlaitError, match=r"1\.tar does not exist"):
+        open_path(tmp_path / "{0..2}.tar")
+
+
+def test_folders_are_labels_where_there_is_no_text(tmp_path):
+    save(
+        tmp_path, {"train/goat/1.png": picture(1), "train/kite/2.JPG": picture(2), "test/x/3.png": picture()}
+    )
+    dataset = open_path(tmp_path, prompt="What?")
+    assert outcomes(dataset) == [f"user: [image]What? | assistant: {label}" for label in ("goat", "kite")]
+    assert contents(dataset.conversation(1).images) == [picture(2)]
+
+
+def test_a_class_is_learned_by_its_name(tmp_path):
+    features = {"label": {"_type": "ClassLabel", "names": ["goat", "kite"]}}
+    rows = [{"image": {"bytes": picture()}, "label": label} for label in (1, -1)]
+    first, second = outcomes(open_path(save(tmp_path, {"a.parquet": as_parquet(rows, features)})))
+    assert (first, second) == (
+        "user: [image] | assistant: kite",
+        "rejected: the row has no caption, transcript or label",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("data/train.json", "path"),
+        ("rows", "path"),
+        ("here/rows", "path"),
+        ("owner/set", "text"),
+        ("https://example.invalid/a.json", "text"),
+    ],
+)
+def test_only_what_cannot_be_a_file_is_looked_for_on_the_hub(tmp_path, text, meant):
+    (tmp_path / "here").mkdir()
+    settings = {"model": {"pretrained": "a/b"}, "data": {"path": text}, "output": "."}
+    (source,) = load_recipe(save(tmp_path, {"recipe.json": settings})).data.sources
+    assert source.path == (tmp_path / text if meant == "path" else text)
+
+
+@pytest.fixture
+def hub(server, tmp_path, monkeypatch):
+    """As much of the hub's interface as a download of owner/set needs."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.partition("/{repo_id}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", "".join([server.url, *template[1:]]))
+    commit, api = "a" * 40, "api/datasets/owner/set"
+    tree = []
+    for name, content in CARDED.items():
+        content = content.encode() if isinstance(content, str) else content
+        headers = {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": commit}
+        tree.append({"type": "file", "path": name, "size": len(content), "oid": headers["ETag"]})
+        server.files[f"datasets/owner/set/resolve/{commit}/{name}"] = (
+            lambda request, content=content, headers=headers: request.reply(200, content, headers)
+        )
+    about = json.dumps({"id": "owner/set", "sha": commit, "siblings": [{"rfilename": n} for n in CARDED]})
+    server.files |= {api: about, f"{api}/revision/main": about, f"{api}/tree/{commit}": json.dumps(tree)}
+    return server
+
+
+def test_a_hub_set_is_fetched_by_name_and_only_the_split_that_is_wanted(hub):
+    assert read(open_path("owner/set", subset="charts")) == ["chart"]
+    fetched = {name.split("/", 5)[-1] for name in hub.asked if "/resolve/" in name}
+    assert fetched == {"README.md", "charts/train-0.parquet"}
+    assert read(open_path("hf://datasets/owner/set/maps/*.parquet")) == ["map"]
+
+
+def test_an_unknown_hub_name_is_told_so(hub):
+    with pytest.raises(PlaitError, match="owner/other is no file or folder here, and cannot be fetched"):
+        open_path("owner/other")
