@@ -166,6 +166,19 @@ def test_a_hub_set_is_fetched_by_name_and_only_the_split_that_is_wanted(hub):
     assert read(open_path("hf://datasets/owner/set/maps/*.parquet")) == ["map"]
 
 
+@pytest.mark.parametrize("name", ["gone.arrow", "a\0b", "\ud800"], ids=ascii)
+def test_a_listed_file_that_is_absent_is_named(tmp_path, name):
+    listings = {
+        "state.json": json.dumps({"_data_files": [{"filename": name}]}),
+        "dataset_info.json": json.dumps({"mine": {"file_name": name}}),
+        "README.md": f"---\nconfigs:\n- {{config_name: mine, data_files: {json.dumps(name)}}}\n---",
+    }
+    for at, (file, text) in enumerate(listings.items()):
+        save(tmp_path / str(at), {file: text})
+        with pytest.raises(PlaitError, match=r"lacks|does not exist"):
+            open_path(tmp_path / str(at), subset=None if file == "state.json" else "mine")
+
+
 def test_an_unknown_hub_name_is_told_so(hub):
     with pytest.raises(PlaitError, match="owner/other is no file or folder here, and cannot be fetched"):
         open_path("owner/other")

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
@@ -69,7 +70,9 @@ def unpacked(value: object) -> object:
     if isinstance(value, str) and value.startswith("[") and value.rstrip().endswith("]"):
         with suppress(ValueError, RecursionError):
             return within_nesting(json.loads(value))
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # Python would warn of each backslash in a Windows path.
+        quiet = warnings.catch_warnings(action="ignore")
+        with quiet, suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             # numpy prints ['a' 'b'], which Python would read as one string.
             if not _UNSEPARATED.search(value) and isinstance(listed := ast.literal_eval(value), list):
                 return within_nesting(listed)

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, Self
 
 from plait.core.errors import PlaitError, RowError
+from plait.core.shapes import Ints
 from plait.data import limits
 from plait.data.cache import kept_index
 from plait.data.containers.text_file import Span, SpannedRows, TextFile, as_array, with_plain_line_ends
@@ -53,16 +54,15 @@ class CsvRows(SpannedRows):
         # A lone column has no neighbour for a comma to spill into.
         dialect = _Dialect(delimiter if names[1:] else _NO_DELIMITER)
 
-        def scan() -> Self:
-            spans = kept_index(file.path, repr(dialect), lambda: as_array(_spans(file, dialect, above + 1)))
-            return cls(file, spans, dialect, names)
+        def index() -> Ints:
+            return kept_index(file.path, repr(dialect), lambda: as_array(_spans(file, dialect, above + 1)))
 
         if dialect.delimiter in ("\t", _NO_DELIMITER):
             with suppress(PlaitError):
-                return scan()
+                return cls(file, index(), dialect, names)
             # Many programs write such text with no quoting, so a quote is part of the text.
             dialect = _Dialect(dialect.delimiter, is_quoted=False)
-        return scan()
+        return cls(file, index(), dialect, names)
 
     def row(self, index: int) -> Row:
         try:

@@ -68,7 +68,7 @@ def _scan(file: TextFile) -> Ints:
         lists = {}
     if len(lists) != 1 or keys & _KEYS_OF_ONE_ROW or cursor.peek():
         return np.zeros(0, np.int64)
-    spans = np.array(*lists.values(), np.int64).reshape(-1, 2)
+    spans = np.array(lists.popitem()[1], np.int64).reshape(-1, 2)
     if not (image_ids and "images" in keys):
         return spans
     images.pop(None, None)

@@ -10,7 +10,7 @@ from plait.core.errors import PlaitError, RowError
 from plait.data.containers.json_rows import parse_object
 from plait.data.containers.text_file import TextFile
 from plait.data.finding.splits import Wanted
-from plait.data.rows import Row, as_list, kind_of, name_keys
+from plait.data.rows import Row, as_list, brief, kind_of, name_keys
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
@@ -29,12 +29,18 @@ def read_description(path: Path) -> Row:
 def saved_files(folder: Path, wanted: Wanted) -> list[Path]:
     """A saved data set's shards, and not the caches that `map` leaves beside them."""
     splits = [str(split) for split in as_list(read_description(folder / "dataset_dict.json").get("splits"))]
-    return [
+    shards = [
         folder / split / str(shard.get("filename"))
         for split in (wanted.choose(splits, folder) if splits else [""])
         for shard in as_list(read_description(folder / split / "state.json").get("_data_files"))
         if isinstance(shard, dict)
     ]
+    for shard in shards:
+        if not shard.is_file():
+            raise wanted.mistake(
+                f"{folder} lacks {brief(shard.name)}, which a state.json lists. Save it again."
+            )
+    return shards
 
 
 def card_patterns(folder: Path, wanted: Wanted, name: object) -> tuple[list[str], bool]:

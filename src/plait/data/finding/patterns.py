@@ -16,7 +16,7 @@ def expand_braces(pattern: str, key: str) -> list[str]:
     pattern = pattern.replace("_OP_", "{").replace("_CL_", "}") if "_OP_" in pattern else pattern
     if "{" not in pattern:
         return [pattern]
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     too_many = PlaitError(f"{key}: {pattern} stands for more than {limits.PATTERN_NAMES:,} names.")
     # The library lists a whole range before it gives the first name.
@@ -24,7 +24,7 @@ def expand_braces(pattern: str, key: str) -> list[str]:
         raise too_many
     try:
         names = list(islice(braceexpand(pattern, escape=False), limits.PATTERN_NAMES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # The braces do not pair up, and so are part of the name.
         return [pattern]
     if len(names) > limits.PATTERN_NAMES:
         raise too_many

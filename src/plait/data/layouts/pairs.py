@@ -18,7 +18,7 @@ def matches(row: Row) -> bool:
 def read(row: Row, context: Context) -> Conversation:
     if (pairs := _pairs(row)) is None:
         raise RowError(f"the row has no user and assistant pairs in 'texts'; its keys are {name_keys(row)}")
-    turns = []
+    turns: list[Row] = []
     for number, pair in enumerate(pairs, start=1):
         pair = with_plain_keys(pair) if isinstance(pair, dict) else {}
         question, answer = first_key(pair, _QUESTIONS), first_key(pair, _ANSWERS)

@@ -1,5 +1,7 @@
 """Keys that change what a row teaches. Ignoring one would train on something else, so the row is rejected."""
 
+from collections.abc import Mapping
+
 from plait.core.conversation import Role
 from plait.core.errors import RowError
 from plait.data.rows import Row, as_list
@@ -40,7 +42,7 @@ def refuse_turn_features(turn: Row, role: Role) -> None:
             )
 
 
-def _refuse(fields: Row, features: dict[str, tuple[str, ...]]) -> None:
+def _refuse(fields: Row, features: Mapping[str, tuple[str, ...]]) -> None:
     for feature, keys in features.items():
         for key in keys:
             if as_list(fields.get(key)):
