@@ -1,15 +1,15 @@
 """The CPU time to compile one rank's step in each setting, beside that step's simulated length.
 
-Under the planner's choice, and under both woven strategies in a usual pipeline, whether or not that fits.
+Under the planner's choice, and under both woven strategies in a usual pipeline, with the encoders planned.
 """
 
 import argparse
 import gc
 import time
+import timeit
 from pathlib import Path
 
 from benchmarks.settings import SETTINGS, WORKLOADS_HELP, best_plan, workload_of
-from plait.planner.prediction import predict
 from plait.schedule.compiler import compile_rank
 
 _PIPELINE = "microbatch_tokens=4096 layout.backbone.tp={} layout.backbone.pp={}"
@@ -23,9 +23,7 @@ def compiling_seconds(plan, setting, folder, times):
     # A full collection of what planning left behind would outweigh a small compilation.
     gc.collect()
     gc.freeze()
-    began = time.process_time()
-    compile_rank(batch, plan, 0)
-    return time.process_time() - began
+    return min(timeit.repeat(lambda: compile_rank(batch, plan, 0), gc.enable, time.process_time, 3, 1))
 
 
 def main():
@@ -39,11 +37,9 @@ def main():
     )
     for name, setting in SETTINGS.items():
         for strategy, keys in {"planned": "", "optimus": LAYOUTS[name], "auto": LAYOUTS[name]}.items():
-            if keys:
-                recipe, sizes, cluster, workload = setting.problem(folder, f"strategy={strategy} {keys}")
-                best = predict(recipe, sizes, cluster, workload.batches[:1])
-            else:
-                best = best_plan(setting, folder)
+            if not (best := best_plan(setting, folder, keys and f"strategy={strategy} {keys}")):
+                print(f"| {name} | {strategy} | does not fit | | | |", flush=True)
+                continue
             one, four = (compiling_seconds(best.plan, setting, folder, times) for times in (1, 4))
             figures = f"{one:.2f} | {best.step_s:.2f} | {one / best.step_s:.0%} | {four / one:.1f}"
             print(f"| {name} | {strategy} | {figures} |", flush=True)
