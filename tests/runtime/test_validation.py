@@ -79,7 +79,7 @@ def test_equals_one_process(runs, name, index):
     print(TABLE[name][1][index])
     expected = reference.train(recipe)
     lines = read_lines(recipe.output / "metrics.jsonl")
-    assert [line["step"] for line in lines if "val_loss" in line] == [2, 4, len(lines)]
+    assert [line["step"] for line in lines if "val_loss" in line] == [*range(2, len(lines), 2), len(lines)]
     assert_equals_one_process(recipe, expected)
 
 

@@ -85,7 +85,7 @@ class Composed:
         self.model, self.prepare, self.root = (
             source.skeleton(self.seed).filled(),
             Preparer(source),
-            recipe.data.path.parent,
+            recipe.data.sources[0].path.parent,
         )
 
     def encode(self, row, step, index):
