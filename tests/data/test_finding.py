@@ -46,6 +46,11 @@ CARDED = {
 SPLIT_FOLDERS = {
     "names": {"train.jsonl": as_jsonl(texts("learn")), "dev.jsonl": as_jsonl(texts("held"))},
     "folders": {"Train/a.jsonl": as_jsonl(texts("learn")), "val/a.jsonl": as_jsonl(texts("held"))},
+    "training rows deeper": {
+        "test.jsonl": as_jsonl(texts("held")),
+        "train/a.jsonl": as_jsonl(texts("learn")),
+    },
+    "held rows deeper": {"train.jsonl": as_jsonl(texts("learn")), "val/a.jsonl": as_jsonl(texts("held"))},
     "shards": {
         "data/train-00000-of-00001.parquet": as_parquet(texts("learn")),
         "data/test-00000-of-00001.parquet": as_parquet(texts("held")),
@@ -106,6 +111,48 @@ def test_folders_are_labels_where_there_is_no_text(tmp_path):
     dataset = open_path(tmp_path, prompt="What?")
     assert outcomes(dataset) == [f"user: [image]What? | assistant: {label}" for label in ("goat", "kite")]
     assert contents(dataset.conversation(1).images) == [picture(2)]
+
+
+@pytest.mark.parametrize(("above", "stray"), [("data/", {}), ("", {"preview.png": picture()})])
+def test_held_out_pictures_are_not_trained_on(tmp_path, above, stray):
+    names = ("train/goat/1.png", "train/kite/2.png", "test/door/3.png")
+    save(tmp_path, {above + name: picture() for name in names} | stray)
+    assert [each.rpartition(" ")[2] for each in outcomes(open_path(tmp_path))] == ["goat", "kite"]
+
+
+def test_folders_with_a_list_of_transcripts_are_no_labels(tmp_path):
+    save(tmp_path, {f"{at}/{at}{ending}": "A" for at in (19, 26) for ending in ("-0.flac", ".trans.txt")})
+    with pytest.raises(PlaitError, match=r"'19/19\.trans\.txt' that share no medium's name"):
+        open_path(tmp_path)
+
+
+def test_metadata_is_read_at_every_depth(tmp_path):
+    save(tmp_path, {f"{name}/metadata.csv": f"file_name,text\na.png,{name}" for name in ("a", "b/c")})
+    assert [each.rpartition(" ")[2] for each in outcomes(open_path(tmp_path))] == ["a", "b/c"]
+
+
+COCO = {"images": [{"id": 9, "file_name": "a.png"}], "annotations": [{"image_id": 9, "caption": "A"}]}
+DOWNLOADS = {
+    "COCO": {
+        "annotations/captions_train2017.json": COCO,
+        "annotations/instances_train2017.json": COCO | {"annotations": [{"image_id": 9, "area": 4}]},
+        "train2017/a.png": picture(),
+    },
+    "Flickr8k": {"captions.txt": "image,caption\na.png,A\n", "Images/a.png": picture()},
+}
+
+
+@pytest.mark.parametrize("name", DOWNLOADS)
+def test_a_download_is_read_as_it_was_unpacked(tmp_path, name):
+    save(tmp_path, DOWNLOADS[name])
+    dataset = open_path(tmp_path)
+    assert outcomes(dataset) == ["user: [image] | assistant: A"]
+    assert contents(dataset.conversation(0).images) == [picture()]
+
+
+def test_a_folder_of_markdown_is_text(tmp_path):
+    save(tmp_path, {"a.md": "A", "README.md": "About"})
+    assert read(open_path(tmp_path)) == ["A"]
 
 
 def test_a_class_is_learned_by_its_name(tmp_path):

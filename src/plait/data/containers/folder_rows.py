@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from plait.core.errors import PlaitError
 from plait.data.containers.bundles import TEXT_SUFFIXES, bundle_row
 from plait.data.media import kind_by_name
-from plait.data.rows import Row, name_keys
+from plait.data.rows import Row, brief, name_keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,15 @@ class FolderRows:
         stems = {name.rpartition(".")[0] for name in media}
         beside = {name.rpartition(".")[2] for name in names if name.rpartition(".")[0] in stems}
         endings = tuple(sorted(each for each in beside if each.lower() in (*TEXT_SUFFIXES, "json")))
+        # LibriSpeech has a file of transcripts in each folder, whose name is no label.
+        homes = {name.rpartition("/")[0] for name in media} - {""}
+        noted = {name.rpartition("/")[0]: name for name in names if name.lower().endswith(".txt")}
+        if not endings and homes and homes <= noted.keys():
+            raise PlaitError(
+                f"{folder} has text files such as {brief(noted[min(homes)])} that share no medium's name. "
+                "Add a metadata.jsonl or metadata.csv with 'file_name' and 'text', or remove them to "
+                "learn the folders' names as labels."
+            )
         if not endings and len({_label(name) for name in media}) < 2:
             raise PlaitError(
                 f"{folder} holds media ({name_keys(media[:3])}) but no text to learn. Add a metadata.jsonl "

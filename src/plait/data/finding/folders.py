@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
+from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, PLAIN_SUFFIXES, suffix_of
 from plait.data.containers.csv_rows import has_header
 from plait.data.containers.text_file import TextFile
 from plait.data.finding.found import Found
@@ -17,6 +17,7 @@ TAR_SUFFIXES = (".tar", ".tgz")
 _TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow", ".feather")
 _HOUSEKEEPING = re.compile(
     r"(dataset_infos?|dataset_dict|state|sizes|_?info|.*_stats|wids-meta|croissant)\.json"
+    r"|(instances|person_keypoints|stuff|panoptic)_(train|val)20\d\d\.json"  # COCO's, beside its captions.
     r"|(readme|licen[cs]e|copying|notice|requirements)(\..*)?"
 )
 _MOST_TEXT_FILES_TRIED_AS_TABLES = 8
@@ -25,11 +26,22 @@ _MOST_TEXT_FILES_TRIED_AS_TABLES = 8
 def in_folder(folder: Path, wanted: Wanted) -> list[Found]:
     """The tables or shards nearest the top. Without any, its media, or else its text files."""
     names: list[str] = []
-    for level in _levels(folder):
-        if _tables(folder, level):
-            return among(folder, level, wanted)
+    for level in (levels := _levels(folder)):
+        if tables := _tables(folder, level):
+            return among(folder, [*level, *_deeper(folder, tables, levels, wanted)], wanted)
         names += level
     return among(folder, names, wanted)
+
+
+def _deeper(folder: Path, tables: Sequence[str], levels: Iterator[list[str]], wanted: Wanted) -> list[str]:
+    """What belongs with `tables` from further down: other folders' metadata, or a split that they lack."""
+    if all(map(_is_metadata, tables)):
+        are_at_top = any("/" not in name for name in tables)
+        return [] if are_at_top else [name for level in levels for name in filter(_is_metadata, level)]
+    if wanted.is_among(tables) and not wanted.split:
+        return []
+    others = [name for level in levels for name in _tables(folder, level)]
+    return [name for name in others if split_in(name) not in (None, *map(split_in, tables))]
 
 
 def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
@@ -39,7 +51,7 @@ def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
         return [Found(folder, folder, listing=_media_of_split(folder, names, wanted))]
     if tables:
         chosen = wanted.among({name: name for name in tables}, folder)
-    elif texts := [name for name in names if suffix_of(Path(name)) in (".txt", ".text")]:
+    elif texts := [name for name in names if suffix_of(Path(name)) in PLAIN_SUFFIXES]:
         # A text may be about a train, so only a name that is nothing but a split's counts as one.
         chosen = wanted.among({name: _opening_split(name) for name in texts}, folder)
     else:
@@ -89,7 +101,11 @@ def _tables(folder: Path, names: Sequence[str]) -> list[str]:
     texts = [name for name, suffix in free.items() if suffix == ".txt"]
     if not tables and len(texts) <= _MOST_TEXT_FILES_TRIED_AS_TABLES:
         tables = [name for name in texts if has_header(TextFile.detect(folder / name).head())]
-    return [name for name in tables if Path(_stem(name)).name.lower() == "metadata"] or tables or shards
+    return list(filter(_is_metadata, tables)) or tables or shards
+
+
+def _is_metadata(name: str) -> bool:
+    return _stem(name).rpartition("/")[2].lower() == "metadata"
 
 
 def _is_beside(name: str, media: set[str]) -> bool:
@@ -102,14 +118,24 @@ def _stem(name: str) -> str:
 
 def _opening_split(name: str) -> str:
     is_split = re.fullmatch(
-        r"(\w+\.)?[a-z]+[\d_-]*(\.txt|\.text)?(\.gz)?", first := name.lower().partition("/")[0]
+        r"(\w+\.)?[a-z]+[\d_-]*(\.txt|\.text|\.md)?(\.gz)?", first := name.lower().partition("/")[0]
     )
     return first if is_split else ""
 
 
 def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> Sequence[str]:
     """A folder named train is a label unless all those beside it are splits too."""
-    tops = {name.partition("/")[0] if "/" in name else "" for name in names if kind_by_name(name)}
-    if all(split_in(top) for top in tops) or wanted.split not in (None, EVERY):
-        return wanted.among({name: name.partition("/")[0] for name in names if "/" in name}, folder)
+    above = ""
+    while True:
+        inside = {name: name.removeprefix(above) for name in names if name.startswith(above)}
+        top_of = {name: rest.partition("/")[0] for name, rest in inside.items() if "/" in rest}
+        tops = {top_of.get(name, "") for name in inside if kind_by_name(name)}
+        # A lone folder such as data/ may hold the splits.
+        if len(tops) > 1 or "" in tops or split_in(only := min(tops)):
+            break
+        above += f"{only}/"
+    # A picture beside several splits belongs to none.
+    tops -= {""} if len(tops) > 2 else set()
+    if all(map(split_in, tops)) or wanted.split not in (None, EVERY):
+        return wanted.among(top_of or dict.fromkeys(names, ""), folder)
     return names

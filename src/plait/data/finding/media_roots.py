@@ -47,9 +47,11 @@ def likely_root(
     named = [
         top / between / name for top in (home, home.parent) for between in ("", "images") for name in own
     ]
-    usual = [home / name for name in _USUAL_FOLDERS] + [home.parent / "images"] * (home.name == "annotations")
+    usual = [home / spelled for name in _USUAL_FOLDERS for spelled in (name, name.title())]
+    usual += [home.parent / "images"] * (home.name == "annotations")
     for folders in (named, usual):
-        if len(holding := {folder.resolve(): folder for folder in folders if holds(folder)}) == 1:
+        # Links, and file systems that ignore case, give one folder several names.
+        if len(holding := {folder.stat().st_ino: folder for folder in folders[::-1] if holds(folder)}) == 1:
             return next(iter(holding.values()))
     beside = home.parent if home.name == "sharded_manifests" else home
     with suppress(OSError, PlaitError):

@@ -40,6 +40,11 @@ class Wanted:
     def mistake(self, message: str) -> PlaitError:
         return PlaitError(f"{self.key}: {message}")
 
+    def is_among(self, names: Collection[str]) -> bool:
+        """Whether files of these names hold the usual split for its purpose."""
+        splits = {split_in(name) or "train" for name in names}
+        return bool(splits - {"train"}) if self.for_validation else "train" in splits
+
     def choose(self, splits: Collection[str], holder: object) -> list[str]:
         """Every split, or that of the name, or else the only one, or else the only one of its kind."""
         if self.split == EVERY or (len(splits) == 1 and not self.split):
