@@ -57,6 +57,8 @@ def test_a_bad_line_of_a_table_costs_only_its_row(tmp_path, line, reason):
         ("a.csv", f'{TABLE}Q,"A\nQ,A\n', "not valid CSV in the row at line 5"),
         ("a.csv", "text,Text\nA,B\n", "two columns named 'text'"),
         ("a.csv", "question,answer\n", "is empty"),
+        ("a.csv", "a.png,A goat\nb.png,A kite\n", "has no header"),
+        ("a.txt", "a.png#0\tA goat\nb.png#0\tA kite\n", "has no header"),
         ("a.tar", as_tar({"0.txt": "A" * 2000})[:1500], "truncated or damaged tar"),
         ("a.jsonl.gz", gzipped(as_jsonl([{"text": "A"}] * 99))[:-20], "gzip stream is truncated"),
         ("a.parquet", as_parquet([{"text": "A"}])[:-9], "truncated or damaged parquet"),
@@ -72,6 +74,17 @@ def test_a_broken_file_is_refused_whole(tmp_path, name, content, message):
 def test_a_quote_in_unquoted_text_is_text(tmp_path):
     path = save(tmp_path, {"a.tsv": 'question\tanswer\n"Q" or\t5" nail\n'})
     assert outcomes(open_path(path)) == ['user: "Q" or | assistant: 5" nail']
+
+
+def test_quotes_in_two_rows_of_unquoted_text_do_not_join_them(tmp_path):
+    path = save(tmp_path, {"a.tsv": 'question\tanswer\nQ\t"Come\nQ\there"\n'})
+    assert outcomes(open_path(path)) == ['user: Q | assistant: "Come', 'user: Q | assistant: here"']
+
+
+@pytest.mark.parametrize(("header", "answer"), [("question,answer", "  pass"), ("question, answer", "pass")])
+def test_spaces_that_open_a_cell_are_text_unless_the_header_has_them_too(tmp_path, header, answer):
+    path = save(tmp_path, {"a.csv": f'{header}\nQ,  pass\nQ, "A"\n'})
+    assert outcomes(open_path(path)) == [f"user: Q | assistant: {each}" for each in (answer, "A")]
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ from plait.core.media_source import Segment, Url
 from plait.data.audio import load_clip
 from plait.data.images import image_size, load_image
 from tests.data.reading import names, outcomes
-from tests.data.saving import as_jsonl, picture, recording, save, sound
+from tests.data.saving import as_jsonl, in_base64, picture, recording, save, sound
 from tests.support.data import open_path
 
 MEDIA = {"a.png": picture(0, (80, 60)), "b.png": picture(1), "x.wav": recording(sound(0, 16_000))}
+ENCODED = in_base64(MEDIA["b.png"])
 QA, SEEN, HEARD = "user: Q | assistant: A", "user: [image] | assistant: A", "user: [clip] | assistant: A"
 ASKED = "user: [image]Q | assistant: A"
 CALL = '{"name": "add", "arguments": {"a": 1}}'
@@ -100,6 +101,28 @@ def opened(tmp_path):
         ({"text_list": ["A", "B"], "image_info": []}, "document: A B"),
         ({"text": "A", "url": "https://example.invalid/7", "file_name": "a.html"}, "document: A"),
         ({"content": "A", "path": "main.py"}, "document: A"),
+        ({"instruction": "Q", "input": "I", "context": "C", "output": "A"}, "user: Q\nI\nC | assistant: A"),
+        ({"instruction": "Q", "input": float("nan"), "image": float("nan"), "output": "A"}, QA),
+        ({"conversation": [{"query": "Q", "response": "A"}]}, QA),
+        (exchange([{"Type": "Image", "Image": {"Path": "a.png"}}, {"Type": "text", "Text": "Q"}]), ASKED),
+        (exchange([{"type": "image", "base64": ENCODED}, "Q"]), ASKED),
+        (exchange([{"type": "image", "source": {"type": "base64", "data": ENCODED}}, "Q"]), ASKED),
+        ({"image_base64": ENCODED, "caption": "A"}, SEEN),
+        ({"chart": "a.png", "question": "Q", "answer": "A"}, ASKED),
+        (exchange(screenshot="elsewhere.png"), ASKED),
+        (exchange(id="elsewhere.png"), QA),
+        (exchange(image="a.png", mask="b.png"), ASKED),
+        (exchange(image="a.png", image2="b.png"), ASKED.replace("]", "][image]")),
+        ({"recording": "x.wav", "text": "A"}, HEARD),
+        ({"URL": "https://example.invalid/7", "TEXT": "A", "WIDTH": 8, "HEIGHT": 6}, SEEN),
+        ({"File Name": "a.png", "name": "A"}, SEEN),
+        ({"file_name": "a.png", "prompt": "A"}, SEEN),
+        ({"file_name": "a.png", "digits": "007"}, SEEN.replace("A", "007")),
+        ({"image": "a.png", "caption": "A", "user": "ann", "prompt": "A"}, SEEN),
+        (
+            {"audio_filepath": "x.wav", "system_prompt": "S", "query": "Q", "response": "A", "text": "T"},
+            "system: S | user: [clip]Q | assistant: A",
+        ),
         # What was typed stays text.
         ({"text": "<image> and <audio>x</audio>"}, "document: <image> and <audio>x</audio>"),
         ({"image": "a.png", "caption": "The <image> tag"}, "user: [image] | assistant: The <image> tag"),
@@ -116,6 +139,8 @@ def test_a_variation_is_read(opened, row, expected):
     ("row", "reason"),
     [
         ({"question": "Q", "answer": "B", "choices": ["x", "y"]}, "would not see 'choices'"),
+        ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, "would not see 'a', 'b'"),
+        ({"question": "Q", "answer": "A", "video_file": "a.mp4"}, "video is not supported"),
         (
             {"question": "Q", "answer": "4", "solution": "2 + 2"},
             "differ; choose one with data.columns.response",
@@ -154,6 +179,9 @@ def test_a_row_that_would_be_misread_is_rejected(opened, row, reason):
             {},
             "Choose one with data.columns.text",
         ),
+        ({"image": "a.png", "text": "Q", "answer": "A"}, {}, "has text in 'text', 'answer'"),
+        ({"input": "Q", "text": "A"}, {}, "unknown layout"),
+        (exchange(source_image="a.png", target_image="b.png"), {}, "Choose one with data.columns.images"),
         ({"img": "a.png", "photo": "b.png", "text": "A"}, {}, "Choose one with data.columns.images"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {}, "preference data is not supported"),
         ({"question_id": 0, "text": "Q"}, {}, "only the questions or only the answers"),
@@ -178,6 +206,8 @@ def test_a_file_whose_meaning_is_unclear_is_refused(opened, row, settings, messa
         ({"question": "Q", "answer": "A", "choices": ["A"]}, {"choices": None}, QA),
         ({"image": "a.png", "text": "B", "alt": "A"}, {"text": "alt"}, SEEN),
         ({"voice": "x.wav", "words": "A"}, {"audio": "voice", "text": "words"}, HEARD),
+        ({"image": "a.png", "text": "Q", "answer": "A"}, {"prompt": "text"}, ASKED),
+        ({"audio_filepath": "x.wav", "answer": "na", "text": "A"}, {"text": "text"}, HEARD),
         ({"body": "A", "title": "B"}, {"text": "body"}, "document: A"),
         (exchange(image_url="a.png"), {"image_url": None}, QA),
     ],
@@ -199,6 +229,20 @@ def test_a_prompt_asks_only_where_the_row_does_not(opened):
 def test_a_caption_without_its_image_is_no_document(opened):
     first, second = outcomes(opened({"image": None, "text": "A"}, {"image": "a.png", "text": "A"}))
     assert (first.startswith("rejected: the row has no image"), second) == (True, SEEN)
+
+
+def test_rows_may_differ_in_what_they_call_their_caption(opened):
+    rows = [{"image": "a.png", "text": "A", "caption": None}, {"image": "a.png", "caption": "A"}]
+    assert outcomes(opened(*rows)) == [SEEN, SEEN]
+
+
+@pytest.mark.parametrize("clip", ["audio", "audio_filepath", "file_name"])
+@pytest.mark.parametrize(("second", "frames"), [("x.wav", [4000, 8000]), ("y.wav", [16_000, 16_000])])
+def test_start_and_end_give_segments_where_rows_share_a_file(opened, tmp_path, clip, second, frames):
+    save(tmp_path, {"y.wav": MEDIA["x.wav"]})
+    spans = [("x.wav", 0, 0.25), (second, 0.5, 1)]
+    dataset = opened(*({clip: name, "start": start, "end": end, "text": "A"} for name, start, end in spans))
+    assert [len(load_clip(dataset.conversation(at).audios[0], 16_000)) for at in (0, 1)] == frames
 
 
 def test_numbered_columns_keep_their_order(opened):

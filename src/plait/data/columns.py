@@ -9,7 +9,7 @@ from plait.core.errors import RowError
 from plait.data.containers.json_rows import parse_json
 from plait.data.layouts import alpaca, captions, chat
 from plait.data.references import FILES
-from plait.data.rows import OWN_TEXT, Row, as_list, records, with_plain_keys
+from plait.data.rows import OWN_TEXT, Row, as_list, is_filled, records, with_plain_keys
 
 # Each name, and the keys that a column given that name displaces.
 NAMES: dict[str, tuple[str, ...]] = {
@@ -23,7 +23,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "videos": ("video",),
     "system": ("system_prompt",),
     **dict.fromkeys(("history", "tools", "objects", "offset", "duration", "texts", "text_list"), ()),
-    **dict.fromkeys(("image_info", "chosen", "rejected", "kto_tag"), ()),
+    **dict.fromkeys(("audio_start", "audio_end", "image_info", "chosen", "rejected", "kto_tag"), ()),
 }
 # LLaMA-Factory's names for what lies inside the turns.
 SPEAKER_TAGS = {
@@ -41,7 +41,7 @@ ABSENT = object()
 @dataclass(frozen=True)
 class Columns:
     taken: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The file's columns for each name. Only lists of files have several."""
+    """The file's columns for each name. Several give one list of files, or else the first that is filled."""
     dropped: Sequence[str] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
 
@@ -52,7 +52,8 @@ class Columns:
         row = with_plain_keys(row)
         if not (self.taken or self.dropped or self.tags):
             return row
-        gone = {*self.dropped}
+        # A column that is named as the text outranks a manifest's `answer`.
+        gone = {*self.dropped, *(alpaca.ANSWERS if "text" in self.taken else ())}
         for name, columns in self.taken.items():
             gone |= {name, *NAMES.get(name, ()), *columns}
         renamed = {key: value for key, value in row.items() if key not in gone}
@@ -61,7 +62,7 @@ class Columns:
             if name in _LISTS_OF_FILES and values:
                 renamed[name] = [file for value in values for file in as_list(value)]
             elif values:
-                renamed[name] = values[0]
+                renamed[name] = next(filter(is_filled, values), values[0])
         for key in chat.TURN_LISTS if self.tags else ():
             if isinstance(turns := records(renamed.get(key)), list):
                 renamed[key] = [self._retagged(turn) if isinstance(turn, dict) else turn for turn in turns]

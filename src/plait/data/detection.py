@@ -1,5 +1,6 @@
 """How to read a file, learned from a sample of its rows."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,12 +13,21 @@ from plait.data.columns import Columns
 from plait.data.layouts import BY_NAME, LAYOUTS, Layout, alpaca, chat, layout_of
 from plait.data.layouts.context import Context
 from plait.data.layouts.unsupported import refuse_row_features
-from plait.data.naming import Unclear, caption_column, given_columns, kinds_listed, media_columns
+from plait.data.media import kind_by_name
+from plait.data.naming import (
+    Unclear,
+    caption_columns,
+    given_columns,
+    kinds_listed,
+    media_columns,
+    segment_columns,
+)
 from plait.data.references import has_media
 from plait.data.rows import OWN_TEXT, Row, Rows, first_key, name_keys, with_plain_keys
 from plait.recipe import SourceSettings
 
 _FIRST_ROWS, _SPREAD_ROWS, _MOST_ROWS_TRIED = 24, 40, 1000
+_FIRST_CELL = re.compile(r"([^\s,;|#]{1,400})(#\d+)?[\t,;|]")
 _KNOW_THEIR_MEDIA = (BY_NAME["obelics"], BY_NAME["mmc4"], BY_NAME["nemo"])
 _SUPPORTED = (
     f"plait reads rows with {'; '.join(layout.keys for layout in LAYOUTS)}. "
@@ -69,15 +79,17 @@ def detect(
     if (layout or _commonest(rows, columns)) not in _KNOW_THEIR_MEDIA and layout is not BY_NAME["text"]:
         columns = columns.taking(media_columns(rows, context.media_root, _kinds_present(rows, context)))
         rows = [columns.apply(row) for row in sample]
+    columns = columns.taking(segment_columns(rows))
     layout = layout or _commonest(rows, columns)
     if layout is BY_NAME["captions"] and "text" not in columns.taken:
-        key = caption_column(rows)
+        keys = caption_columns(rows)
         # A row with no text file of its own may still have a caption in its JSON.
-        if key != OWN_TEXT:
-            columns = columns.taking({"text": columns.taken.get(key or "", (key or "text",))})
-        layout = layout if key or is_forced else None
+        if keys != [OWN_TEXT]:
+            named = [column for key in keys or ["text"] for column in columns.taken.get(key, [key])]
+            columns = columns.taking({"text": named})
+        layout = layout if keys or is_forced else None
     if layout is None:
-        raise Unclear(_why_unknown(sample))
+        raise Unclear(_why_unknown(sample, any(map(has_media, rows))))
     is_guess = not (is_forced or source.columns) and layout.name in ("text", "captions")
     if is_guess and all("question_id" in row and not first_key(row, alpaca.QUESTIONS) for row in sample):
         raise Unclear(
@@ -85,7 +97,17 @@ def detect(
             "Put each question in one row with its answer, "
             f"or set data.format={layout.name} to learn 'text' itself"
         )
+    if is_guess and layout.name == "text" and all(map(_opens_with_file, sample)):
+        raise Unclear(
+            "seems to list media files with their text, but has no header. Add a first line such as "
+            "file_name,text with the file's own separator, or set data.format=text to learn the lines"
+        )
     return Reading(columns, layout)
+
+
+def _opens_with_file(row: Row) -> bool:
+    cell = _FIRST_CELL.match(str(row.get("text")))
+    return bool(cell and kind_by_name(cell[1]))
 
 
 def _is_pretraining(columns: Columns, sample: Sequence[Row]) -> bool:
@@ -123,12 +145,12 @@ def _kinds_present(rows: Sequence[Row], context: Context) -> set[str]:
     return kinds
 
 
-def _why_unknown(sample: Sequence[Row]) -> str:
+def _why_unknown(sample: Sequence[Row], with_media: bool) -> str:
     keys = name_keys(key for row in sample for key in row)
     try:
         refuse_row_features(sample[0])
     except RowError as error:
         return f"cannot be trained on: {error}"
-    if any(map(has_media, sample)):
+    if with_media:
         return f"has media but no caption or answer, only the keys {keys}. {_SUPPORTED}"
     return f"is in an unknown layout, with the keys {keys}. {_SUPPORTED}"

@@ -13,7 +13,7 @@ from plait.core.media_source import MediaSource, Member, Segment, Url, stored
 from plait.data.archives import Archives
 from plait.data.audio import as_wav
 from plait.data.media import KINDS, Kind, kind_of_source
-from plait.data.rows import Row, as_list, brief, first_filled, is_filled, kind_of, name_keys
+from plait.data.rows import Row, as_list, brief, first_filled, is_filled, kind_of, name_keys, with_plain_keys
 
 MediaRoot = Path | Url | Archives
 """Where relative paths start."""
@@ -24,10 +24,12 @@ FILES = "__files__"
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
 _DATA_URI = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
+# How a JPEG, PNG, GIF, WebP or WAV, FLAC, Ogg and MP3 file begin.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|ZkxhQ|T2dnU|SUQz)[A-Za-z0-9+/=\s]{40,}")
 _KEY_ENDING = r"s?([_ -]?(path|file|url|file_?name|file_?path|name|list|base64))?s?"
 IMAGE_LIKE_KEY = re.compile(f"(image|img|picture|photo){_KEY_ENDING}")
 AUDIO_LIKE_KEY = re.compile(f"(audio|speech|sound|wav){_KEY_ENDING}")
-FILE_LIKE_KEY = re.compile("(.+_)?file_?names?")
+FILE_LIKE_KEY = re.compile("(.+_)?file[_ -]?names?")
 _NOUNS = {"image": "an image", "audio": "an audio clip"}
 _MOST_SECONDS = 1e9
 
@@ -77,7 +79,7 @@ def refuse_misnamed_media(row: Row, found: Conversation) -> None:
 def media_source(reference: object, kind: Kind, media_root: MediaRoot) -> MediaSource:
     noun = _NOUNS[kind]
     if isinstance(reference, dict):
-        source = _held_source(reference, kind, media_root)
+        source = _held_source(reference := with_plain_keys(reference), kind, media_root)
         return with_segment(source, reference) if kind == "audio" else source
     if isinstance(reference, bytes | Member):
         return reference
@@ -89,6 +91,8 @@ def media_source(reference: object, kind: Kind, media_root: MediaRoot) -> MediaS
         raise RowError(f"{noun}'s path is blank")
     if prefix := _DATA_URI.match(reference):
         return _decode_base64(unquote(reference[prefix.end() :]), kind)
+    if _BARE_BASE64.fullmatch(reference):
+        return _decode_base64(reference, kind)
     if prefix := _FILE_URL.match(reference):
         written = reference[prefix.end() :]
         return _below(media_root, unquote(written), written)

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from plait.core.shapes import Ints
 from plait.data import limits
 from plait.data.cache import kept_index
 from plait.data.containers.text_file import Span, SpannedRows, TextFile, as_array, with_plain_line_ends
+from plait.data.media import kind_by_name
 from plait.data.rows import Row, brief
 
 _DELIMITERS = ",\t;|"
@@ -21,36 +22,60 @@ _NO_DELIMITER = "\x1f"
 _EXCEL_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)
 _MOST_LINES_ABOVE_HEADER = 20
 _NAME = re.compile(r"[\w .:/()-]{0,64}")
-_TELLING_NAME = re.compile(r".*file_?names?|(image|audio)(s|_\w+)?|caption|text|prompt|instruction|question")
+_TELLING_NAME = re.compile(
+    r".*file[_ -]?names?|(image|audio)(s|_\w+)?|caption|text|prompt|instruction|question"
+)
 
 
 @dataclass(frozen=True)
 class _Dialect:
     delimiter: str
     is_quoted: bool = True
+    is_padded: bool = True
+    """Whether spaces after a delimiter are only layout."""
 
     def records(self, lines: Iterable[str]) -> Any:
         # The csv module's own bound, 128 kB, is below an inline image.
         csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
         quoting: Any = csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE
         return csv.reader(
-            lines, delimiter=self.delimiter, quoting=quoting, strict=True, skipinitialspace=True
+            lines, delimiter=self.delimiter, quoting=quoting, strict=True, skipinitialspace=self.is_padded
         )
 
     def cells(self, text: str) -> list[str]:
         return next(self.records(io.StringIO(with_plain_line_ends(text))), [])
+
+    def as_typed(self, text: str) -> list[str]:
+        """With the spaces that open a cell, unless they stand before its quotes."""
+        cells = self.cells(text)
+        with suppress(csv.Error):
+            spaced = replace(self, is_padded=False).cells(text)
+            if [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]:
+                return spaced
+        return cells
 
 
 @dataclass(frozen=True, eq=False)
 class CsvRows(SpannedRows):
     dialect: _Dialect
     names: tuple[str, ...]
+    is_padded: bool
+    """The header has spaces after its delimiters, so those in the rows are not text."""
 
     @classmethod
     def scan(cls, file: TextFile) -> Self:
         above, delimiter, names = _header(file.head())
+        if medium := next(filter(kind_by_name, names), None):
+            raise PlaitError(
+                f"{file.path} has no header: its first row names the file {brief(medium)}. "
+                f"Add a first line such as file_name{delimiter}text."
+            )
         if repeated := next((name for name in names if name and names.count(name) > 1), None):
-            raise PlaitError(f"{file.path} has two columns named {brief(repeated)}. Rename or remove one.")
+            raise PlaitError(
+                f"{file.path} has two columns named {brief(repeated)}. Rename or remove one, "
+                "or add a header if it has none."
+            )
+        is_padded = f"{delimiter} " in with_plain_line_ends(file.head()).split("\n")[above]
         # A lone column has no neighbour for a comma to spill into.
         dialect = _Dialect(delimiter if names[1:] else _NO_DELIMITER)
 
@@ -59,14 +84,14 @@ class CsvRows(SpannedRows):
 
         if dialect.delimiter in ("\t", _NO_DELIMITER):
             with suppress(PlaitError):
-                return cls(file, index(), dialect, names)
+                return cls(file, index(), dialect, names, is_padded)
             # Many programs write such text with no quoting, so a quote is part of the text.
             dialect = _Dialect(dialect.delimiter, is_quoted=False)
-        return cls(file, index(), dialect, names)
+        return cls(file, index(), dialect, names, is_padded)
 
     def row(self, index: int) -> Row:
         try:
-            cells = self.dialect.cells(self.text(index))
+            cells = (self.dialect.cells if self.is_padded else self.dialect.as_typed)(self.text(index))
         except csv.Error as error:
             raise RowError(f"not valid CSV: {error}") from None
         if tuple(cell.strip().lower() for cell in cells) == self.names:
@@ -130,6 +155,12 @@ def _names(line: str, delimiter: str) -> tuple[str, ...]:
         return ()
 
 
+def _joins_rows(cells: list[str]) -> bool:
+    """Unquoted text may open a quote in one row and close it in another, as in Common Voice."""
+    lines = with_plain_line_ends("\t".join(cells)).split("\n")
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
 def _spans(file: TextFile, dialect: _Dialect, lines_to_skip: int) -> Iterator[Span]:
     start = stop = 0
 
@@ -150,6 +181,8 @@ def _spans(file: TextFile, dialect: _Dialect, lines_to_skip: int) -> Iterator[Sp
         for _ in islice(rest, lines_to_skip):
             start = stop
         for cells in dialect.records(rest):
+            if dialect.delimiter == "\t" and _joins_rows(cells):
+                raise csv.Error("a quote joins whole rows")
             if any(cell.strip(" \t") for cell in cells):
                 yield start, stop
             start = stop

@@ -28,7 +28,7 @@ def parse_object(text: str) -> Row:
 
 def parse_json(text: str) -> Any:
     try:
-        value = json.loads(text, object_pairs_hook=_unambiguous_object)
+        value = json.loads(text, object_pairs_hook=_unambiguous_object, parse_constant=_constant)
     except json.JSONDecodeError as error:
         raise RowError(f"not valid JSON at column {error.pos + 1}: {syntax_problem(error)}") from None
     except RecursionError:
@@ -36,6 +36,11 @@ def parse_json(text: str) -> Any:
     except ValueError:
         raise RowError("the row holds a number with too many digits") from None
     return within_nesting(value) if text.count("[") + text.count("{") >= limits.NESTING else value
+
+
+def _constant(name: str) -> float | None:
+    """pandas gives NaN for an empty cell."""
+    return None if name == "NaN" else float(name)
 
 
 def _unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

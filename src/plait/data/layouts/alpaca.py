@@ -1,16 +1,18 @@
 """A question and an answer in columns: Alpaca, ms-swift's `query`, and TRL's `prompt` and `completion`."""
 
+import re
 from typing import Any
 
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
 from plait.data.layouts import chat
 from plait.data.layouts.context import Context
-from plait.data.rows import Row, first_filled, first_key, is_filled, kind_of, name_keys, unpacked
+from plait.data.rows import Row, first_key, is_filled, kind_of, name_keys, unpacked
 
 QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "user", "human")
 INPUTS = ("input", "context")
 ANSWERS = ("response", "output", "completion", "answer", "solution", "assistant")
+_CHOICES = re.compile(r"choices|options|(choice|option)[_ ]?[a-e0-5]")
 
 
 def matches(row: Row) -> bool:
@@ -18,10 +20,10 @@ def matches(row: Row) -> bool:
 
 
 def read(row: Row, context: Context) -> Conversation:
-    if choices := next((key for key in ("choices", "options") if is_filled(row.get(key))), None):
+    if choices := _choices(row):
         raise RowError(
-            f"the model would not see '{choices}'; write them into the question, or set '{choices}' to null "
-            "in data.columns"
+            f"the model would not see {name_keys(choices)}; write the choices into the question, "
+            "or set their columns to null in data.columns"
         )
     if not first_key(row, ANSWERS):
         raise RowError(f"the row has no 'output', 'response' or 'completion', only the keys {name_keys(row)}")
@@ -37,15 +39,21 @@ def read(row: Row, context: Context) -> Conversation:
 
 def question_of(row: Row) -> Any:
     """An instruction and its input are joined by a line break, as LLaMA-Factory joins them."""
-    parts = [
-        part for part in (_sole(row, QUESTIONS, "prompt"), first_filled(row, INPUTS)) if part is not None
-    ]
+    first, second = map(row.get, INPUTS)
+    said = _sole(row, QUESTIONS, "prompt"), first, None if second == first else second
+    parts = list(filter(is_filled, said))
     if len(parts) < 2:
         return next(iter(parts), None)
     for part in parts:
         if not (isinstance(part, str) or type(part) is int):
             raise RowError(f"a question and its 'input' must both be text, and one is {kind_of(part)}")
     return "\n".join(map(str, parts))
+
+
+def _choices(row: Row) -> list[str]:
+    filled = [key for key in row if is_filled(row[key])]
+    lettered = [key for key in "abcde" if key in filled] if {"a", "b"} <= {*filled} else []
+    return [*filter(_CHOICES.fullmatch, filled), *lettered]
 
 
 def _sole(row: Row, keys: tuple[str, ...], name: str) -> Any:

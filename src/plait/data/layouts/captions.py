@@ -9,7 +9,7 @@ from plait.data.layouts.unsupported import refuse_video
 from plait.data.media import KINDS
 from plait.data.placeholders import Draft, as_typed, place_media
 from plait.data.references import has_media, listed_media, refuse_misnamed_media
-from plait.data.rows import OWN_TEXT, Row, first_key, is_filled, kind_of, name_keys
+from plait.data.rows import OWN_TEXT, Row, first_filled, first_key, is_filled, kind_of, name_keys
 
 TEXTS = ("text", "caption", "transcription", "transcript", "sentence")
 
@@ -23,12 +23,16 @@ def read(row: Row, context: Context) -> Conversation:
     listed = {kind: listed_media(row, kind, context.media_root) for kind in KINDS}
     if not any(listed.values()):
         raise RowError(f"the row has no image or clip, only the keys {name_keys(row)}")
-    question = question_of(row) or context.prompt or ""
+    # Beside a caption, `user` is who took the picture.
+    question, caption = question_of({**row, "user": None}), _caption(row)
+    # A generated picture's prompt is also its caption, and would give the answer away.
+    if not question or question == caption:
+        question = context.prompt or ""
     drafts = [
         Draft("user", content_pieces(question, context.media_root)),
-        Draft("assistant", as_typed(_caption(row))),
+        Draft("assistant", as_typed(caption)),
     ]
-    if is_filled(system := row.get("system")):
+    if system := first_filled(row, ("system", "system_prompt")):
         drafts.insert(0, Draft("system", content_pieces(system, context.media_root)))
     conversation = place_media(drafts, listed)
     refuse_misnamed_media(row, conversation)

@@ -6,7 +6,7 @@ from plait.core.errors import RowError
 from plait.data.media import KINDS, Kind
 from plait.data.placeholders import Piece, Place, split_at_tags
 from plait.data.references import MediaRoot, media_source, with_segment
-from plait.data.rows import Row, brief, first_filled, is_filled, kind_of, name_keys
+from plait.data.rows import Row, brief, first_filled, is_filled, kind_of, name_keys, with_plain_keys
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 # Each is a part's type, and also a key under which a part may hold its file.
@@ -28,7 +28,8 @@ def content_pieces(content: object, media_root: MediaRoot) -> list[Piece]:
 def refuse_reordered_parts(contents: Sequence[object]) -> None:
     """TRL's parts may carry an `index` into their column, which we fill in order."""
     parts = [part for content in contents if isinstance(content, list) for part in content]
-    numbered = [part for part in parts if isinstance(part, dict) and part.get("index") is not None]
+    objects = [with_plain_keys(part) for part in parts if isinstance(part, dict)]
+    numbered = [part for part in objects if part.get("index") is not None]
     for kind in KINDS:
         indices = [part["index"] for part in numbered if _MEDIA_TYPES.get(_part_type(part)) == kind]
         if indices != list(range(len(indices))):
@@ -42,7 +43,7 @@ def _part_pieces(part: object, media_root: MediaRoot) -> list[Piece]:
         return split_at_tags(part, media_root)
     if not isinstance(part, dict):
         raise RowError(f"a content part is {kind_of(part)}, not an object")
-    name = _part_type(part)
+    name = _part_type(part := with_plain_keys(part))
     if name in _MEDIA_TYPES:
         return [_place(part, _MEDIA_TYPES[name], media_root)]
     if name not in _TEXT_TYPES:
@@ -57,6 +58,10 @@ def _place(part: Row, kind: Kind, media_root: MediaRoot) -> Place:
     own = [key for key in _MEDIA_TYPES if _MEDIA_TYPES[key] == kind]
     _refuse_mixture(part, kind, ["text", *(key for key in _MEDIA_TYPES if key not in own)])
     reference = first_filled(part, (*own, *_LOCATION_KEYS))
+    if reference is None and is_filled(part.get("base64")):
+        reference = {"data": part["base64"]}
+    elif reference is None and isinstance(part.get("source"), dict):
+        reference = part["source"]
     if reference is None:
         if kind == "audio" and any(part.get(key) for key in ("offset", "audio_start", "audio_end")):
             raise RowError("an audio part gives a segment but no file; put the two together")

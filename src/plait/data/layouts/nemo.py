@@ -1,15 +1,20 @@
 """NeMo's manifests: a transcript or an answer for a recording, or for a segment of one."""
 
 from plait.core.conversation import Conversation
-from plait.data.layouts import captions
+from plait.data.layouts import alpaca, captions
 from plait.data.layouts.context import Context
-from plait.data.rows import Row, first_filled
+from plait.data.rows import Row, first_filled, first_key
 
 _CLIPS = ("audio_filepath", "audio_file")
+_KEPT = (
+    *alpaca.QUESTIONS,
+    *alpaca.INPUTS,
+    *("system", "system_prompt", "image", "images", "video", "videos", "audio_start", "audio_end"),
+)
 
 
 def matches(row: Row) -> bool:
-    return "audio_filepath" in row and any(key in row for key in ("text", "answer"))
+    return "audio_filepath" in row and bool(first_key(row, ("answer", *captions.TEXTS)))
 
 
 def read(row: Row, context: Context) -> Conversation:
@@ -18,10 +23,8 @@ def read(row: Row, context: Context) -> Conversation:
     plain = {
         "audios": clip,
         # NeMo stops at `duration` with or without an offset.
-        "offset": row.get("offset") or (0 if is_one else None),
+        "offset": row.get("offset") or (0 if is_one and "audio_start" not in row else None),
         "duration": row.get("duration"),
-        "prompt": first_filled(row, ("prompt", "context", "question")),
-        "text": first_filled(row, ("answer", "text")),
+        "text": first_filled(row, (*alpaca.ANSWERS, *captions.TEXTS)),
     }
-    kept = {key: row[key] for key in ("system", "image", "images", "video", "videos") if key in row}
-    return captions.read(kept | plain, context)
+    return captions.read({key: row[key] for key in _KEPT if key in row} | plain, context)

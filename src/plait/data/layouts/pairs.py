@@ -7,8 +7,8 @@ from plait.data.layouts.context import Context
 from plait.data.rows import Row, first_key, is_filled, name_keys, records, with_plain_keys
 
 LISTS = ("texts", *chat.TURN_LISTS)
-_QUESTIONS = ("user", "human", "question", "input")
-_ANSWERS = ("assistant", "gpt", "answer", "output")
+_QUESTIONS = ("user", "human", "question", "input", "query")
+_ANSWERS = ("assistant", "gpt", "answer", "output", "response")
 
 
 def matches(row: Row) -> bool:

@@ -16,7 +16,7 @@ TEXTS = ("text", "content")
 def matches(row: Row) -> bool:
     text = row.get(first_key(row, TEXTS) or "text")
     # A forum post has a `user`. With any other of these keys, the text is half of an exchange.
-    if not isinstance(text, str) or first_key(row, {*QUESTIONS, *ANSWERS, "role"} - {"user"}):
+    if not isinstance(text, str) or first_key(row, {*QUESTIONS, *ANSWERS, "input", "role"} - {"user"}):
         return False
     tagged = (f"<{kind}>" in text and is_filled(row.get(f"{kind}s") or row.get(kind)) for kind in KINDS)
     return any(tagged) or not has_media(row)
