@@ -154,3 +154,13 @@ def test_the_busiest_ranks_stand_for_all(keys):
     few, all_ = (predict(recipe, sizes, cluster, workload.batches[:1], ranks) for ranks in (16, 64))
     assert len(few.timeline.ranks) <= 16 and few.step_s == pytest.approx(all_.step_s, rel=0.06)
     assert sum(few.idle.values()) == pytest.approx(sum(all_.idle.values()), abs=0.06)
+
+
+def test_where_nothing_fits_no_dear_plan_is_simulated(monkeypatch):
+    search = Search(*replace(LARGE, batch=4096).problem(None, "strategy=optimus"))
+    efforts = []
+    monkeypatch.setattr("plait.planner.search._MOST_EFFORT_OF_ONE", 0)
+    monkeypatch.setattr(search, "simulate", lambda choice: efforts.append(search._least_effort(choice)))
+    assert not search.run()
+    listed = list(map(search._least_effort, search.seen))
+    assert max(efforts) <= 2 * min(listed) < max(listed)

@@ -24,6 +24,8 @@ from plait.recipe import Recipe, is_consistent
 EFFORT = 1_000_000
 # What a prediction takes beside its actions, and for each of its items, in actions.
 _EFFORT_TO_BEGIN, _EFFORT_PER_ITEM = 1000, 0.25
+# While nothing fits, the search tries ever smaller microbatches. One prediction of those can take 10 GB.
+_MOST_EFFORT_OF_ONE = EFFORT / 4
 _KEPT_OF_A_FAMILY = 24
 # While effort is left, choices that seem slower than the best by up to this are tried too.
 _DOUBT = 1.1
@@ -106,11 +108,16 @@ class Search:
 
     def _smallest(self) -> Estimate | None:
         """The last resort. Of all that were listed, it leaves the most room for errors in its activations."""
+        most = self._affordable()
         return min(
-            self.seen.values(),
+            (each for each in self.seen.values() if self._least_effort(each.choice) <= most),
             key=lambda each: each.activations / max(self.room - each.state, 1.0),
             default=None,
         )
+
+    def _affordable(self) -> float:
+        """Of one prediction, while nothing fits. Some choice is always within it."""
+        return max(_MOST_EFFORT_OF_ONE, 2 * min(map(self._least_effort, self.seen), default=0.0))
 
     def _best(self) -> Trial | None:
         fitting = (each for each in self.trials.values() if each.fits)
@@ -130,13 +137,14 @@ class Search:
         fitted = {
             each.choice.but_for_recomputation: each.choice for each in self.trials.values() if each.fits
         }
+        most = effort - self.spent if best else self._affordable()
         for at in np.argsort(hopes, kind="stable").tolist():
             estimate, choice = estimates[at], estimates[at].choice
             if best and hopes[at] > _DOUBT * best.prediction.step_s:
                 break
             if (twin := fitted.get(choice.but_for_recomputation)) and choice.recomputes_no_less(twin):
                 continue
-            if best and self._least_effort(choice) > effort - self.spent:
+            if self._least_effort(choice) > most:
                 continue
             del self.pending[choice]
             factor = self.larger.get(choice.family, 1.0 if best else self._worst_factor(choice))
