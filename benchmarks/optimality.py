@@ -4,6 +4,7 @@ import argparse
 import math
 import resource
 import time
+from collections import defaultdict
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -20,6 +21,8 @@ CASES = {
     "8B, 8 devices": Setting(_MEDIUM, encoder(4, 3072, 12288), "h100:8", 32, "native"),
     "8B, 16 devices": Setting(_MEDIUM, encoder(4, 3072, 12288), "a100:16", 32, "documents"),
 }
+# Trying a dozen microbatches with each of these cases' layouts would take hours.
+GIVEN = dict.fromkeys(list(CASES)[1:], "microbatch_tokens=4096")
 
 
 def every_choice(search, strategy):
@@ -46,10 +49,12 @@ def every_choice(search, strategy):
                 yield choice
 
 
-def quickest_of_all(search):
+def quickest_of_all(search, strategies=()):
     """Those that recompute more than one that fits, and so do more work, are not simulated."""
     best, count, fitted = math.inf, 0, {}
-    for choice in (each for strategy in search.spaces for each in every_choice(search, strategy)):
+    for choice in (
+        each for strategy in strategies or search.spaces for each in every_choice(search, strategy)
+    ):
         if any(map(choice.recomputes_no_less, fitted.setdefault(choice.but_for_recomputation, []))):
             continue
         if prediction := search.simulate(choice):
@@ -63,19 +68,22 @@ def quickest_of_all(search):
 
 
 def compare_one(name, strategy, folder):
-    search = Search(*CASES[name].problem(folder, f"strategy={strategy}"))
-    trials, (best, count) = search.run(), quickest_of_all(search)
-    found = trials[0].prediction.step_s
-    figures = f"{count} | {best:.4f} | {len(trials)} | {found:.4f} | {found / best - 1:.1%}"
-    return f"| {name} | `{strategy}` | {figures} |"
+    search = Search(*CASES[name].problem(folder, f"strategy={strategy} {GIVEN.get(name, '')}"))
+    trials = search.run()
+    return *quickest_of_all(search, [strategy]), trials[0].prediction.step_s, len(trials)
 
 
 def compare(folder, only):
     print("| case | strategy | plans | the best's s | tried by the search | its plan's s | over the best |")
     print("|---" * 7 + "|")
-    cases = [case for case in product(CASES, STRATEGIES) if only in " ".join(case)]
-    for line in on_all_cores(compare_one, cases, folder):
-        print(line, flush=True)
+    cases, so_far = [case for case in product(CASES, STRATEGIES) if only in case[0]], defaultdict(list)
+    for (name, strategy), found in zip(cases, on_all_cores(compare_one, cases, folder), strict=True):
+        best, count, seconds, tried = found
+        so_far[name].append((best, count))
+        if strategy == "auto":  # It comes last, and may choose any other's plan.
+            best, count = min(so_far[name])[0], sum(count for _, count in so_far[name])
+        figures = f"{count} | {best:.4f} | {tried} | {seconds:.4f} | {seconds / best - 1:.1%}"
+        print(f"| {name} | `{strategy}` | {figures} |", flush=True)
 
 
 def time_searches(folder):
@@ -95,7 +103,7 @@ def time_searches(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="?", type=Path, help=WORKLOADS_HELP)
-    parser.add_argument("--only", default="", help="a part of a case's name and strategy, or `times`")
+    parser.add_argument("--only", default="", help="a part of a case's name, or `times`")
     options = parser.parse_args()
     if options.only in ("", "times"):
         time_searches(options.workloads)
