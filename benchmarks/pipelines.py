@@ -40,7 +40,8 @@ class Contender:
         self.recipe, plan = Planning(recipe, source, world, lambda _: None).plan(shapes, len(shapes))
         self.executor = Trainer(self.recipe, source, plan, world, lambda _: None).executor
         batches = Batches(len(shapes), workload.BATCH, 0, shuffle=False)
-        self.steps = list(Feeder(workers, batches, plan, world).steps(STEPS, lookahead=0))
+        feeder = Feeder(workers, batches, plan, world, STEPS)
+        self.steps = [feeder.begin(step)() for step in range(STEPS)]
         self.rates = dict.fromkeys(source.sizes, recipe.train.lr)
 
     def seconds(self, step):

@@ -88,6 +88,12 @@ class Preprocessor(Protocol):
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:
         """An upright RGB image, or a clip, as its items in this phase."""
 
+    def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
+        """The (width, height) at which `cut` takes its items from an image of this size."""
+
+    def cut_scaled(self, phase: str, image: Image) -> Sequence[Payload]:
+        """The same items as `cut` gives, from an image that has been brought to its `scaled_size`."""
+
     def blank(self, phase: str, tokens: int) -> Payload:
         """What stands in for an item of this many tokens whose file failed to decode."""
 

@@ -16,6 +16,7 @@ from plait.data.limits import MIB
 
 LEAST_BYTES_TO_KEEP_INDEX = 32 * MIB
 _INDEX_VERSION = 1
+SHARDS = "shards"
 
 
 def cache_path(section: str, *key: object) -> Path:
@@ -49,6 +50,8 @@ def kept_index(path: Path, kind: str, scan: Callable[[], Ints]) -> Ints:
         return scan()
     stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     kept = cache_path("offsets", _INDEX_VERSION, kind, str(path), stamp)
+    if path.parent.parent == cache_path(SHARDS).parent:
+        kept = path.with_name(kept.name)  # To be dropped with the copy.
     with ExitStack() as stack:
         # A cache that is damaged or cannot be written costs only time.
         with suppress(OSError, ValueError, EOFError):

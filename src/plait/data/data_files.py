@@ -1,9 +1,8 @@
-"""Opening a source: its files, their rows, and how to read each."""
+"""Opening a file: its rows, and how to read them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
 from plait.core.conversation import Conversation
@@ -11,27 +10,34 @@ from plait.core.errors import PlaitError, RowError
 from plait.core.media_source import Capped, stored
 from plait.data.archives import Archives
 from plait.data.containers import open_rows
-from plait.data.containers.arrow_rows import forget_decoded
 from plait.data.containers.folder_rows import FolderRows
 from plait.data.containers.json_rows import JsonRows
 from plait.data.detection import Reading, detect, sample_of
-from plait.data.finding import find_files
 from plait.data.finding.found import Found
-from plait.data.finding.media_roots import given_root, likely_root
-from plait.data.finding.splits import Wanted
+from plait.data.finding.media_roots import likely_root
 from plait.data.layouts.context import Context
 from plait.data.naming import Unclear
 from plait.data.references import MediaRoot
 from plait.data.rows import Row, Rows, brief
-from plait.recipe import DataSettings, SourceSettings
+from plait.recipe import SourceSettings
+
+_ArchivesOf = Callable[[tuple[Path, ...]], Archives]
 
 
 @dataclass(frozen=True)
 class DataFile:
     name: str
+    path: Path
     rows: Rows
     reading: Reading
     context: Context
+
+    @property
+    def blocks(self) -> Sequence[range]:
+        return self.rows.blocks
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def conversation(self, row: int) -> Conversation:
         conversation = self.reading.read(self.rows.row(row), self.context)
@@ -40,28 +46,36 @@ class DataFile:
         return replace(conversation, images=tuple(Capped(stored(each), most) for each in conversation.images))
 
 
-def open_source(source: SourceSettings, settings: DataSettings, *, validation: bool) -> list[DataFile]:
-    wanted = Wanted("data.validation" if validation else "data.path", source.subset, source.split, validation)
-    name, files, archives_of = str(source.path), [], cache(Archives)
+@dataclass(frozen=True)
+class Opener:
+    """What all the files of a source share."""
+
+    source: SourceSettings
+    root: MediaRoot | None
+    max_pixels: int | None
+
+    def open(self, found: Found, archives_of: _ArchivesOf = Archives) -> DataFile | None:
+        """None if it has no rows."""
+        with explaining(found.name):
+            if not len(rows := _rows(found, self.source)):
+                return None
+            reading, media_root = _how_to_read(found, rows, self.source, self.root, archives_of)
+        context = Context(media_root, self.source.prompt, self.max_pixels)
+        return DataFile(found.name, found.path, rows, reading, context)
+
+    def count(self, found: Found) -> int:
+        with explaining(found.name):
+            return len(_rows(found, self.source))
+
+
+@contextmanager
+def explaining(name: object) -> Iterator[None]:
     try:
-        every = find_files(source.path, wanted)
-        root = given_root(source.media_root) if source.media_root else None
-        for found in every:
-            name = found.name
-            if len(rows := _rows(found, source)):
-                reading, media_root = _how_to_read(found, rows, source, root, archives_of)
-                context = Context(media_root, source.prompt, settings.image.max_pixels)
-                files.append(DataFile(name, rows, reading, context))
-            # This process may never read a row again.
-            forget_decoded()
+        yield
     except OSError as error:
         raise PlaitError(f"{error.filename or name} cannot be read: {error.strerror or error}.") from None
     except Unclear as error:
         raise PlaitError(f"{name} {error}.") from None
-    # An empty shard among others is harmless, and some exporters write them.
-    if not files:
-        raise PlaitError(f"{name} is empty: it has no rows. Fill it, or leave it out of {wanted.key}.")
-    return files
 
 
 def _rows(found: Found, source: SourceSettings) -> Rows:
@@ -75,7 +89,7 @@ def _how_to_read(
     rows: Rows,
     source: SourceSettings,
     root: MediaRoot | None,
-    archives_of: Callable[[tuple[Path, ...]], Archives],
+    archives_of: _ArchivesOf,
 ) -> tuple[Reading, MediaRoot]:
     try:
         sample = sample_of(rows)

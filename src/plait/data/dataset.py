@@ -4,9 +4,15 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 from plait.core.conversation import Conversation
-from plait.data.data_files import DataFile, open_source
+from plait.core.errors import PlaitError
+from plait.core.row_order import WINDOW, Blocks
+from plait.data.shards.lazy_files import LazyFile
+from plait.data.shards.listing import is_parquet, is_shard
+from plait.data.sources import File, open_source
+from plait.data.storage import is_object
 from plait.recipe import DataSettings, SourceSettings
 
 
@@ -15,17 +21,16 @@ class Source:
     settings: SourceSettings
     rows: range
     """Its indices in the data set."""
-    blocks: Sequence[range] = ()
-    """Runs of rows that are cheap to read together and dear to jump between. Empty if any order is cheap."""
+    blocks: Blocks
 
 
 class Dataset:
     """Picklable, and safe to share with forked processes."""
 
-    def __init__(self, sources: Sequence[tuple[SourceSettings, Sequence[DataFile]]]) -> None:
+    def __init__(self, sources: Sequence[tuple[SourceSettings, Sequence[File]]]) -> None:
         self._files = tuple(file for _, files in sources for file in files)
-        self._starts = [0, *accumulate(len(file.rows) for file in self._files)]
-        starts = accumulate((sum(len(file.rows) for file in files) for _, files in sources), initial=0)
+        self._starts = [0, *accumulate(len(file) for file in self._files)]
+        starts = accumulate((sum(len(file) for file in files) for _, files in sources), initial=0)
         self.sources: Sequence[Source] = tuple(
             _source(settings, files, start) for (settings, files), start in zip(sources, starts, strict=False)
         )
@@ -43,10 +48,28 @@ class Dataset:
         file, row = self._find(index)
         return file.name, row
 
+    def object_of(self, index: int) -> str | None:
+        """The URL of the row's file, if that is in object storage."""
+        name = self._find(index)[0].name
+        return name if is_object(name) else None
+
+    def fetch_early(self, index: int) -> None:
+        if isinstance(file := self._find(index)[0], LazyFile):
+            file.fetch_early()
+
+    def require_files(self) -> None:
+        """On another machine than opened it, where a missing folder would only reject row after row."""
+        for source in self.sources:
+            file = self._find(source.rows.start)[0]
+            paths = [Path(file.name) if isinstance(file, LazyFile) else file.path, source.settings.media_root]
+            for path in paths[is_object(file.name) :]:
+                if isinstance(path, Path) and not path.exists():
+                    raise PlaitError(f"{path} does not exist there")
+
     def source_of(self, index: int) -> Source:
         return self.sources[bisect_right(self.sources, index, key=lambda source: source.rows.stop)]
 
-    def _find(self, index: int) -> tuple[DataFile, int]:
+    def _find(self, index: int) -> tuple[File, int]:
         if not 0 <= index < len(self):
             raise IndexError(f"row {index} of {len(self)}")
         at = bisect_right(self._starts, index) - 1
@@ -60,10 +83,15 @@ def open_dataset(
     return Dataset([(source, open_source(source, settings, validation=validation)) for source in sources])
 
 
-def _source(settings: SourceSettings, files: Sequence[DataFile], first: int) -> Source:
-    start, blocks = first, []
+def _source(settings: SourceSettings, files: Sequence[File], first: int) -> Source:
+    """Many shards are shuffled whole wherever they lie, so that a disk and a bucket give the same batches."""
+    by_file = len(files) > WINDOW and all(is_shard(file.name) or is_object(file.name) for file in files)
+    start, runs = first, []
     for file in files:
-        own = file.rows.blocks or [range(len(file.rows))]
-        blocks += [range(start + block.start, start + block.stop) for block in own]
-        start += len(file.rows)
-    return Source(settings, range(first, start), blocks if any(file.rows.blocks for file in files) else ())
+        own = [range(len(file))] if by_file or not file.blocks else file.blocks
+        runs += [range(start + block.start, start + block.stop) for block in own]
+        start += len(file)
+    blocks = Blocks(runs, streamed=by_file and any(is_parquet(file.name) for file in files))
+    return Source(
+        settings, range(first, start), blocks if by_file or any(file.blocks for file in files) else Blocks()
+    )

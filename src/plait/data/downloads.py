@@ -12,7 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from plait.data import limits
+from plait.core.errors import PlaitError
+from plait.data import limits, storage
 from plait.data.cache import cache_path, lock_on, writing
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def fetch_media(url: str) -> BinaryIO:
         body.seek(0)
         return body
 
-    body = _get(url, receive)
+    body = _read_object(url) if storage.is_object(url) else _get(url, receive)
     with suppress(OSError):
         # Names are hashes, so this spreads the sweeps over the processes with no counter to share.
         if int(kept.name, 16) % _SWEEP_EVERY == 0 or body.seek(0, io.SEEK_END) > 16 * limits.MIB:
@@ -71,12 +72,27 @@ def fetch_data(url: str) -> Path:
         return _get(url, receive)
 
 
+def _read_object(url: str) -> BinaryIO:
+    try:
+        if (size := storage.stamp_of(url, limits.MEDIA_DOWNLOAD_SECONDS).size) > limits.MEDIA_BYTES:
+            raise _too_large(limits.MEDIA_BYTES)
+        return io.BytesIO(storage.read_range(url, 0, size, limits.MEDIA_DOWNLOAD_SECONDS))
+    except PlaitError as error:
+        raise OSError(str(error).replace(url, "it").rstrip(".")) from None
+
+
+def _too_large(most_bytes: int) -> OSError:
+    return OSError(f"it is larger than the limit of {limits.in_words(most_bytes)} for a download")
+
+
 def _get(url: str, receive: Callable[["Response"], T]) -> T:
     import requests
     import urllib3
 
     if not url.lower().startswith(("http://", "https://")):
-        raise OSError("only http and https URLs are fetched; copy the files to a folder, or mount it")
+        raise OSError(
+            "only http, https and object storage URLs are fetched; copy the files to a folder, or mount it"
+        )
     for attempt in range(limits.DOWNLOAD_TRIES):
         time.sleep(attempt * FIRST_PAUSE_SECONDS)
         try:
@@ -112,7 +128,7 @@ def _session(process: int) -> "Session":
 
 
 def _copy(response: "Response", file: BinaryIO, most_bytes: int, most_seconds: float) -> None:
-    too_large = OSError(f"it is larger than the limit of {limits.in_words(most_bytes)} for a download")
+    too_large = _too_large(most_bytes)
     if (promised := response.headers.get("Content-Length", "")).isdecimal() and int(promised) > most_bytes:
         raise too_large
     deadline = time.monotonic() + most_seconds

@@ -25,6 +25,8 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+# Of each side that is wanted. Half of a 12-megapixel photograph is 2,000 pixels, just short of a usual 2,048.
+_LEAST_DETAIL = 0.9
 
 
 def image_size(source: MediaSource) -> tuple[int, int]:
@@ -44,10 +46,16 @@ def capped_size(size: tuple[int, int], max_pixels: int | None) -> tuple[int, int
     return min(max(new_width, 1), max_pixels), min(max(new_height, 1), max_pixels)
 
 
-def load_image(source: MediaSource) -> Image.Image:
-    """The first frame in RGB, upright, on white. Its size is `image_size(source)`."""
+def load_image(source: MediaSource, scaled: tuple[int, int] | None = None) -> Image.Image:
+    """The first frame in RGB, upright, on white. Its size is `scaled`, or else `image_size(source)`."""
     with _opened(source) as image:
         size, orientation = _upright_size(image), _orientation(image)
+        wanted = capped_size(size, source.max_pixels) if isinstance(source, Capped) else size
+        if scaled:
+            width, height = (math.ceil(_LEAST_DETAIL * side) for side in scaled)
+            # A JPEG's decoder can halve it up to three times, for far less work than decoding it whole.
+            image.draft(None, (height, width) if orientation in _SIDEWAYS else (width, height))
+            size, wanted = _upright_size(image), scaled
         image.load()
         rgb = _to_rgb(image)
         # Pillow turns a TIFF upright itself.
@@ -55,8 +63,8 @@ def load_image(source: MediaSource) -> Image.Image:
             rgb = rgb.transpose(_TO_UPRIGHT[orientation])
         if rgb.size != size:
             raise ValueError(f"its header promises {size} pixels but it holds {rgb.size}")
-        if isinstance(source, Capped):
-            rgb = rgb.resize(capped_size(size, source.max_pixels), Image.Resampling.BICUBIC)
+        if wanted != size:
+            rgb = rgb.resize(wanted, Image.Resampling.BICUBIC, reducing_gap=2.0 if scaled else None)
         # Stale metadata would make a later step rotate or mask the image again.
         rgb.info = {}
         return rgb

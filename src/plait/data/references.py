@@ -14,6 +14,7 @@ from plait.data.archives import Archives
 from plait.data.audio import as_wav
 from plait.data.media import KINDS, Kind, kind_of_source
 from plait.data.rows import Row, as_list, brief, first_filled, is_filled, kind_of, name_keys, with_plain_keys
+from plait.data.storage import is_object
 
 MediaRoot = Path | Url | Archives
 """Where relative paths start."""
@@ -153,7 +154,8 @@ def _below(media_root: MediaRoot, tidied: str, written: str) -> Path | Url | Mem
     if isinstance(media_root, Path):
         return _first_existing(media_root, tidied, written)
     if isinstance(media_root, Url):
-        return Url(f"{media_root.address.rstrip('/')}/{quote(tidied.lstrip('/'), errors='replace')}")
+        name = tidied if is_object(media_root.address) else quote(tidied, errors="replace")
+        return Url(f"{media_root.address.rstrip('/')}/{name.lstrip('/')}")
     if member := media_root.find(tidied):
         return member
     first = brief(str(media_root.paths[0]), 400)

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from PIL.Image import Image
 
-from plait.core.batches import WINDOW, Batches
+from plait.core.batches import Batches
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
 from plait.core.media_source import MediaSource
@@ -18,6 +19,7 @@ from plait.data.images import image_size, load_image
 from plait.data.media import Kind, describe
 from plait.data.modalities import check_image_use, require_phases, roles_of_images, with_image_use
 from plait.data.overlong import Overlong, split, teaches, truncate
+from plait.recipe import DataSettings
 
 
 def lay_out(
@@ -37,7 +39,11 @@ def lay_out(
 
 
 def payloads(
-    conversation: Conversation, preprocessor: Preprocessor, wanted: Sequence[tuple[str, Item]]
+    conversation: Conversation,
+    preprocessor: Preprocessor,
+    wanted: Sequence[tuple[str, Item]],
+    *,
+    reduced: bool = False,
 ) -> list[Payload]:
     """What each (phase, item) is computed from, in that order. Raises `RowError`."""
     uses: dict[tuple[Kind, MediaSource], list[int]] = {}
@@ -46,7 +52,7 @@ def payloads(
     found: dict[int, Payload] = {}
     # A file at a time, so that a row of many photographs never holds them all at full size.
     for (kind, source), positions in uses.items():
-        cut = _payloads_of(kind, source, preprocessor, [wanted[position] for position in positions])
+        cut = _payloads_of(kind, source, preprocessor, [wanted[at] for at in positions], reduced)
         found.update(zip(positions, cut, strict=True))
     return [found[position] for position in range(len(wanted))]
 
@@ -69,6 +75,12 @@ class SampleReader:
     preprocessor: Preprocessor
     max_length: int
     overlong: Overlong = "reject"
+    reduced: bool = False
+    """Whether images are decoded straight to the size that the model needs."""
+
+    @classmethod
+    def of(cls, dataset: Dataset, preprocessor: Preprocessor, data: DataSettings) -> Self:
+        return cls(dataset, preprocessor, data.max_length, data.overlong, data.image.decode == "reduced")
 
     def __post_init__(self) -> None:
         for source in self.dataset.sources:
@@ -81,12 +93,12 @@ class SampleReader:
 
     def batches(self, size: int, seed: int, *, shuffle: bool) -> Batches:
         sources = self.dataset.sources
-        blocks = [block for source in sources if len(source.blocks) > WINDOW for block in source.blocks]
+        blocks = [source.blocks for source in sources]
         # Without weights the sources are one pool, unless one of them must be shuffled by its blocks.
-        apart = any(source.settings.weight for source in sources) or (blocks and shuffle)
-        return Batches(
-            len(self.dataset), size, seed, shuffle, self.mix if apart and sources[1:] else None, blocks
-        )
+        apart = any(source.settings.weight or (shuffle and source.blocks.need_windows) for source in sources)
+        if not sources[1:]:
+            return Batches(len(self.dataset), size, seed, shuffle, blocks=blocks)
+        return Batches(len(self.dataset), size, seed, shuffle, *((self.mix, blocks) if apart else ()))
 
     def samples(self, index: int) -> list[Sample]:
         """At least one."""
@@ -108,7 +120,9 @@ class SampleReader:
         return samples
 
     def payloads(self, row_index: int, wanted: Sequence[tuple[str, Item]]) -> list[Payload]:
-        return payloads(self.dataset.conversation(row_index), self.preprocessor, wanted) if wanted else []
+        if not wanted:
+            return []
+        return payloads(self.dataset.conversation(row_index), self.preprocessor, wanted, reduced=self.reduced)
 
     def rejection(self, index: int, error: RowError) -> Rejection:
         return Rejection(*self.dataset.locate(index), reason=str(error))
@@ -148,11 +162,19 @@ def _origin(conversation: Conversation, phase: str, item: Item) -> tuple[Kind, M
 
 
 def _payloads_of(
-    kind: Kind, source: MediaSource, preprocessor: Preprocessor, wanted: Sequence[tuple[str, Item]]
+    kind: Kind,
+    source: MediaSource,
+    preprocessor: Preprocessor,
+    wanted: Sequence[tuple[str, Item]],
+    reduced: bool,
 ) -> list[Payload]:
-    medium: Image | Sound
-    medium = load_clip(source, preprocessor.sampling_rate) if kind == "audio" else load_image(source)
-    pieces = {phase: preprocessor.cut(phase, medium) for phase in dict(wanted)}
+    if reduced and kind == "image":
+        sizes = {phase: preprocessor.scaled_size(phase, image_size(source)) for phase in dict(wanted)}
+        pieces = {phase: preprocessor.cut_scaled(phase, load_image(source, sizes[phase])) for phase in sizes}
+    else:
+        medium: Image | Sound
+        medium = load_clip(source, preprocessor.sampling_rate) if kind == "audio" else load_image(source)
+        pieces = {phase: preprocessor.cut(phase, medium) for phase in dict(wanted)}
     for phase, item in wanted:
         if item.piece >= len(pieces[phase]):
             raise RowError(

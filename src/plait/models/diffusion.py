@@ -60,6 +60,10 @@ class Diffusion:
     def measure(self, extent: Any) -> list[tuple[int, int]]:
         return [(self.tokens, self.queries)]
 
+    def scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        scale = min(1.0, self.edge / min(size))
+        return round(size[0] * scale), round(size[1] * scale)
+
     def cut(self, image: Any) -> Sequence[Payload]:
         """The largest central square."""
         square = ImageOps.fit(image, (self.edge, self.edge), Image.Resampling.BICUBIC)

@@ -206,6 +206,19 @@ class TilePreprocessor:
             raise RowError(f"the processor cut an image into {len(tiles)} tiles instead of {expected}")
         return tiles
 
+    def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
+        rows, columns = self._grid(*size)
+        return max(columns, 1) * self.tile, max(rows, 1) * self.tile
+
+    def cut_scaled(self, phase: str, image: Any) -> Sequence[Payload]:
+        """The tiles in reading order, and then the whole picture."""
+        columns, rows, side = image.width // self.tile, image.height // self.tile, self.tile
+        tiles = [image.reduce((columns, rows))]
+        if rows * columns > 1:
+            corners = ((column * side, row * side) for row in range(rows) for column in range(columns))
+            tiles[:0] = [image.crop((left, top, left + side, top + side)) for left, top in corners]
+        return [np.asarray(tile).transpose(2, 0, 1).copy() for tile in tiles]
+
     def blank(self, phase: str, tokens: int) -> Payload:
         return np.zeros((3, self.tile, self.tile), dtype=np.uint8)
 

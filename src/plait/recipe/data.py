@@ -53,6 +53,8 @@ class ImageSettings:
 
     max_pixels: Count | None = None
     """A larger image is scaled down to this many."""
+    decode: Literal["full", "reduced"] = "full"
+    """`reduced` goes straight to the size that the model needs, and so gives slightly other pixels."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class DataSettings:
     shuffle: bool = True
     workers: CountOrZero = 2
     """Preprocessing processes per rank."""
+    scheduler: str | None = None
+    """The address of a Dask scheduler, whose workers then do the preprocessing."""
+    cache_gb: Positive = 64.0
+    """What each machine may keep of the shards in object storage."""
 
     @property
     def sources(self) -> Sequence[SourceSettings]:

@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -19,7 +19,8 @@ from plait.recipe import Recipe
 from plait.reporting.imbalance import expected_imbalance
 from plait.reporting.tally import Tally
 from plait.reporting.text import plain_console
-from plait.runtime import hardware, tasks
+from plait.runtime import hardware
+from plait.runtime.measuring import Measuring, begin_measuring
 from plait.runtime.setting_up import open_datasets, start_workers
 from plait.runtime.tasks import Measured
 from plait.runtime.workers import Workers
@@ -35,6 +36,8 @@ def check(recipe: Recipe, shapes_file: Path | None) -> dict[str, Any]:
     with ExitStack() as stack:
         workers = start_workers(open_datasets(data), open_model(recipe.model), data, count)
         stack.callback(workers.close)
+        if data.scheduler:
+            workers.move_to_cluster(data.scheduler, uuid4().hex)
         write = stack.enter_context(writing_shapes(shapes_file)) if shapes_file else None
         bar = stack.enter_context(_progress())
 
@@ -43,9 +46,7 @@ def check(recipe: Recipe, shapes_file: Path | None) -> dict[str, Any]:
         steps = [batches.indices(step) for step in range(min(whole, _STEPS_FOR_IMBALANCE))]
         kept: dict[int, Measured] = {row: [] for rows in steps for row in rows}
         tally = Tally(workers.reader, data.max_rejected)
-        for row, result in _measured(
-            workers, count, partial(bar.advance, bar.add_task("rows", total=batches.rows))
-        ):
+        for row, result in _measured(workers, partial(bar.advance, bar.add_task("rows", total=batches.rows))):
             tally.add(row, result)
             if row in kept:
                 kept[row] = result
@@ -57,7 +58,7 @@ def check(recipe: Recipe, shapes_file: Path | None) -> dict[str, Any]:
         if held_out := workers.validating:
             other = Tally(held_out.reader, data.max_rejected)
             task = bar.add_task("validation rows", total=len(held_out.reader.dataset))
-            for row, result in _measured(held_out, count, partial(bar.advance, task)):
+            for row, result in _measured(held_out, partial(bar.advance, task)):
                 other.add(row, result)
             validation = other.summary()
 
@@ -70,18 +71,18 @@ def check(recipe: Recipe, shapes_file: Path | None) -> dict[str, Any]:
     }
 
 
-def _measured(workers: Workers, count: int, advance: Callable[[int], None]) -> Iterator[tuple[int, Measured]]:
+def _measured(workers: Workers, advance: Callable[[int], None]) -> Iterator[tuple[int, Measured]]:
     """In file order, with only a few tasks under way, so that memory does not grow with the rows."""
-    rows, most = range(len(workers.reader.dataset)), _TASKS_PER_WORKER * max(1, count)
+    rows, most = range(len(workers.reader.dataset)), _TASKS_PER_WORKER * workers.readers_at_work
     size = min(_MOST_ROWS_PER_TASK, -(-len(rows) // most))
-    under_way: deque[tuple[range, Future[list[Measured]]]] = deque()
+    under_way: deque[tuple[range, Measuring]] = deque()
     try:
         for start in rows[::size]:
             chunk = rows[start : start + size]
-            under_way.append((chunk, workers.submit(tasks.measure, chunk, decoding=True)))
+            under_way.append((chunk, begin_measuring(workers, chunk, decoding=True)))
             while len(under_way) > (most if chunk.stop < len(rows) else 0):
-                done, future = under_way.popleft()
-                yield from zip(done, future.result(), strict=True)
+                done, finished = under_way.popleft()
+                yield from zip(done, finished(), strict=True)
                 advance(len(done))
     except BrokenProcessPool as error:
         raise RankError(

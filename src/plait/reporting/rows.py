@@ -20,7 +20,7 @@ from plait.reporting.text import plain_console, printable
 def show_rows(recipe: Recipe, limit: int | None, *, as_json: bool) -> None:
     data = recipe.data
     dataset = open_dataset(data.sources, data)
-    reader = SampleReader(dataset, open_model(recipe.model).preprocessor(), data.max_length, data.overlong)
+    reader = SampleReader.of(dataset, open_model(recipe.model).preprocessor(), data)
     console = plain_console()
     for index, samples in islice(_accepted(reader), limit):
         file, row = dataset.locate(index)

@@ -69,9 +69,7 @@ def _measure(recipe: Recipe, source: "Source") -> list[SampleShape]:
     from plait.data.samples import SampleReader
 
     data, shapes, reason = recipe.data, [], ""
-    reader = SampleReader(
-        open_dataset(data.sources, data), source.preprocessor(), data.max_length, data.overlong
-    )
+    reader = SampleReader.of(open_dataset(data.sources, data), source.preprocessor(), data)
     wanted = min(max(3 * recipe.train.global_batch, _LEAST_ROWS_MEASURED), _MOST_ROWS_MEASURED)
     rows = reader.batches(wanted, recipe.train.seed, shuffle=data.shuffle).indices(0)
     for row in sorted(rows) if data.shuffle else rows:

@@ -29,7 +29,8 @@ from plait.runtime.collate import (
     map_tensors,
     weightless_sample,
 )
-from plait.runtime.tasks import Measured, Wanted
+from plait.runtime.measuring import Measuring, begin_together
+from plait.runtime.tasks import Wanted
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 from plait.schedule.compiler import CompiledStep
@@ -74,20 +75,24 @@ class Feeder:
     batches: Batches
     plan: Plan
     world: World
+    length: int
+    """In steps. No shard is fetched for a later one."""
     fixed_noise: bool = False
     """Whether a row's noise is the same in every step."""
-
-    def steps(self, count: int, lookahead: int) -> Iterator[PreparedStep]:
-        return feed(((self, step) for step in range(count)), lookahead)
 
     def begin(self, step: int) -> Callable[[], PreparedStep]:
         """Starts to measure the step's rows, and gives what does the rest."""
         rows = self.batches.indices(step)
-        return partial(self._prepare, step, rows, _begin_measuring(self.workers, rows, self.world))
+        self._fetch_early(step)
+        return partial(self._prepare, step, rows, begin_together(self.workers, rows, self.world))
 
-    def _prepare(
-        self, step: int, rows: Sequence[int], measuring: Callable[[], list[Measured]]
-    ) -> PreparedStep:
+    def _fetch_early(self, step: int) -> None:
+        asked = set(self.batches.blocks_ahead(step - 1, self.length) if step else ())
+        for block in self.batches.blocks_ahead(step, self.length):
+            if block not in asked and self.workers.reader.dataset.object_of(block.start):
+                self.workers.read(block.start, tasks.fetch_early, block.start)
+
+    def _prepare(self, step: int, rows: Sequence[int], measuring: Measuring) -> PreparedStep:
         measured = list(zip(rows, measuring(), strict=True))
         origins = [
             _Origin(row, *each)
@@ -104,7 +109,8 @@ class Feeder:
             for action in compiled.actions
             if isinstance(action, Forward) and action.microbatch.members
         ]
-        samples, payloads, failed_here = self._decode(microbatches, origins, batch)
+        with self.world.together():
+            samples, payloads, failed_here = self._decode(microbatches, origins, batch)
 
         failed: dict[int, Rejection] = {}
         for rank, (digest, failures) in enumerate(self.world.gather((compiled.digest, failed_here))):
@@ -152,7 +158,7 @@ class Feeder:
                 else:
                     sample, place = batch.items[microbatch.phase].locate(member)
                     want(sample).items[microbatch.phase, member] = place
-        decoding = {row: self.workers.submit(tasks.decode, row, wanted[row]) for row in wanted}
+        decoding = {row: self.workers.read(row, tasks.decode, row, wanted[row]) for row in wanted}
         samples: dict[int, Sample] = {}
         payloads: dict[ItemKey, Payload] = {}
         failed = {}
@@ -188,21 +194,6 @@ def feed(order: Iterable[tuple[Feeder, int]], lookahead: int) -> Iterator[Prepar
     """These feeders' steps. One thread prepares them all, so that the ranks' exchanges keep one order."""
     begun = (feeder.begin(step) for feeder, step in order)
     return _run_ahead(_measuring_early(begun), lookahead) if lookahead else (finish() for finish in begun)
-
-
-def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
-    return _begin_measuring(workers, rows, world)()
-
-
-def _begin_measuring(workers: Workers, rows: Sequence[int], world: World) -> Callable[[], list[Measured]]:
-    """Each rank measures its share. What this gives waits for them all."""
-    future = workers.submit(tasks.measure, rows[world.rank :: world.size])
-
-    def gathered() -> list[Measured]:
-        shares = world.gather(future.result())
-        return [shares[at % world.size][at // world.size] for at in range(len(rows))]
-
-    return gathered
 
 
 def _number_targets(targets: ItemTable, origins: Sequence[_Origin]) -> list[tuple[int, int]]:

@@ -24,7 +24,7 @@ from plait.planner.workload import Workload
 from plait.recipe import ParallelSettings, Recipe, check_shapes
 from plait.runtime import hardware, profiling
 from plait.runtime.events import Listener, Planned, Profiled, Profiling
-from plait.runtime.feeder import measure_together
+from plait.runtime.measuring import measure_together
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
@@ -69,8 +69,8 @@ class Planning:
         """Those of `data.shapes`, or of typical rows."""
         if self.recipe.data.shapes:
             return self.listed_shapes()
-        # Shuffled batches keep each source's blocks apart, so that only a few of them are read.
-        rows = workers.reader.batches(1, 0, shuffle=True).typical(_TYPICAL_ROWS)
+        # Shuffled batches keep each source's blocks apart, so that only those of the first steps are read.
+        rows = workers.reader.batches(1, self.recipe.train.seed, shuffle=True).typical(_TYPICAL_ROWS)
         measured = measure_together(workers, rows, self.world)
         return [shape for result in measured if isinstance(result, list) for shape in result]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from uuid import uuid4
 
 from plait.core.errors import PlaitError
 from plait.data.dataset import Dataset, open_dataset
@@ -27,9 +28,9 @@ def open_datasets(data: DataSettings) -> list[Dataset]:
 
 def start_workers(datasets: Sequence[Dataset], source: Source, data: DataSettings, count: int) -> Workers:
     preprocessor = source.preprocessor()
-    return Workers(
-        [SampleReader(each, preprocessor, data.max_length, data.overlong) for each in datasets], count
-    )
+    # Beside a cluster, a local worker only compiles.
+    count = min(count, 1) if data.scheduler else count
+    return Workers([SampleReader.of(each, preprocessor, data) for each in datasets], count)
 
 
 @contextmanager
@@ -50,6 +51,10 @@ def set_up(recipe: Recipe, rendezvous: Path | None) -> Iterator[tuple[Recipe, So
         with world.together():
             if mistake:
                 raise mistake
+        if recipe.data.scheduler:
+            run = world.gather(uuid4().hex)[0]
+            with world.together():
+                workers.move_to_cluster(recipe.data.scheduler, run, world.rank, world.size)
         yield recipe, source, workers, world
 
 

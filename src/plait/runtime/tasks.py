@@ -35,6 +35,10 @@ def measure(reader: SampleReader, rows: Sequence[int], *, decoding: bool = False
     return measured
 
 
+def fetch_early(reader: SampleReader, row: int) -> None:
+    reader.dataset.fetch_early(row)
+
+
 def compile_step(_: SampleReader, batch: BatchShape, plan: Plan, rank: int, verify: bool) -> CompiledStep:
     return compile_rank(batch, plan, rank, verify_all=verify)
 

@@ -83,7 +83,7 @@ class Trainer:
         )
         total = settings.total_steps(batches.steps_per_epoch)
         self._tell(Started(self.recipe, batches.rows, total, self.trainable_parameters))
-        feeder = Feeder(workers, batches, self.plan, self.world)
+        feeder = Feeder(workers, batches, self.plan, self.world, total)
         held_out = workers.validating
         validator = held_out and Validator(self.recipe, held_out, self.executor, self.output.rejected)
 

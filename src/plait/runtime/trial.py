@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 
-from plait.core.batches import spread_rows
 from plait.core.errors import PlaitError
 from plait.data.samples import Rejection
-from plait.runtime.feeder import measure_together
+from plait.runtime.measuring import measure_together
 from plait.runtime.rejections import too_many
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
@@ -24,7 +23,7 @@ def try_sources(workers: Workers, world: World, most_rejected: float) -> None:
 def _try(workers: Workers, world: World, key: str, most_rejected: float) -> None:
     dataset = workers.reader.dataset
     most = max(_ROWS_TRIED // len(dataset.sources), _LEAST_OF_A_SOURCE)
-    tried = [spread_rows(source.rows, source.blocks, most) for source in dataset.sources]
+    tried = [sorted(set(source.blocks.spread(source.rows, most))) for source in dataset.sources]
     rows = [row for own in tried for row in own]
     rejected: dict[range, list[Rejection]] = defaultdict(list)
     for row, result in zip(rows, measure_together(workers, rows, world), strict=True):

@@ -25,8 +25,10 @@ class Validator:
     def __init__(self, recipe: Recipe, workers: Workers, training: Executor, log: Path) -> None:
         self.executor = replace(training, plan=forward_only(training.plan))
         batches = workers.reader.batches(recipe.train.global_batch, recipe.train.seed, shuffle=False)
-        self.feeder = Feeder(workers, batches, self.executor.plan, training.world, fixed_noise=True)
         self.steps = batches.steps_per_epoch
+        self.feeder = Feeder(
+            workers, batches, self.executor.plan, training.world, self.steps, fixed_noise=True
+        )
         self.rejections = RejectionCount(batches.rows, recipe.data.max_rejected, log, "validation rows")
         gathering, nothing = catching_up(training.plan, training.world.rank), BatchShape.of([])
         self.catching_up = PreparedStep(CompiledStep(gathering, ""), nothing, nothing, {}, [])

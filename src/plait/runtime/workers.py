@@ -8,15 +8,20 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 
+from plait.core.errors import PlaitError
 from plait.data.samples import SampleReader
+
+if TYPE_CHECKING:
+    from plait.runtime.cluster import Producers
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Task = Callable[Concatenate[SampleReader, P], T]
 
 _readers: Sequence[SampleReader]  # Set once in each worker, so that tasks need not carry it.
 
@@ -27,13 +32,18 @@ class Workers:
     def __init__(self, readers: Sequence[SampleReader], count: int) -> None:
         """The first reader has the rows to train on, and any second those to validate on."""
         self._readers, self._chosen = readers, 0
-        self.pool = None
+        self._count, self.pool = count, None
+        self._producers: Producers | None = None
         if count:
             # A fork shares the imported libraries, which a fresh process needs seconds and 400 MB for.
             context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
             self.pool = ProcessPoolExecutor(count, context, _start_worker, (self._readers,))
             # The first task starts them: now, before this process has a model, devices or sockets.
             self.pool.submit(os.getpid).result()
+
+    @property
+    def readers_at_work(self) -> int:
+        return max(1, self._count if self._producers is None else len(self._producers))
 
     @property
     def reader(self) -> SampleReader:
@@ -48,18 +58,48 @@ class Workers:
         other._chosen = 1
         return other
 
-    def submit(
-        self, task: Callable[Concatenate[SampleReader, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> Future[T]:
+    def move_to_cluster(self, address: str, run: str, rank: int = 0, ranks: int = 1) -> None:
+        """Rows are then read there. All ranks give the same `run`, which no other run on it has."""
+        try:
+            from plait.runtime.cluster import Producers
+        except ImportError as error:
+            raise PlaitError(
+                f"data.scheduler needs Dask ({error}). Run `pip install 'plait[dask]'`."
+            ) from None
+        self._producers = Producers(address, run, rank, ranks, self._readers)
+
+    def submit(self, task: Task[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """On this machine."""
+        call = _Call(self._chosen, task, args, kwargs)
         if self.pool is not None:
-            return self.pool.submit(partial(_run, self._chosen, task, *args, **kwargs))
+            return self.pool.submit(_run, call)
         done: Future[T] = Future()
-        done.set_result(task(self.reader, *args, **kwargs))
+        done.set_result(call(self._readers))
         return done
 
+    def read(self, row: int, task: Task[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Wherever this row is best read."""
+        if self._producers is None:
+            return self.submit(task, *args, **kwargs)
+        shard = self.reader.dataset.object_of(row)
+        return self._producers.submit(_Call(self._chosen, task, args, kwargs), shard)
+
     def close(self) -> None:
+        if self._producers is not None:
+            self._producers.close()
         if self.pool is not None:
             self.pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class _Call(Generic[T]):
+    reader: int
+    task: Callable[..., T]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, readers: Sequence[SampleReader]) -> T:
+        return self.task(readers[self.reader], *self.args, **self.kwargs)
 
 
 def _start_worker(readers: Sequence[SampleReader]) -> None:
@@ -81,7 +121,5 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _run(
-    chosen: int, task: Callable[Concatenate[SampleReader, P], T], *args: P.args, **kwargs: P.kwargs
-) -> T:
-    return task(_readers[chosen], *args, **kwargs)
+def _run(call: _Call[T]) -> T:
+    return call(_readers)

@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -108,6 +108,15 @@ class ArrowRows:
         with self.version.reading(), _decoding():
             _check(self.version, at)
             return _row(_mapped(self.version)[at], index - self.starts[at], self.labels)
+
+
+def rows_in_footer(name: str, tail: Callable[[int], bytes]) -> int:
+    """`tail` gives so many of a parquet file's last bytes."""
+    with _opening(name, "parquet"):
+        from pyarrow import BufferReader, parquet
+
+        size = int.from_bytes(tail(8)[:4], "little")
+        return parquet.read_metadata(BufferReader(tail(min(size, limits.MEDIA_BYTES) + 8))).num_rows
 
 
 def forget_decoded() -> None:
@@ -216,7 +225,7 @@ def _decoding() -> Iterator[None]:
 
 
 @contextmanager
-def _opening(path: Path, kind: str) -> Iterator[None]:
+def _opening(path: Path | str, kind: str) -> Iterator[None]:
     try:
         import pyarrow
     except ImportError:

@@ -19,7 +19,7 @@ from plait.data.media import kind_by_name, unreadable
 def find_files(location: Path | str, wanted: Wanted) -> list[Found]:
     if isinstance(location, str):
         if "://" in location and not location.startswith(hub.SCHEME):
-            _refuse_choices(location, wanted)
+            refuse_choices(location, wanted)
             return [_fetched(url, wanted) for url in expand_braces(location, wanted.key)]
         location = hub.download(location, wanted)
     path = location.absolute()
@@ -28,11 +28,11 @@ def find_files(location: Path | str, wanted: Wanted) -> list[Found]:
     if path.is_dir():
         return [dataset_info.described(found, wanted) for found in _in_folder(path, wanted)]
     files = [dataset_info.described(found, wanted) for found in _named(path, wanted)]
-    _refuse_choices(path, replace(wanted, subset=None) if any(found.columns for found in files) else wanted)
+    refuse_choices(path, replace(wanted, subset=None) if any(found.columns for found in files) else wanted)
     return files
 
 
-def _refuse_choices(location: object, wanted: Wanted) -> None:
+def refuse_choices(location: object, wanted: Wanted) -> None:
     if name := "split" if wanted.split else "subset" if wanted.subset else None:
         raise wanted.mistake(f"{name} chooses within a folder or a hub data set, and {location} is neither.")
 

@@ -15,7 +15,7 @@ from plait.data.rows import name_keys
 
 TAR_SUFFIXES = (".tar", ".tgz")
 _TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow", ".feather")
-_HOUSEKEEPING = re.compile(
+HOUSEKEEPING = re.compile(
     r"(dataset_infos?|dataset_dict|state|sizes|_?info|.*_stats|wids-meta|croissant)\.json"
     r"|(instances|person_keypoints|stuff|panoptic)_(train|val)20\d\d\.json"  # COCO's, beside its captions.
     r"|(readme|licen[cs]e|copying|notice|requirements)(\..*)?"
@@ -45,7 +45,7 @@ def _deeper(folder: Path, tables: Sequence[str], levels: Iterator[list[str]], wa
 
 
 def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
-    names = [name for name in names if not _HOUSEKEEPING.fullmatch(name.rpartition("/")[2].lower())]
+    names = [name for name in names if not HOUSEKEEPING.fullmatch(name.rpartition("/")[2].lower())]
     tables = _tables(folder, names)
     if not tables and any(map(kind_by_name, names)):
         return [Found(folder, folder, listing=_media_of_split(folder, names, wanted))]
@@ -86,7 +86,7 @@ def _tables(folder: Path, names: Sequence[str]) -> list[str]:
     """A table that shares its name with a shard or a medium only describes that."""
     others = [name for name in names if not kind_by_name(name)]
     suffixes = {
-        name: suffix_of(Path(name)) for name in others if not _HOUSEKEEPING.fullmatch(Path(name).name.lower())
+        name: suffix_of(Path(name)) for name in others if not HOUSEKEEPING.fullmatch(Path(name).name.lower())
     }
     shards = [name for name, suffix in suffixes.items() if suffix in TAR_SUFFIXES]
     described = {_stem(name) for name in names if kind_by_name(name)}

@@ -69,6 +69,12 @@ class ComposedPreprocessor:
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:
         return self.pieces[phase].cut(medium)
 
+    def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
+        return self.pieces[phase].scaled_size(size)
+
+    def cut_scaled(self, phase: str, image: Image) -> Sequence[Payload]:
+        return self.cut(phase, image)
+
     def blank(self, phase: str, tokens: int) -> Payload:
         return self.pieces[phase].blank(tokens)
 

@@ -47,6 +47,10 @@ class Encoder(ABC):
     def cut(self, medium: Any) -> Sequence[Payload]:
         """An upright RGB image or a `Sound`, as the items that `measure` promised."""
 
+    def scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The least (width, height) that gives an image's items, and in as much detail."""
+        return size
+
     @abstractmethod
     def blank(self, tokens: int) -> Payload: ...
 

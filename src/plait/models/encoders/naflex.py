@@ -64,9 +64,12 @@ class NaFlex(PictureEncoder):
         rows = math.prod(native_grid(*extent, self.square, self.max_rows))
         return [(rows * self.merged, rows)]
 
+    def scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        across, down = native_grid(*size, self.square, self.max_rows)
+        return across * self.square, down * self.square
+
     def cut(self, medium: Image) -> Sequence[Payload]:
-        across, down = native_grid(*medium.size, self.square, self.max_rows)
-        return [self.resized(medium, across * self.square, down * self.square)]
+        return [self.resized(medium, *self.scaled_size(medium.size))]
 
     def blank(self, tokens: int) -> Payload:
         return np.zeros((3, self.square, tokens // self.merged * self.square), dtype=np.uint8)

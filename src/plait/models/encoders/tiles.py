@@ -83,6 +83,10 @@ class TileEncoder(PictureEncoder):
         count = across * down + (across * down > 1)
         return [(self.side**2 + self.leading_tokens, groups(self.side, self.merge) ** 2)] * count
 
+    def scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        across, down = tile_grid(*size, self.tile, self.settings["max_tiles"])
+        return across * self.tile, down * self.tile
+
     def cut(self, medium: Image) -> Sequence[Payload]:
         across, down = tile_grid(*medium.size, self.tile, self.settings["max_tiles"])
         overview = self.resized(medium, self.tile, self.tile)

@@ -1,0 +1,1 @@
+"""Files whose rows are counted at the start and opened only when their turn comes."""

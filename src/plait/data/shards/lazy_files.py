@@ -1,0 +1,125 @@
+"""A shard as a data file: counted first, and fetched and opened when one of its rows is wanted."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+from plait.core.conversation import Conversation
+from plait.core.errors import PlaitError
+from plait.core.media_source import Url
+from plait.core.row_order import WINDOW
+from plait.data import storage
+from plait.data.cache import cache_path, lock_on, writing
+from plait.data.containers.arrow_rows import rows_in_footer
+from plait.data.data_files import DataFile, Opener
+from plait.data.finding.found import Found
+from plait.data.shards.copies import fetch_early, forget_stamps, local_copy
+from plait.data.shards.listing import is_parquet
+
+_COUNTED_AT_ONCE = 8
+_FILES_KEPT_OPEN = 16 * WINDOW
+_reading = threading.local()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LazyFile:
+    name: str
+    """Its URL or path."""
+    count: int
+    opener: Opener
+    cache_bytes: int
+    blocks: Sequence[range] = ()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def conversation(self, row: int) -> Conversation:
+        # The row's media are read after this returns, so the copy is held until the thread's next row.
+        held = vars(_reading).setdefault("copy", ExitStack())
+        held.close()
+        return _opened(self, held.enter_context(_on_disk(self.name, self.cache_bytes))).conversation(row)
+
+    def fetch_early(self) -> None:
+        fetch_early(self.name, self.cache_bytes)
+
+
+def lazy_files(sizes: Mapping[str, int | None], opener: Opener, cache_bytes: int) -> list[LazyFile]:
+    """Those that have rows. Shards without a size are counted."""
+    forget_stamps()
+    unknown = [name for name, size in sizes.items() if size is None]
+    pool = ThreadPoolExecutor(_COUNTED_AT_ONCE)
+    try:
+        counts = pool.map(partial(_counted_once, opener=opener, cache_bytes=cache_bytes), unknown)
+        sizes = {**sizes, **dict(zip(unknown, counts, strict=True))}
+    finally:
+        pool.shutdown(cancel_futures=True)
+    files = [LazyFile(name, size, opener, cache_bytes) for name, size in sizes.items() if size]
+    # A few files are shuffled by their own blocks, as they would be on a disk.
+    return files if len(files) > WINDOW else list(map(_with_blocks, files))
+
+
+def _with_blocks(file: LazyFile) -> LazyFile:
+    if file.name.lower().endswith(".tar"):
+        return file
+    with _on_disk(file.name, file.cache_bytes) as path:
+        return replace(file, blocks=_opened(file, path).blocks)
+
+
+@contextmanager
+def _on_disk(name: str, cache_bytes: int) -> Iterator[Path]:
+    if not storage.is_object(name):
+        yield Path(name)
+        return
+    with local_copy(name, cache_bytes) as path:
+        yield path
+
+
+@contextmanager
+def _as_found(name: str, path: Path) -> Iterator[Found]:
+    """Messages name the object, not its copy."""
+    try:
+        yield (
+            Found(path, Url(name.rpartition("/")[0]), name)
+            if storage.is_object(name)
+            else Found(path, path.parent)
+        )
+    except PlaitError as error:
+        raise PlaitError(str(error).replace(str(path), name)) from None
+
+
+@lru_cache(_FILES_KEPT_OPEN)
+def _opened(file: LazyFile, path: Path) -> DataFile:
+    with _as_found(file.name, path) as found:
+        opened = file.opener.open(found)
+    if opened is None or len(opened) != file.count:
+        raise PlaitError(
+            f"{file.name} has {len(opened or ()):,} rows, where {file.count:,} were expected. "
+            "Mend or remove the manifest beside it, and leave the shards unchanged during a run."
+        )
+    return opened
+
+
+def _counted_once(url: str, opener: Opener, cache_bytes: int) -> int:
+    stamp = storage.stamp_of(url, storage.OPENING_PATIENCE_SECONDS)
+    kept = cache_path("counts", url, stamp, opener.source.format)
+    with ExitStack() as stack:
+        # A cache that is damaged or cannot be written costs only time.
+        with suppress(OSError, ValueError):
+            stack.enter_context(lock_on(kept))
+            return int(kept.read_bytes())
+        if is_parquet(url):
+            count = rows_in_footer(url, lambda size: _tail(url, stamp.size, size))
+        else:
+            with local_copy(url, cache_bytes) as path, _as_found(url, path) as found:
+                count = opener.count(found)
+        with suppress(OSError), writing(kept) as file:
+            file.write(b"%d" % count)
+        return count
+
+
+def _tail(url: str, end: int, size: int) -> bytes:
+    return storage.read_range(url, max(0, end - size), end, storage.OPENING_PATIENCE_SECONDS)

@@ -1,0 +1,81 @@
+"""The shards that a source names, each with its rows where a manifest gives them."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from plait.core.row_order import WINDOW
+from plait.data import storage
+from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
+from plait.data.finding import refuse_choices
+from plait.data.finding.folders import HOUSEKEEPING
+from plait.data.finding.patterns import expand_braces
+from plait.data.finding.splits import Wanted
+from plait.data.shards.manifests import listed_sizes
+
+_TAR_ENDINGS, _PARQUET_ENDING = (".tar", ".tgz", ".tar.gz"), ".parquet"
+_WILDCARDS = frozenset("*?[")
+
+
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(_PARQUET_ENDING)
+
+
+def is_shard(name: str) -> bool:
+    return name.lower().endswith((*_TAR_ENDINGS, _PARQUET_ENDING))
+
+
+def stored_shards(location: str, wanted: Wanted) -> dict[str, int | None]:
+    """Nothing is listed where the names are spelled out or a manifest has them."""
+    sizes_in, urls = cache(listed_sizes), []
+    names = expand_braces(location, wanted.key)
+    if not names[1:] and _WILDCARDS.isdisjoint(location) and not _holds_rows(location):
+        folder = "/".join(filter(None, (location.rstrip("/"), wanted.subset)))
+        inside = list(sizes_in(folder)) or _files_below(folder, wanted)
+        urls = [f"{folder}/{name}" for name in wanted.among({name: name for name in inside}, folder)]
+    else:
+        refuse_choices(location, wanted)
+        for name in names:
+            if not (matched := [name] if _WILDCARDS.isdisjoint(name) else storage.matching(name)):
+                raise wanted.mistake(f"{name} matches no file. Check the pattern.")
+            urls += matched
+    places = {url: url.rpartition("/") for url in urls}
+    return {url: sizes_in(folder).get(name) for url, (folder, _, name) in places.items()}
+
+
+def local_shards(path: Path, wanted: Wanted) -> dict[str, int | None]:
+    """Empty unless they are many and all in their folder's manifest. Others are better opened at once."""
+    folder = path if path.is_dir() else path.parent
+    if wanted.subset or not folder.is_dir() or path.is_file():
+        return {}
+    present = sorted(name for name in os.listdir(folder) if is_shard(name))  # noqa: PTH208
+    if len(present) <= WINDOW or not (sizes := listed_sizes(folder)):
+        return {}
+    if path == folder:
+        names = wanted.among({name: name for name in _without_descriptions(present)}, folder)
+    else:
+        refuse_choices(path, wanted)
+        names = expand_braces(path.name, wanted.key)
+    if not sizes.keys() & set(present) >= set(names):
+        return {}
+    return {f"{folder}{os.sep}{name}": sizes[name] for name in names}
+
+
+def _holds_rows(name: str) -> bool:
+    return is_shard(name) or suffix_of(Path(name)) in (*JSON_SUFFIXES, *CSV_SUFFIXES, ".arrow", ".txt")
+
+
+def _files_below(folder: str, wanted: Wanted) -> list[str]:
+    names = [url[len(folder) + 1 :] for url in storage.matching(f"{folder}/**")]
+    names = [name for name in names if "/." not in f"/{name}" and "/__" not in f"/{name}"]
+    tables = [
+        name for name in names if _holds_rows(name) and not HOUSEKEEPING.fullmatch(Path(name).name.lower())
+    ]
+    if not tables:
+        raise wanted.mistake(f"{folder} is no folder with tar, parquet, JSON or CSV files. Check the name.")
+    return _without_descriptions(list(filter(is_shard, tables))) or tables
+
+
+def _without_descriptions(shards: list[str]) -> list[str]:
+    """img2dataset writes a parquet file beside each tar shard."""
+    return [name for name in shards if not is_parquet(name)] or shards

@@ -1,0 +1,96 @@
+"""Objects on S3 and its like, through fsspec. Credentials and endpoints come from the environment."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from plait.core.errors import PlaitError
+
+T = TypeVar("T")
+
+# Before the first step a wrong address is likelier than an outage. After it, a stop costs far more.
+OPENING_PATIENCE_SECONDS, PATIENCE_SECONDS = 20.0, 300.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5.0
+_PACKAGES = {
+    **dict.fromkeys(("s3", "s3a"), "plait[s3]"),
+    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
+    "oss": "ossfs",
+}
+_NOT_WORTH_RETRYING = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError)
+
+
+class Absent(PlaitError):
+    """There is no such object, or none that these credentials may see."""
+
+
+class Stamp(NamedTuple):
+    """Changes when the object does."""
+
+    size: int
+    tag: str
+
+
+def is_object(location: object) -> bool:
+    return isinstance(location, str) and location.partition("://")[0].lower() in _PACKAGES
+
+
+def stamp_of(url: str, patience: float) -> Stamp:
+    about = ask(url, lambda store: store.info(url), patience)
+    if about["type"] != "file":
+        raise Absent(f"{url} is a folder, not a file.")
+    tags = (about.get(key) for key in ("ETag", "etag", "LastModified", "last_modified", "mtime"))
+    return Stamp(about["size"], str(next(filter(None, tags), "")))
+
+
+def read_range(url: str, start: int, stop: int, patience: float) -> bytes:
+    def read(store: Any) -> bytes:
+        if len(content := store.cat_file(url, start=start, end=stop)) != stop - start:
+            raise OSError("the download broke off")
+        return content
+
+    return ask(url, read, patience) if stop > start else b""
+
+
+def matching(pattern: str) -> list[str]:
+    found = ask(pattern, lambda store: store.glob(pattern, detail=True), OPENING_PATIENCE_SECONDS)
+    scheme = pattern.partition("://")[0]
+    return sorted(f"{scheme}://{name}" for name, about in found.items() if about["type"] == "file")
+
+
+def ask(url: str, request: Callable[[Any], T], patience: float) -> T:
+    """Tries again for so many seconds. A failure is never a row's fault, so it is a `PlaitError`."""
+    store, deadline, pause = _store(url), time.monotonic() + patience, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return request(store)
+        except FileNotFoundError:
+            raise Absent(f"{url} does not exist.") from None
+        except PermissionError as error:
+            raise Absent(f"{url} cannot be read ({_cause(error)}). Check the credentials.") from None
+        except Exception as error:  # Each store's client raises types of its own.
+            if isinstance(error, _NOT_WORTH_RETRYING) or "Credentials" in type(error).__name__:
+                raise PlaitError(
+                    f"{url} cannot be read ({_cause(error)}). Check it, and the credentials."
+                ) from None
+            if time.monotonic() > deadline:
+                raise PlaitError(
+                    f"{url} could not be read for {patience:g} s ({_cause(error)}). "
+                    "Check that the server is up, and its address, which for S3 is AWS_ENDPOINT_URL."
+                ) from None
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _store(url: str) -> Any:
+    import fsspec
+
+    try:
+        return fsspec.url_to_fs(url)[0]
+    except (ImportError, ValueError):
+        package = _PACKAGES[url.partition("://")[0].lower()]
+        raise PlaitError(f"Reading {url} needs another package. Run `pip install '{package}'`.") from None
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
