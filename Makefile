@@ -43,6 +43,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.comparison
 	$(BIN)/python -m benchmarks.paper_ablations
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.preprocessing
+	$(BIN)/python -m benchmarks.many_shards
+	$(BIN)/python -m benchmarks.startup
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:

@@ -76,7 +76,7 @@ def kernel_figure(process: object, file: str, name: str) -> int:
     return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{process}/{file}").read_text())[1])
 
 
-def measure(file: Path) -> None:
+def measure(folder: Path, data: str) -> None:
     import psutil
 
     import plait
@@ -94,8 +94,8 @@ def measure(file: Path) -> None:
         return stepped
 
     recipe = {
-        "model": {"pretrained": str(file.parent / "model")},
-        "data": {"path": str(file), "workers": 1},
+        "model": {"pretrained": str(folder / "model")},
+        "data": {"path": data, "workers": 1},
         "train": {"steps": 1, "global_batch": 8, "precision": "fp32"},
         "parallel": {
             "device_type": "cpu",
@@ -103,18 +103,18 @@ def measure(file: Path) -> None:
             "microbatch_tokens": 1024,
             "layout": dict.fromkeys(("vision", "backbone"), workload.WHOLE),
         },
-        "output": str(file.parent / "run"),
+        "output": str(folder / "run"),
     }
     with mock.patch.object(Trainer, "_step", watched), redirect_stdout(io.StringIO()):
         plait.train(recipe, restart=True)
-    (file.parent / f"rank {os.environ['RANK']}").write_text(json.dumps(figures))
+    (folder / f"rank {os.environ['RANK']}").write_text(json.dumps(figures))
 
 
-def run(file: Path) -> dict[str, float]:
+def run(folder: Path, data: Path | str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, PLAIT_CACHE=cache):
         launched = time.time()
-        run_ranks(RANKS, "benchmarks.startup", file)
-    ranks = [json.loads((file.parent / f"rank {rank}").read_text()) for rank in range(RANKS)]
+        run_ranks(RANKS, "benchmarks.startup", folder, data)
+    ranks = [json.loads((folder / f"rank {rank}").read_text()) for rank in range(RANKS)]
     most = {key: max(rank[key] for rank in ranks) for key in ranks[0]}
     least_read = min(rank["read"] for rank in ranks)
     return most | {"seconds": most["began"] - launched, "least_read": least_read}
@@ -122,7 +122,7 @@ def run(file: Path) -> dict[str, float]:
 
 def main() -> None:
     if "RANK" in os.environ:
-        return measure(Path(sys.argv[1]))
+        return measure(Path(sys.argv[1]), sys.argv[2])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--array-gb", type=float, default=1.0)
@@ -138,7 +138,7 @@ def main() -> None:
             "a LLaVA array": save_array(folder / "array.json", options.array_gb * 1e9),
         }
         # In turn, so that a slow minute of the machine's falls on all alike.
-        rounds = [{name: run(file) for name, file in files.items()} for _ in range(options.repeats)]
+        rounds = [{name: run(folder, file) for name, file in files.items()} for _ in range(options.repeats)]
         sizes = {name: file.stat().st_size / 1e6 for name, file in files.items()}
     print("| data | file MB | step 1 starts, s | peak MB: rank | worker | MB read: most, least | targets |")
     print("|---" * 7 + "|")

@@ -4,8 +4,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 
-from plait.core.batches import WINDOW, Batches
+from plait.core.batches import Batches
 from plait.core.mix import Mix
+from plait.core.row_order import WINDOW, Blocks
 
 
 def epoch(batches, number):
@@ -99,7 +100,7 @@ def test_typical_rows_follow_the_weights_and_reach_each_sources_ends():
 
 def test_rows_in_blocks_are_shuffled_a_window_at_a_time():
     blocks = [range(start, start + 5) for start in range(3, 203, 5)]
-    batches, sources = mixed([3, 200], [None, None], blocks=blocks)
+    batches, sources = mixed([3, 200], [None, None], blocks=[Blocks(), Blocks(blocks)])
     first, second = (
         [(row - 3) // 5 for row in epoch(batches, number) if row in sources[1]] for number in (0, 1)
     )
@@ -109,3 +110,22 @@ def test_rows_in_blocks_are_shuffled_a_window_at_a_time():
     assert len(set(first[:5])) > 1
     assert windows[0] != set(second[: 5 * WINDOW])
     assert len({(row - 3) // 5 for row in batches.typical(100) if row in sources[1]}) == WINDOW
+
+
+def test_streamed_blocks_are_each_read_forwards_from_a_new_row_every_epoch():
+    runs = [range(start, start + 50) for start in range(0, 1000, 50)]
+    batches = Batches(1000, 7, 0, True, blocks=[Blocks(runs, streamed=True)])
+    firsts = []
+    for rows in (epoch(batches, number) for number in (0, 1)):
+        assert len({row // 50 for row in rows[:100]}) == WINDOW
+        for run in runs:
+            own = [row for row in rows if row in run]
+            assert own == [*range(own[0], run.stop), *range(run.start, own[0])]
+        firsts.append(next(row for row in rows if row in runs[0]))
+    assert firsts[0] != firsts[1]
+
+
+def test_a_batch_of_ten_billion_rows_in_shards_needs_only_its_window():
+    runs = [range(start, start + 10**5) for start in range(0, 10**10, 10**5)]
+    rows = Batches(10**10, 64, 0, True, blocks=[Blocks(runs)]).indices(10**8)
+    assert (len(set(rows)), len({row // 10**5 for row in rows})) == (64, WINDOW)

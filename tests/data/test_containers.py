@@ -122,8 +122,8 @@ def test_parquet_is_read_in_any_order_whatever_its_groups(tmp_path, monkeypatch,
     monkeypatch.setattr(arrow_rows, "BLOCK_BYTES", 1000)
     rows = [{"text": f"{at:0100}"} for at in range(100)]
     dataset = open_path(save(tmp_path, {"a.parquet": as_parquet(rows, row_group_size=group)}))
-    assert [row for block in dataset.sources[0].blocks for row in block] == list(range(100))
-    assert len(dataset.sources[0].blocks) > 9
+    assert [row for block in dataset.sources[0].blocks.runs for row in block] == list(range(100))
+    assert len(dataset.sources[0].blocks.runs) > 9
     order = random.Random(0).sample(range(100), 100)
     assert [int(dataset.conversation(at).turns[0].content[0]) for at in order] == order
 

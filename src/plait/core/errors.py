@@ -15,3 +15,8 @@ class ProgramError(Exception):
 
 class RankError(Exception):
     """A rank failed unexpectedly. The message holds its traceback or exit status."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Another library's error, as a clause for one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -50,9 +50,9 @@ class RowOrder:
         ]
 
     def typical(self, count: int) -> list[int]:
-        """Of shuffled blocks, the rows that training reads first anyway."""
+        """Of shuffled blocks, the rows of the window that training reads first anyway."""
         if self._blocks.need_windows and self._seed is not None:
-            return self.take(0, count)
+            return np.resize(self._shuffled(0, 0), count).tolist()
         return self._blocks.spread(self.rows, count)
 
     def runs_ahead(self, start: int, stop: int, end: int) -> list[range]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from plait.core.errors import PlaitError
+from plait.core.errors import PlaitError, cause_of
 
 T = TypeVar("T")
 
@@ -67,15 +67,15 @@ def ask(url: str, request: Callable[[Any], T], patience: float) -> T:
         except FileNotFoundError:
             raise Absent(f"{url} does not exist.") from None
         except PermissionError as error:
-            raise Absent(f"{url} cannot be read ({_cause(error)}). Check the credentials.") from None
+            raise Absent(f"{url} cannot be read ({cause_of(error)}). Check the credentials.") from None
         except Exception as error:  # Each store's client raises types of its own.
             if isinstance(error, _NOT_WORTH_RETRYING) or "Credentials" in type(error).__name__:
                 raise PlaitError(
-                    f"{url} cannot be read ({_cause(error)}). Check it, and the credentials."
+                    f"{url} cannot be read ({cause_of(error)}). Check it, and the credentials."
                 ) from None
             if time.monotonic() > deadline:
                 raise PlaitError(
-                    f"{url} could not be read for {patience:g} s ({_cause(error)}). "
+                    f"{url} could not be read for {patience:g} s ({cause_of(error)}). "
                     "Check that the server is up, and its address, which for S3 is AWS_ENDPOINT_URL."
                 ) from None
         time.sleep(pause)
@@ -90,7 +90,3 @@ def _store(url: str) -> Any:
     except (ImportError, ValueError):
         package = _PACKAGES[url.partition("://")[0].lower()]
         raise PlaitError(f"Reading {url} needs another package. Run `pip install '{package}'`.") from None
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

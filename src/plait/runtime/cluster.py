@@ -7,12 +7,12 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 from distributed import Client
 
-from plait.core.errors import PlaitError
+from plait.core.errors import PlaitError, cause_of
 from plait.data.samples import SampleReader
 from plait.runtime.roster import POLL_SECONDS, SILENT_SECONDS, Follower, Leader, NoProducers, Roster, call
 
@@ -24,6 +24,9 @@ _MOST_WORKERS_LOST_TO_A_CALL = 6
 # Of all ranks together, so that many ask no more than a few.
 _POLLS_PER_SECOND = 200
 _CLOSING_SECONDS = 5.0
+_UNREACHED = "cannot be reached ({}). Check the address, and for tls:// the certificates in Dask's settings"
+_SCHEDULER_LOST = "has lost its scheduler ({}). Start it, and the run, again"
+_NO_WORKERS = "{}. Start workers with `dask worker`, where plait and the data are as they are here"
 
 
 class Producers:
@@ -74,35 +77,25 @@ class Producers:
         await asyncio.wait([watching])
 
     async def _watch(self, run: str, readers: bytes) -> None:
-        problem = (
-            "cannot be reached ({}). Check the address, and for tls:// the certificates in Dask's settings"
-        )
-        try:
-            async with Client(
-                self._address, asynchronous=True, set_as_default=False, timeout=SILENT_SECONDS
-            ) as client:
-                self._client, problem = client, "has lost its scheduler ({}). Start it, and the run, again"
-                source = Leader(client, run, readers) if readers else Follower(client, run)
-                try:
-                    while True:
-                        async with asyncio.timeout(2 * SILENT_SECONDS):
-                            await self._follow(await source.roster())
-                        await asyncio.sleep(self._poll_seconds)
-                except asyncio.CancelledError:
-                    with suppress(OSError):
-                        await source.leave()
-                except Exception as error:  # At once, since leaving a lost scheduler takes long.
-                    await self._fail(error, problem)
-        except Exception as error:  # Dask raises many types for a bad address or certificate.
-            await self._fail(error, problem)
-
-    async def _fail(self, error: Exception, problem: str) -> None:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or "it is silent"
-        if isinstance(error, NoProducers):
-            problem = "{}. Start workers with `dask worker`, where plait and the data are as they are here"
-        message = f"data.scheduler: the Dask cluster at {self._address} {problem.format(cause)}."
-        self._failure = self._failure or PlaitError(message)
-        await self._follow({})
+        problem = _UNREACHED
+        async with AsyncExitStack() as stack:
+            try:
+                client = Client(
+                    self._address, asynchronous=True, set_as_default=False, timeout=SILENT_SECONDS
+                )
+                stack.push_async_callback(client.close)
+                self._client, problem = await client, _SCHEDULER_LOST
+                source = Leader(client, run, readers) if self._rank == 0 else Follower(client, run)
+                stack.callback(source.leave)
+                while True:
+                    async with asyncio.timeout(2 * SILENT_SECONDS):
+                        await self._follow(await source.roster())
+                    await asyncio.sleep(self._poll_seconds)
+            except Exception as error:  # Dask raises many types for a bad address or certificate.
+                problem = _NO_WORKERS if isinstance(error, NoProducers) else problem
+                told = problem.format(cause_of(error))
+                self._failure = PlaitError(f"data.scheduler: the Dask cluster at {self._address} {told}.")
+                await self._follow({})
 
     async def _follow(self, roster: Roster) -> None:
         hosts, addresses = defaultdict(list), sorted(roster)

@@ -10,6 +10,7 @@ from typing import Any
 from distributed import Client
 from distributed.protocol import to_serialize
 
+from plait.core.errors import cause_of
 from plait.runtime.producer import Producer
 
 # Together they tell of a cluster that has gone silent within a minute.
@@ -47,7 +48,7 @@ class Follower:
             raise NoProducers(news["problem"])
         return news.get("ready", {})
 
-    async def leave(self) -> None:
+    def leave(self) -> None:
         pass
 
 
@@ -79,10 +80,9 @@ class Leader:
             await self._client.set_metadata(self._run, {"ready": self._published})
         return self._published
 
-    async def leave(self) -> None:
+    def leave(self) -> None:
         for task in self._tending.values():
             task.cancel()
-        await self._client.set_metadata(self._run, {"problem": "was left by rank 0"})
 
     async def _tend(self, address: str) -> None:
         key = f"{self._run}-{next(self._numbers)}"
@@ -108,7 +108,7 @@ class Leader:
                 await placed
                 await call(self._client, address, placed.key, "load", self._readers)
         except Exception as error:  # Whatever the worker raised.
-            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            cause = cause_of(error)
             self._refusal = f" ({address} could not start: {cause})"
             logging.getLogger("plait").warning("The Dask worker at %s is left out: %s.", address, cause)
             return False

@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from plait.core.errors import PlaitError, RowError
+from plait.core.errors import PlaitError, RowError, cause_of
 from plait.data import limits
 from plait.data.files import Version
 from plait.data.rows import Row, within_nesting
@@ -221,7 +221,7 @@ def _decoding() -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise RowError(f"the data file is damaged here: {str(error).strip().partition(chr(10))[0]}") from None
+        raise RowError(f"the data file is damaged here: {cause_of(error)}") from None
 
 
 @contextmanager
@@ -233,5 +233,5 @@ def _opening(path: Path | str, kind: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".")
+        cause = cause_of(error)
         raise PlaitError(f"{path} is a truncated or damaged {kind} file ({cause}). Copy it again.") from None

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from plait.core.errors import cause_of
 from plait.data.finding.descriptions import card_patterns
 from plait.data.finding.patterns import expand_braces
 from plait.data.finding.splits import Wanted
@@ -29,9 +30,8 @@ def download(name: str, wanted: Wanted) -> Path:
                 )
             )
         except Exception as error:  # The hub's client raises its own types, and its HTTP library's.
-            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             raise wanted.mistake(
-                f"{name} is no file or folder here, and cannot be fetched from the hub ({cause}). "
+                f"{name} is no file or folder here, and cannot be fetched from the hub ({cause_of(error)}). "
                 "Check the name, and for a private or gated data set run `hf auth login`."
             ) from None
 
