@@ -42,7 +42,6 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.optimality
 	$(BIN)/python -m benchmarks.comparison
 	$(BIN)/python -m benchmarks.paper_ablations
-	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.preprocessing
 	$(BIN)/python -m benchmarks.many_shards
 	$(BIN)/python -m benchmarks.startup

@@ -26,7 +26,7 @@ def slopes(size, file_format, orientation):
     return file.getvalue()
 
 
-@pytest.fixture(params=["split", "whole", "siglip", "naflex"])
+@pytest.fixture(params=["split", "whole", "siglip", "siglip2"])
 def preprocessor(request, tiny, omni):
     section = model(omni, vision=request.param, audio=None)
     if request.param in ("split", "whole"):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from benchmarks.workload import WHOLE
 from tests.data.saving import as_tar, save
 from tests.support.command import PLAIT, assert_one_clear_message, plait
 from tests.support.ranks import ENVIRONMENT
@@ -36,9 +37,7 @@ def home(tiny, tmp_path_factory):
     settings = recipe(tiny, folder / "local")
     settings["data"] = {"path": str(folder / "set"), "workers": 1}
     settings["train"] = {"global_batch": 4, "steps": STEPS, "lr": 1e-3, "precision": "fp32"}
-    whole = dict.fromkeys(
-        ("vision", "backbone"), {"dp": 2, "tp": 1, "pp": 1, "sharding": "optimizer", "recompute": "none"}
-    )
+    whole = dict.fromkeys(("vision", "backbone"), WHOLE)
     settings["parallel"] |= {"devices": 2, "strategy": "orchmllm", "microbatch_tokens": 256, "layout": whole}
     (folder / "recipe.json").write_text(json.dumps(settings))
     result = plait("train", folder / "recipe.json")

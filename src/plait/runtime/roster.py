@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from distributed import Client
-from distributed.protocol import to_serialize
+from distributed.protocol.serialize import to_serialize
 
 from plait.core.errors import cause_of
 from plait.runtime.producer import Producer
