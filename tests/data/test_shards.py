@@ -139,6 +139,43 @@ def test_the_next_window_is_fetched_before_its_turn(tmp_path, s3):
 
 
 @needs_s3
+@pytest.mark.parametrize(("room", "fetched"), [(30, 0), (50, 1)])
+def test_fetching_ahead_leaves_room_for_every_source(tmp_path, s3, room, fetched):
+    files = shards(20)
+    save(tmp_path / "set", files | {"sizes.json": json.dumps(dict.fromkeys(files, 6))})
+    sources = [SourceSettings(f"s3://set/0{tens}{{0..9}}.tar") for tens in (0, 1)]
+    dataset = open_dataset(sources, DataSettings(sources[0], cache_gb=room * len(files["000.tar"]) / 1e9))
+    dataset.fetch_early(0)
+    wait_until(lambda: "plait-fetch" not in {thread.name for thread in threading.enumerate()})
+    assert len(copies()) == fetched
+
+    in_order = SampleReader(dataset, ColumnPreprocessor(), 9).batches(6, 3, shuffle=False)
+    assert [row for step in range(20) for row in in_order.indices(step)] == list(range(120))
+    assert [block.start // 6 for block in in_order.blocks_ahead(4, 20)] == list(range(16))
+
+
+@needs_s3
+def test_a_worker_that_served_an_earlier_run_sees_a_changed_shard(tmp_path, s3):
+    save(tmp_path / "set", shards(1))
+    dataset = opened("s3://set/000.tar")
+    content(dataset, 0)
+    save(tmp_path / "set", {"000.tar": shard(7, "tar", weight=9000)})
+    dataset.arrive()
+    assert content(dataset, 0) == content(opened(tmp_path / "set"), 0)
+
+
+@pytest.mark.parametrize("lacking", ["rows/b.jsonl", "media/1.tar"])
+def test_a_worker_needs_every_file_and_every_archive_of_media(tmp_path, lacking):
+    save(tmp_path / "rows", {f"{name}.jsonl": as_jsonl([{"image": "0.png", "text": name}]) for name in "ab"})
+    save(tmp_path / "media", {f"{at}.tar": as_tar({f"{at}.png": picture()}) for at in range(2)})
+    dataset = opened(tmp_path / "rows", media_root=tmp_path / "media" / "{0..1}.tar")
+    dataset.arrive()
+    (tmp_path / lacking).unlink()
+    with pytest.raises(PlaitError, match=f"{lacking} does not exist there"):
+        dataset.arrive()
+
+
+@needs_s3
 def test_a_copy_in_use_is_never_dropped(tmp_path, s3):
     save(tmp_path / "set", shards(3))
     with local_copy("s3://set/000.tar", 1):

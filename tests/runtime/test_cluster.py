@@ -66,6 +66,28 @@ def test_all_ranks_reach_all_workers_and_the_scheduler_runs_one_task_for_each(da
     assert set.union(*homes[0]) == everyone
     with pytest.raises(PlaitError, match="as it was raised"):
         ranks[1].submit(tasks.fail, None).result()
+    with pytest.raises(OSError, match="no room"):
+        ranks[1].submit(tasks.run_out_of_room, None).result()
+
+
+def test_a_worker_that_restarts_unnoticed_at_its_address_is_loaded_again(dask, connect, tmp_path):
+    from distributed import Client
+
+    with_workers(dask, "127.0.0.1")
+    readers = [SimpleNamespace(dataset=open_path(save(tmp_path, {"rows.jsonl": as_jsonl([{"text": "A"}])})))]
+    ranks = [connect(dask.address, rank, readers) for rank in (0, 1)]
+
+    def without_actors(dask_worker):
+        dask_worker.state.actors.clear()
+
+    def with_new_actors(dask_worker):
+        actors = dask_worker.state.actors
+        actors.update({key: type(actor)() for key, actor in actors.items()})
+
+    with Client(dask.address) as client:
+        for restart in (without_actors, with_new_actors):
+            client.run(restart)
+            assert [producers.submit(tasks.count_readers, None).result(60) for producers in ranks] == [1, 1]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

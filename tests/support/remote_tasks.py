@@ -11,6 +11,14 @@ def pid_after(seconds, _readers):
     return os.getpid()
 
 
+def count_readers(readers):
+    return len(readers)
+
+
+def run_out_of_room(_readers):
+    raise OSError("no room")
+
+
 def fail(_readers):
     raise PlaitError("as it was raised")
 

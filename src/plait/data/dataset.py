@@ -9,6 +9,11 @@ from pathlib import Path
 from plait.core.conversation import Conversation
 from plait.core.errors import PlaitError
 from plait.core.row_order import WINDOW, Blocks
+from plait.data.archives import Archives
+from plait.data.containers.arrow_rows import forget_decoded
+from plait.data.data_files import DataFile
+from plait.data.references import MediaRoot
+from plait.data.shards.copies import forget_stamps
 from plait.data.shards.lazy_files import LazyFile
 from plait.data.shards.listing import is_parquet, is_shard
 from plait.data.sources import File, open_source
@@ -55,14 +60,22 @@ class Dataset:
 
     def fetch_early(self, index: int) -> None:
         if isinstance(file := self._find(index)[0], LazyFile):
-            file.fetch_early()
+            file.fetch_early(sum(is_object(source.settings.path) for source in self.sources))
 
-    def require_files(self) -> None:
-        """On another machine than opened it, where a missing folder would only reject row after row."""
-        for source in self.sources:
-            file = self._find(source.rows.start)[0]
-            paths = [Path(file.name) if isinstance(file, LazyFile) else file.path, source.settings.media_root]
-            for path in paths[is_object(file.name) :]:
+    def arrive(self) -> None:
+        """In another process than opened it, which may have served earlier runs on another machine."""
+        forget_stamps()
+        forget_decoded()
+        opened = [file for file in self._files if isinstance(file, DataFile)]
+        # A missing shard stops the run by itself. Any other path would only reject row after row.
+        firsts = [self._find(source.rows.start)[0] for source in self.sources]
+        places: list[MediaRoot | None] = [file.path for file in opened]
+        places += [file.context.media_root for file in opened]
+        for file in firsts:
+            if isinstance(file, LazyFile):
+                places += [file.opener.root, None if is_object(file.name) else Path(file.name)]
+        for place in {id(place): place for place in places}.values():
+            for path in place.paths if isinstance(place, Archives) else [place]:
                 if isinstance(path, Path) and not path.exists():
                     raise PlaitError(f"{path} does not exist there")
 

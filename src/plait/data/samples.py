@@ -13,6 +13,7 @@ from plait.core.media_source import MediaSource
 from plait.core.mix import Mix
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
 from plait.core.preprocessor import Item, Payload, Preprocessor, Sample, Sound
+from plait.core.row_order import Blocks
 from plait.data.audio import clip_length, load_clip
 from plait.data.dataset import Dataset
 from plait.data.images import image_size, load_image
@@ -96,9 +97,13 @@ class SampleReader:
         blocks = [source.blocks for source in sources]
         # Without weights the sources are one pool, unless one of them must be shuffled by its blocks.
         apart = any(source.settings.weight or (shuffle and source.blocks.need_windows) for source in sources)
-        if not sources[1:]:
-            return Batches(len(self.dataset), size, seed, shuffle, blocks=blocks)
-        return Batches(len(self.dataset), size, seed, shuffle, *((self.mix, blocks) if apart else ()))
+        if apart and sources[1:]:
+            return Batches(len(self.dataset), size, seed, shuffle, self.mix, blocks)
+        if sources[1:]:
+            # In file order, blocks change nothing but what is fetched ahead.
+            runs = [run for source in sources for run in source.blocks.runs or [source.rows]]
+            blocks = [] if shuffle else [Blocks(runs)]
+        return Batches(len(self.dataset), size, seed, shuffle, blocks=blocks)
 
     def samples(self, index: int) -> list[Sample]:
         """At least one."""

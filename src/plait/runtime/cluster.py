@@ -14,6 +14,7 @@ from distributed import Client
 
 from plait.core.errors import PlaitError, cause_of
 from plait.data.samples import SampleReader
+from plait.runtime.producer import Lost
 from plait.runtime.roster import POLL_SECONDS, SILENT_SECONDS, Follower, Leader, NoProducers, Roster, call
 
 T = TypeVar("T")
@@ -115,20 +116,22 @@ class Producers:
             await self._changed.wait_for(lambda: self._free(None))
 
     async def _run(self, task: bytes, shard: str | None) -> Any:
-        for _ in range(_MOST_WORKERS_LOST_TO_A_CALL):
+        for losses in range(_MOST_WORKERS_LOST_TO_A_CALL):
             async with self._changed:
                 address = await self._changed.wait_for(lambda: self._free(shard))
                 sent = asyncio.create_task(call(self._client, address, self._roster[address], "run", task))
                 self._under_way[sent] = address
             await asyncio.wait([sent])
             del self._under_way[sent]
-            is_lost = sent.cancelled() or isinstance(sent.exception(), OSError)
+            is_lost = sent.cancelled() or isinstance(sent.exception(), Lost)
             # A worker that failed is left alone until the next roster.
             await self._follow(
                 {at: key for at, key in self._roster.items() if not (is_lost and at == address)}
             )
             if not is_lost:
                 return pickle.loads(sent.result())
+            # A machine's workers die together. The roster needs time to drop them, or each would be tried.
+            await asyncio.sleep(losses * self._poll_seconds)
         raise PlaitError(
             f"data.scheduler: {_MOST_WORKERS_LOST_TO_A_CALL} Dask workers in turn died or were out of reach "
             f"over the same rows, the last at {address}. Check their logs, memory limit and ports."

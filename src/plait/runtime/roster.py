@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -11,7 +12,7 @@ from distributed import Client
 from distributed.protocol.serialize import to_serialize
 
 from plait.core.errors import cause_of
-from plait.runtime.producer import Producer
+from plait.runtime.producer import Forgotten, Lost, Producer
 
 # Together they tell of a cluster that has gone silent within a minute.
 SILENT_SECONDS, EMPTY_SECONDS = 15.0, 30.0
@@ -29,9 +30,14 @@ class NoProducers(Exception):
 
 async def call(client: Client, address: str, key: str, method: str, *arguments: bytes) -> Any:
     """What `distributed.Actor` sends. Its futures cannot be cancelled, and some failures never end them."""
-    reply = await client.rpc(address).actor_execute(
-        function=method, actor=key, args=list(map(to_serialize, arguments)), kwargs={}
-    )
+    try:
+        reply = await client.rpc(address).actor_execute(
+            function=method, actor=key, args=list(map(to_serialize, arguments)), kwargs={}
+        )
+    except OSError as error:
+        raise Lost(cause_of(error)) from None
+    except KeyError:
+        raise Forgotten from None
     if reply["status"] != "OK":
         raise reply["exception"]
     return reply["result"]
@@ -85,6 +91,11 @@ class Leader:
             task.cancel()
 
     async def _tend(self, address: str) -> None:
+        while True:
+            with suppress(Forgotten):
+                return await self._keep_producer(address)
+
+    async def _keep_producer(self, address: str) -> None:
         key = f"{self._run}-{next(self._numbers)}"
         # The producer lives as long as this future.
         placed = self._client.submit(Producer, key=key, workers=[address], actor=True)
@@ -120,6 +131,8 @@ class Leader:
         try:
             async with asyncio.timeout(SILENT_SECONDS):
                 await call(self._client, address, key, "answer")
-        except (OSError, KeyError):
+        except Forgotten:
+            raise
+        except (Lost, TimeoutError):
             return False
         return True

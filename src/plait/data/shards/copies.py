@@ -44,13 +44,13 @@ def local_copy(url: str, budget: int) -> Iterator[Path]:
                 return
 
 
-def fetch_early(url: str, budget: int) -> None:
-    """In the background, and only if that will not push out a copy which is needed first."""
+def fetch_early(url: str, budget: int, sources: int) -> None:
+    """In the background, and only if that will not push out a copy which one of the sources needs first."""
 
     def fetch() -> None:
         # Whoever needs the copy will meet any failure again.
         with _fetching_early, suppress(PlaitError, OSError):
-            if _WINDOWS_HELD * WINDOW * _stamp(url).size <= budget:
+            if sources * _WINDOWS_HELD * WINDOW * _stamp(url).size <= budget:
                 with local_copy(url, budget):
                     pass
 

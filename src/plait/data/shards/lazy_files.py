@@ -43,8 +43,8 @@ class LazyFile:
         held.close()
         return _opened(self, held.enter_context(_on_disk(self.name, self.cache_bytes))).conversation(row)
 
-    def fetch_early(self) -> None:
-        fetch_early(self.name, self.cache_bytes)
+    def fetch_early(self, sources: int) -> None:
+        fetch_early(self.name, self.cache_bytes, sources)
 
 
 def lazy_files(sizes: Mapping[str, int | None], opener: Opener, cache_bytes: int) -> list[LazyFile]:
