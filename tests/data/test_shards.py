@@ -240,9 +240,9 @@ def test_with_a_manifest_no_shard_is_opened_before_its_turn(tmp_path, name):
     expected = epoch(opened(save(tmp_path / "plain", files).parent))
     manifest = {name: json.dumps(MANIFESTS[name](dict.fromkeys(files, 6)))}
     save(tmp_path / "set", dict.fromkeys(files, b"not yet") | manifest)
-    datasets = [opened(tmp_path / "set"), opened(tmp_path / "set" / "{000..009}.tar")]
+    datasets = [opened(tmp_path / "set" / pattern) for pattern in ("", "{000..009}.tar", "*.tar")]
     save(tmp_path / "set", files)
-    assert [epoch(dataset) for dataset in datasets] == [expected, expected]
+    assert [epoch(dataset) for dataset in datasets] == [expected] * 3
 
 
 @pytest.mark.parametrize(

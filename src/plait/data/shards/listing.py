@@ -1,5 +1,6 @@
 """The shards that a source names, each with its rows where a manifest gives them."""
 
+import fnmatch
 import os
 from functools import cache
 from pathlib import Path
@@ -48,17 +49,23 @@ def local_shards(path: Path, wanted: Wanted) -> dict[str, int | None]:
     folder = path if path.is_dir() else path.parent
     if wanted.subset or not folder.is_dir() or path.is_file():
         return {}
-    present = sorted(name for name in os.listdir(folder) if is_shard(name))  # noqa: PTH208
+    visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))  # noqa: PTH208
+    present = list(filter(is_shard, visible))
     if len(present) <= WINDOW or not (sizes := listed_sizes(folder)):
         return {}
     if path == folder:
         names = wanted.among({name: name for name in _without_descriptions(present)}, folder)
     else:
         refuse_choices(path, wanted)
-        names = expand_braces(path.name, wanted.key)
+        names = [name for each in expand_braces(path.name, wanted.key) for name in _matched(each, visible)]
     if not sizes.keys() & set(present) >= set(names):
         return {}
     return {f"{folder}{os.sep}{name}": sizes[name] for name in names}
+
+
+def _matched(pattern: str, names: list[str]) -> list[str]:
+    """The pattern itself if it matches nothing, so that it is reported as any missing file is."""
+    return [pattern] if _WILDCARDS.isdisjoint(pattern) else fnmatch.filter(names, pattern) or [pattern]
 
 
 def _holds_rows(name: str) -> bool:
