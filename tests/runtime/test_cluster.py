@@ -5,6 +5,7 @@ import signal
 import time
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -68,6 +69,14 @@ def test_all_ranks_reach_all_workers_and_the_scheduler_runs_one_task_for_each(da
         ranks[1].submit(tasks.fail, None).result()
     with pytest.raises(OSError, match="no room"):
         ranks[1].submit(tasks.run_out_of_room, None).result()
+
+
+def test_waiting_calls_cost_the_rank_no_more_for_being_many(dask, connect):
+    (worker,) = with_workers(dask, "127.0.0.1")
+    producers = connect(dask.address)
+    with mock.patch.object(producers, "_free", wraps=producers._free) as looks:
+        assert pids(producers, 200, seconds=0) == {worker.pid}
+    assert looks.call_count < 5 * 200
 
 
 def test_a_worker_that_restarts_unnoticed_at_its_address_is_loaded_again(dask, connect, tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from distributed import Client
 
@@ -42,6 +43,7 @@ class Producers:
         self._roster: Roster = {}
         self._hosts: dict[str, list[str]] = {}
         self._under_way: dict[asyncio.Task[Any], str] = {}
+        self._turns = WeakValueDictionary[str | None, asyncio.Lock]()
         self._failure: PlaitError | None = None
         self._changed, self._closing = asyncio.Condition(), asyncio.Event()
         pickled, begun = pickle.dumps(readers) if rank == 0 else b"", Future[asyncio.AbstractEventLoop]()
@@ -116,8 +118,10 @@ class Producers:
             await self._changed.wait_for(lambda: self._free(None))
 
     async def _run(self, task: bytes, shard: str | None) -> Any:
+        # Only a shard's first call looks for a worker, or each answer would wake every call that waits.
+        turn = self._turns.setdefault(shard, asyncio.Lock())
         for losses in range(_MOST_WORKERS_LOST_TO_A_CALL):
-            async with self._changed:
+            async with turn, self._changed:
                 address = await self._changed.wait_for(lambda: self._free(shard))
                 sent = asyncio.create_task(call(self._client, address, self._roster[address], "run", task))
                 self._under_way[sent] = address
