@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -221,6 +222,14 @@ def test_a_server_that_stays_down_is_named(s3):
     s3.stop()
     with pytest.raises(PlaitError, match=f"could not be read for {storage.OPENING_PATIENCE_SECONDS:g} s"):
         opened("s3://set/000.tar")
+
+
+@pytest.mark.parametrize("denial", [FileNotFoundError, PermissionError])
+def test_a_denial_is_believed_at_once_only_before_the_run(monkeypatch, denial):
+    monkeypatch.setattr(storage, "_store", lambda url: None)
+    assert storage.ask("s3://set/a", Mock(side_effect=[denial, b"a"]), storage.PATIENCE_SECONDS) == b"a"
+    with pytest.raises(storage.Absent):
+        storage.ask("s3://set/a", Mock(side_effect=[denial, b"a"]), storage.OPENING_PATIENCE_SECONDS)
 
 
 MANIFESTS = {

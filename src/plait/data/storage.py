@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 # Before the first step a wrong address is likelier than an outage. After it, a stop costs far more.
 OPENING_PATIENCE_SECONDS, PATIENCE_SECONDS = 20.0, 300.0
+# A server that is starting again may deny a shard, or the credentials, until it has loaded them.
+_DOUBT_SECONDS = 20.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5.0
 _PACKAGES = {
     **dict.fromkeys(("s3", "s3a"), "plait[s3]"),
@@ -17,7 +19,7 @@ _PACKAGES = {
     **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
     "oss": "ossfs",
 }
-_NOT_WORTH_RETRYING = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError)
+_NOT_WORTH_RETRYING = (IsADirectoryError, ValueError)
 
 
 class Absent(PlaitError):
@@ -60,20 +62,22 @@ def matching(pattern: str) -> list[str]:
 
 def ask(url: str, request: Callable[[Any], T], patience: float) -> T:
     """Tries again for so many seconds. A failure is never a row's fault, so it is a `PlaitError`."""
-    store, deadline, pause = _store(url), time.monotonic() + patience, _FIRST_PAUSE_SECONDS
+    store, began, pause = _store(url), time.monotonic(), _FIRST_PAUSE_SECONDS
+    doubt = _DOUBT_SECONDS if patience >= PATIENCE_SECONDS else 0.0
     while True:
         try:
             return request(store)
-        except FileNotFoundError:
-            raise Absent(f"{url} does not exist.") from None
-        except PermissionError as error:
-            raise Absent(f"{url} cannot be read ({cause_of(error)}). Check the credentials.") from None
+        except (FileNotFoundError, PermissionError) as error:
+            if time.monotonic() - began >= doubt:
+                denied = f"cannot be read ({cause_of(error)}). Check the credentials"
+                problem = denied if isinstance(error, PermissionError) else "does not exist"
+                raise Absent(f"{url} {problem}.") from None
         except Exception as error:  # Each store's client raises types of its own.
             if isinstance(error, _NOT_WORTH_RETRYING) or "Credentials" in type(error).__name__:
                 raise PlaitError(
                     f"{url} cannot be read ({cause_of(error)}). Check it, and the credentials."
                 ) from None
-            if time.monotonic() > deadline:
+            if time.monotonic() - began > patience:
                 raise PlaitError(
                     f"{url} could not be read for {patience:g} s ({cause_of(error)}). "
                     "Check that the server is up, and its address, which for S3 is AWS_ENDPOINT_URL."
