@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from tests.support.command import assert_one_clear_message, plait
 
 
+@pytest.mark.slow
 def test_the_demo_learns_to_see_hear_and_draw_offline_and_balancing_saves_waiting(tmp_path):
     result = plait("demo", "--to", tmp_path / "demo", HF_HUB_OFFLINE="1")
     assert (result.returncode, result.stderr) == (0, "")

@@ -50,8 +50,9 @@ def test_a_run_exports_a_stock_model_and_replays_from_its_recipe(recipe, tiny, t
     for config in (base, trained):
         config.name_or_path, config.text_config.dtype, config.vision_config.dtype = "", None, None
     assert trained.to_dict() == base.to_dict()
-    # That one is a strategy of its own, rather than a choice left open.
-    assert ": auto" not in (run / "recipe.yaml").read_text().replace("strategy: auto", "")
+    # One is a strategy of its own, and the other is detected for each file. Neither is left open.
+    left = [line.strip() for line in (run / "recipe.yaml").read_text().splitlines() if ": auto" in line]
+    assert set(left) <= {"strategy: auto", "format: auto"}
 
     weights = (run / "model/model.safetensors").read_bytes()
     assert_one_clear_message(plait("train", run / "recipe.yaml"), "finished run", "--restart")

@@ -19,7 +19,10 @@ EXTRAS = {
 }
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3, 4], ids="{} ranks".format)
+RANKS = [pytest.param(ranks, marks=[pytest.mark.slow] * (ranks != 2)) for ranks in (1, 2, 3, 4)]
+
+
+@pytest.fixture(scope="module", params=RANKS, ids="{} ranks".format)
 def runs(request, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     save_model(tiny / "dropout", dropout=0.3)

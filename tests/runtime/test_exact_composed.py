@@ -17,10 +17,11 @@ EXTRAS = {
     "frozen in bf16": ComposedCase(f"{DECAY} train.precision=bf16 model.freeze=[{','.join(PIECES)}]"),
     "decay": ComposedCase(DECAY, data="epoch", model={"audio": "wav2vec2", "vision": "dinov2"}),
 }
-RANKS = [pytest.param(ranks, marks=[pytest.mark.slow] * (ranks != 2)) for ranks in (1, 2, 3, 4)]
+# The quick rows of test_exact_layouts.py have composed models too.
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=RANKS, ids="{} ranks".format)
+@pytest.fixture(scope="module", params=[1, 2, 3, 4], ids="{} ranks".format)
 def runs(request, omni, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     cases = COMPOSED_CASES | EXTRAS

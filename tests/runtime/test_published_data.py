@@ -113,7 +113,7 @@ def test_coco_as_it_is_gives_the_tokens_of_its_conversations(tiny, tmp_path):
         lines = map(json.loads, CliRunner().invoke(app, command, catch_exceptions=False).stdout.splitlines())
         return [(line["row"], line["input_ids"], line["labels"]) for line in lines]
 
-    expected = shown(f"data.path={coco.save_as_messages(tmp_path / 'rows.jsonl')}")
+    expected = shown(f"data.path={coco.save_as_messages(tmp_path / 'rows.jsonl', tidy=str)}")
     assert len(expected) == 20
     assert shown(f"data.path={coco.FOLDER}", f"data.prompt={coco.QUESTION}") == expected
 

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from plait.runtime.setting_up import open_datasets, start_workers
 from plait.runtime.trial import try_sources
 from tests.support.tiny import recipe
 
-ALONE = SimpleNamespace(rank=0, size=1, gather=lambda value: [value])
+ALONE = SimpleNamespace(rank=0, size=1, gather=lambda value: [value], together=nullcontext)
 
 
 def bad(rows):

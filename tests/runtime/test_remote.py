@@ -40,7 +40,8 @@ def home(tiny, tmp_path_factory):
     whole = dict.fromkeys(("vision", "backbone"), WHOLE)
     settings["parallel"] |= {"devices": 2, "strategy": "orchmllm", "microbatch_tokens": 256, "layout": whole}
     (folder / "recipe.json").write_text(json.dumps(settings))
-    result = plait("train", folder / "recipe.json")
+    # A profile that another test has left would change the schedule, and so the rounding.
+    result = plait("train", folder / "recipe.json", PLAIT_CACHE=str(folder / "cache"))
     assert result.returncode == 0, result.stderr
     return folder
 
@@ -67,7 +68,7 @@ def train(home, run, overrides, environment, fault=None):
     with Processes() as processes:
         process = processes.start(
             *(*PLAIT, "train", home / "recipe.json", f"output={run}", *overrides),
-            env=os.environ | ENVIRONMENT | environment,
+            env=ENVIRONMENT | {"PLAIT_CACHE": str(run.parent / "cache")} | environment,
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -84,7 +85,8 @@ def assert_equals_local(home, run, result):
     assert outcome(run) == outcome(home / "local")
 
 
-@pytest.mark.parametrize("tls", [pytest.param(False, marks=pytest.mark.slow), True], ids=["tcp", "tls"])
+@pytest.mark.slow
+@pytest.mark.parametrize("tls", [False, True], ids=["tcp", "tls"])
 def test_a_cluster_that_loses_a_worker(home, tmp_path, tls):
     with DaskCluster(tmp_path, tls=tls) as dask:
         first, _ = dask.add_worker(), dask.add_worker()
