@@ -42,7 +42,7 @@ def tensor_bytes(trainer: Trainer) -> int:
     gc.collect()
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
-    for lot in trainer.optimizer.lots:
+    for lot in trainer.executor.optimizer.lots:
         for bucket in lot.store.buckets:
             sizes.pop(bucket.gradients.untyped_storage().data_ptr(), None)
     return sum(sizes.values())
@@ -51,10 +51,11 @@ def tensor_bytes(trainer: Trainer) -> int:
 def measure(folder: Path, keys: list[str]) -> None:
     figures, train = {}, Trainer.train
 
-    def watched(trainer: Trainer, workers: object) -> None:
+    def watched(trainer: Trainer, *arguments: object) -> object:
         figures["loading"] = peak_since_last()
-        train(trainer, workers)
+        progress = train(trainer, *arguments)
         figures.update(tensors=tensor_bytes(trainer), training=peak_since_last())
+        return progress
 
     recipe = {
         "model": {"pretrained": str(folder / "model")},

@@ -18,9 +18,9 @@ from benchmarks import workload
 from benchmarks.ranks import run_ranks
 from plait.core.batches import Batches
 from plait.runtime.feeder import Feeder
+from plait.runtime.loading import load
 from plait.runtime.planning import Planning
 from plait.runtime.setting_up import set_up
-from plait.runtime.trainer import Trainer
 
 STEPS, REPEATS, TARGET = 4, 3, 1.2
 CONTENDERS = [
@@ -38,7 +38,7 @@ def recipe_of(folder, keys=""):
 class Contender:
     def __init__(self, recipe, source, workers, world, shapes):
         self.recipe, plan = Planning(recipe, source, world, lambda _: None).plan(shapes, len(shapes))
-        self.executor = Trainer(self.recipe, source, plan, world, lambda _: None).executor
+        self.executor = load(self.recipe, source, plan, world).executor
         batches = Batches(len(shapes), workload.BATCH, 0, shuffle=False)
         feeder = Feeder(workers, batches, plan, world, STEPS)
         self.steps = [feeder.begin(step)() for step in range(STEPS)]
@@ -53,7 +53,7 @@ class Contender:
 
 
 def compare(folder):
-    with set_up(recipe_of(folder), None) as (recipe, source, workers, world):
+    with set_up(recipe_of(folder), print, None) as (recipe, source, workers, world):
         planning = Planning(recipe, source, world, lambda _: None)
         shapes = planning.sample_shapes(workers)
         planning.profile(shapes, None)

@@ -23,7 +23,7 @@ from plait.recipe import load_recipe
 from plait.runtime.events import Started, Stepped
 from plait.runtime.executor import Executor
 from plait.runtime.setting_up import profile_rank
-from plait.runtime.trainer import train_rank
+from plait.runtime.training import train_rank
 
 STEPS = 3
 CHOICES = [

@@ -3,7 +3,18 @@
 The names in `__all__` are the whole public Python interface. The packages below are internal.
 """
 
-from plait.api import check_data, demo, generate, load, plan, profile, simulate, train
+from plait.api import check_data, demo, export, generate, load, plan, profile, simulate, train
 from plait.core.errors import PlaitError
 
-__all__ = ["PlaitError", "check_data", "demo", "generate", "load", "plan", "profile", "simulate", "train"]
+__all__ = [
+    "PlaitError",
+    "check_data",
+    "demo",
+    "export",
+    "generate",
+    "load",
+    "plan",
+    "profile",
+    "simulate",
+    "train",
+]

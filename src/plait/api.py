@@ -21,7 +21,8 @@ def train(
     """Train, and return the folder that holds the trained model.
 
     `recipe` is a YAML file or a mapping of the same form, and `overrides` are `dotted.key=value`.
-    `restart` allows replacing a finished run. A mistake in any of them raises `PlaitError`.
+    A run resumes from its output's newest checkpoint, unless it is to `restart`. A mistake raises
+    `PlaitError`. Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` or `SystemExit`.
     """
     from plait.recipe import load_recipe
     from plait.reporting.progress import TrainingDisplay
@@ -32,6 +33,23 @@ def train(
     with TrainingDisplay() as display:
         launch.train(loaded, display.show, restart=restart)
     return Output(loaded.output).model
+
+
+def export(
+    output: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    step: int | None = None,
+    to: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Write a run's newest checkpoint, or that of a `step`, as a Hugging Face folder, and return the folder.
+
+    `overrides` can say where the base model is now, as in `model.pretrained=FOLDER`.
+    """
+    from plait.runtime import export
+
+    target = None if to is None else Path(to).expanduser().resolve()
+    return export.export(Path(output).expanduser().absolute(), overrides, step, target)
 
 
 def profile(

@@ -173,7 +173,7 @@ def test_images_start_at_the_media_root_or_else_beside_the_file(tmp_path):
 def test_a_rewritten_file_is_not_read_at_stale_offsets(tmp_path):
     dataset = opened(tmp_path, lines(["a", "b"]))
     (tmp_path / "train.json").write_text(lines(["b"]))
-    with pytest.raises(RowError, match="has changed"):
+    with pytest.raises(PlaitError, match="has changed"):
         dataset.conversation(0)
 
 

@@ -136,10 +136,7 @@ def test_shards_hold_what_transformers_would_save_in_one_file(kind, tiny, omni, 
 
     fresh().filled().save_pretrained(tmp_path / "whole")
     monkeypatch.setattr(saving, "_SHARD_BYTES", 1)
-    writer = saving.ShardWriter(fresh(), tmp_path)
-    for names in writer.shards:
-        writer.write(names, {})
-    writer.finish()
+    saving.ShardWriter(fresh(), tmp_path).write()
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     saved = {name: load_file(tmp_path / file)[name] for name, file in files.items()}
     torch.testing.assert_close(saved, load_file(tmp_path / "whole" / "model.safetensors"), rtol=0, atol=0)

@@ -7,7 +7,7 @@ import plait
 from plait.models.attention import Packing, packed_attention
 from plait.planner.cluster_file import open_cluster
 from plait.runtime.executor import Executor
-from plait.runtime.trainer import train_rank
+from plait.runtime.training import train_rank
 from tests.support import layouts, reference
 from tests.support.cases import CASES, COMPOSED_CASES, Case, ComposedCase, assert_equals_one_process
 from tests.support.ranks import run_recipes

@@ -16,70 +16,70 @@ _PIECES = [
 _STRATEGIES = ("monolithic", "disttrain", "orchmllm", "monolithic", "disttrain")
 
 
-def _keys(**layouts):
+def keys_of(**layouts):
     return " ".join(f"parallel.layout.{name}.{key}" for name, keys in layouts.items() for key in keys.split())
 
 
 _MONOLITHIC = "parallel.strategy=monolithic"
-_SPLIT_AND_SHARDED = f"{_MONOLITHIC} {_keys(backbone='tp=2 sharding=full')}"
+_SPLIT_AND_SHARDED = f"{_MONOLITHIC} {keys_of(backbone='tp=2 sharding=full')}"
 _WOVEN = f"parallel.strategy=auto parallel.schedule.overlap=false {SMALL}"
-_ALL_SHARDED = _keys(**dict.fromkeys(PIECES, "sharding=full"))
+_ALL_SHARDED = keys_of(**dict.fromkeys(PIECES, "sharding=full"))
 # What a random sample might miss.
 CHOSEN = {
     2: [
         *(
-            Case(f"{_MONOLITHIC} {_keys(backbone=key)}", model="deep", conditions={"most_read": 0.65})
+            Case(f"{_MONOLITHIC} {keys_of(backbone=key)}", model="deep", conditions={"most_read": 0.65})
             for key in ("pp=2", "tp=2", "sharding=full")
         ),
-        Case(_keys(backbone="tp=2", vision="tp=2"), conditions={"symmetric": True}),
+        Case(keys_of(backbone="tp=2", vision="tp=2"), conditions={"symmetric": True}),
         ComposedCase(
-            f"{_MONOLITHIC} {_keys(backbone='tp=2 recompute=selective', audio='recompute=selective')}"
+            f"{_MONOLITHIC} {keys_of(backbone='tp=2 recompute=selective', audio='recompute=selective')}"
         ),
         ComposedCase(
-            _keys(backbone="tp=2 sequence_parallel=false recompute=selective", vision="tp=2"),
+            keys_of(backbone="tp=2 sequence_parallel=false recompute=selective", vision="tp=2"),
             model=_PIECES[5],
         ),
         ComposedCase(_ALL_SHARDED, "one_of_each"),
         ComposedCase(f"{_ALL_SHARDED} {SMALL}", conditions={"held_tokens": 40}),
         ComposedCase(f"{_ALL_SHARDED} {training_only('vision_projector')}", "one_row"),
         Case(
-            f"{_keys(backbone='sharding=full')} {SMALL} model.freeze=[vision,backbone]", "one_image", "tied"
+            f"{keys_of(backbone='sharding=full')} {SMALL} model.freeze=[vision,backbone]", "one_image", "tied"
         ),
         ComposedCase(
-            f"{_WOVEN} {_keys(backbone='tp=2 recompute=selective', vision='recompute=full')}",
+            f"{_WOVEN} {keys_of(backbone='tp=2 recompute=selective', vision='recompute=full')}",
             model=_PIECES[1],
             conditions={"performs": ["of forward vision", "of backward audio", "in gaps"]},
         ),
         ComposedCase(
-            f"{_WOVEN} {_keys(backbone='pp=2')}",
+            f"{_WOVEN} {keys_of(backbone='pp=2')}",
             conditions={"held_tokens": 60, "performs": ["recompute", "slices", "for the weights"]},
         ),
     ],
-    3: [Case(f"{_MONOLITHIC} {_keys(backbone='tp=3')} parallel.schedule.overlap=true", model="odd")],
+    3: [Case(f"{_MONOLITHIC} {keys_of(backbone='tp=3')} parallel.schedule.overlap=true", model="odd")],
     4: [
         ComposedCase(
-            f"{_MONOLITHIC} {_keys(backbone='tp=4')} train.grad_clip=0.2 train.lr=65536", model=_PIECES[2]
+            f"{_MONOLITHIC} {keys_of(backbone='tp=4')} train.grad_clip=0.2 train.lr=65536", model=_PIECES[2]
         ),
-        Case(f"{_keys(backbone='pp=2 virtual_stages=2 sharding=full')} {SMALL}", model="deep_tied"),
-        ComposedCase(f"{_keys(backbone='pp=2 sharding=full')} parallel.schedule.stage_split=even"),
+        Case(f"{keys_of(backbone='pp=2 virtual_stages=2 sharding=full')} {SMALL}", model="deep_tied"),
+        ComposedCase(f"{keys_of(backbone='pp=2 sharding=full')} parallel.schedule.stage_split=even"),
         Case(
-            f"{_MONOLITHIC} {_keys(backbone='tp=2 pp=2')} parallel.schedule.overlap=true",
+            f"{_MONOLITHIC} {keys_of(backbone='tp=2 pp=2')} parallel.schedule.overlap=true",
             conditions={"symmetric": True, "nodes": (0, 0, 0, 1)},
         ),
-        Case(_keys(backbone="tp=2 sharding=full", vision="tp=4"), "one_row", "tied"),
+        Case(keys_of(backbone="tp=2 sharding=full", vision="tp=4"), "one_row", "tied"),
         Case(f"{_SPLIT_AND_SHARDED} train.precision=bf16", model="tied"),
         Case(
             f"{_SPLIT_AND_SHARDED} {EPOCH} train.lr=0.01 train.optimizer=adamw",
             "epoch",
         ),
         Case(
-            f"{_WOVEN} {_keys(backbone='tp=2 pp=2')}",
+            f"{_WOVEN} {keys_of(backbone='tp=2 pp=2')}",
             model="deep",
             conditions={"performs": ["in gaps", "for the weights"]},
         ),
     ],
-    6: [Case(_keys(backbone="tp=6 sequence_parallel=false", vision="tp=2"), model="odd")],
-    8: [ComposedCase(f"{_keys(backbone='tp=2 pp=2 sharding=full')} {SMALL}")],
+    6: [Case(keys_of(backbone="tp=6 sequence_parallel=false", vision="tp=2"), model="odd")],
+    8: [ComposedCase(f"{keys_of(backbone='tp=2 pp=2 sharding=full')} {SMALL}")],
 }
 
 

@@ -2,9 +2,10 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -20,7 +21,7 @@ def torchrun(ranks, *arguments):
 
 
 def run_recipes(ranks, jobs, folder):
-    """`jobs` pairs each recipe with the conditions that `_simulating` describes."""
+    """`jobs` pairs each recipe with the conditions that `_simulating` describes, and any `last` step."""
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
     result = torchrun(ranks, "-m", "tests.support.ranks", folder / "jobs")
     assert result.returncode == 0, result.stderr[-6000:]
@@ -78,19 +79,39 @@ def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, p
 
 def _reading_at_most(share):
     from plait.models.tensor_files import FileTensor
-    from plait.runtime.trainer import Trainer
+    from plait.runtime import loading
 
-    read, set_up = FileTensor.__getitem__, Trainer.__init__
+    read, place = FileTensor.__getitem__, loading.place
 
-    def counted(trainer, *arguments):
+    def counted(skeleton, *arguments):
+        numbers = sum(weight.numel() for weight in skeleton.module.parameters())
         tensors = []
         with mock.patch.object(
             FileTensor, "__getitem__", lambda *key: tensors.append(read(*key)) or tensors[-1]
         ):
-            set_up(trainer, *arguments)
-        assert 0 < sum(tensor.numel() for tensor in tensors) <= share * trainer.trainable_parameters
+            placed = place(skeleton, *arguments)
+        assert 0 < sum(tensor.numel() for tensor in tensors) <= share * numbers
+        return placed
 
-    return mock.patch.object(Trainer, "__init__", counted)
+    return mock.patch.object(loading, "place", counted)
+
+
+def train_until(recipe, last=None):
+    """The last rank is sent SIGTERM in the `last` step."""
+    import torch.distributed as dist
+
+    from plait.runtime.trainer import Trainer
+    from plait.runtime.training import train_rank
+
+    step = Trainer._step
+
+    def signalled(trainer, prepared, index, *arguments):
+        if index + 1 == last and dist.get_rank() == dist.get_world_size() - 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(trainer, prepared, index, *arguments)
+
+    with mock.patch.object(Trainer, "_step", signalled), suppress(*[SystemExit] * bool(last)):
+        train_rank(recipe, lambda event: None, restart=False)
 
 
 if __name__ == "__main__":
@@ -99,7 +120,6 @@ if __name__ == "__main__":
     from plait.core import plan
     from plait.models import saving, tensor_files
     from plait.runtime import loss, sharding
-    from plait.runtime.trainer import train_rank
 
     # Small enough for a tiny model to fill several buckets, chunks and files, as a real one does.
     sharding._BUCKET_NUMBERS.update(cpu=5000, cuda=5000)
@@ -107,6 +127,6 @@ if __name__ == "__main__":
     plan._LEAST_CHUNK_TOKENS, tensor_files._NUMBERS_PER_READ, saving._SHARD_BYTES = 16, 2000, 150_000
     dist.init_process_group("gloo")
     for recipe, conditions in pickle.loads(Path(sys.argv[1]).read_bytes()):
-        with _simulating(**conditions):
-            train_rank(recipe, lambda event: None, restart=False)
+        with _simulating(**{key: value for key, value in conditions.items() if key != "last"}):
+            train_until(recipe, conditions.get("last"))
     dist.destroy_process_group()

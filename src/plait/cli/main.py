@@ -7,13 +7,14 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from plait import api
-from plait.core.errors import PlaitError, RankError
+from plait.core.errors import Failure, PlaitError
 from plait.reporting.text import printable
+from plait.runtime.launchers import Seat, find_seat
 
 app = typer.Typer(
     help="Train multimodal LLMs with every device busy and every gradient exact.",
@@ -50,10 +51,28 @@ def demo(
 def train(
     recipe: RecipeFile,
     overrides: Overrides = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Replace a finished run in the output.")] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Start afresh, whatever the output holds.")
+    ] = False,
 ) -> None:
-    """Start parallel.devices ranks, or join those of torchrun, and train."""
+    """Start parallel.devices ranks, or join those of torchrun or srun, and train or resume."""
     api.train(recipe, overrides or (), restart=restart)
+
+
+@app.command()
+def export(
+    output: Annotated[Path, typer.Argument(help="A run's output folder, or one of its checkpoints.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Where the base is now, as in model.pretrained=FOLDER."
+        ),
+    ] = None,
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step: the newest by default.")] = None,
+    to: Annotated[Path | None, typer.Option(help="A new folder: OUTPUT/export-STEP by default.")] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder."""
+    print(f"The model is in {printable(str(api.export(output, overrides or (), step=step, to=to)))}")
 
 
 @app.command()
@@ -181,16 +200,22 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # As an exception, so that the ranks are stopped and the scratch folder is removed.
-    if "RANK" not in os.environ:
+    if not (seat := find_seat()):
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="plait")
-    except PlaitError as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"plait: {printable(str(error))}", file=sys.stderr)
-        else:
-            time.sleep(_SILENT_RANK_DELAY_S)
-        sys.exit(2)
-    except RankError as error:
-        print(f"plait: {error}", file=sys.stderr)
-        sys.exit(1)
+    except Failure as error:
+        _fail(error, seat)
+
+
+def _fail(error: Failure, seat: Seat | None) -> NoReturn:
+    status = 2 if isinstance(error, PlaitError) else 1
+    if not seat or (seat.local_rank == 0 if error.is_to_report is None else error.is_to_report):
+        print(f"plait: {printable(str(error))}", file=sys.stderr, flush=True)
+    else:
+        time.sleep(_SILENT_RANK_DELAY_S)
+    if seat:
+        # Tidying up would wait for threads that wait for ranks that are gone.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

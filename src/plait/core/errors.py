@@ -1,7 +1,14 @@
 """The errors that plait raises on purpose."""
 
 
-class PlaitError(Exception):
+class Failure(Exception):
+    """What ends a command with a message."""
+
+    is_to_report: bool | None = None
+    """Whether this rank is the one to print it, where the ranks could settle that."""
+
+
+class PlaitError(Failure):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
 
@@ -13,7 +20,7 @@ class ProgramError(Exception):
     """A compiled step is unsound. This is a fault in plait, never in the user's input."""
 
 
-class RankError(Exception):
+class RankError(Failure):
     """A rank failed unexpectedly. The message holds its traceback or exit status."""
 
 

@@ -117,6 +117,18 @@ class Plan:
         stages = [phase.stages[at] for phase in phases for at in phase.stages_on(rank)]
         return tuple(dict.fromkeys(part for stage in stages for part in stage.trainable))
 
+    def split_over_nodes(self) -> list[str]:
+        """The phases with a tensor group that lies on several nodes."""
+        return [
+            name
+            for name, phase in self.phases.items()
+            if any(
+                len({self.node_of_rank[rank] for rank in phase.ranks(stage, replica)}) > 1
+                for stage in range(len(phase.stages) * (phase.tp > 1))
+                for replica in range(phase.dp)
+            )
+        ]
+
     def groups(self) -> set[Sequence[int]]:
         """Every group that a collective may span, short of all ranks."""
         held = [

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from plait.core.errors import RowError
+from plait.core.errors import PlaitError, RowError
 
 GZIP = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
@@ -33,10 +33,14 @@ class Version:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Turns a failure to read a row into its `RowError`."""
+        """A file that is gone or changed stops the run, which would otherwise go on without its rows."""
         try:
-            if self.path.stat().st_size != self.size:
-                raise RowError("the data file has changed since it was opened; start the run again")
+            change = self.path.stat().st_size != self.size and "has changed since it was opened"
+        except OSError as error:
+            change = f"can no longer be read ({error.strerror})"
+        if change:
+            raise PlaitError(f"{self.path} {change}. Put it back as it was, and run the command again.")
+        try:
             yield
         except OSError as error:
             raise RowError(f"the data file cannot be read: {error.strerror or error}") from None

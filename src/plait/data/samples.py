@@ -1,6 +1,7 @@
 """Rows as samples: first their shapes, from text and headers, and later their pixels and sound."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -130,6 +131,9 @@ class SampleReader:
         return payloads(self.dataset.conversation(row_index), self.preprocessor, wanted, reduced=self.reduced)
 
     def rejection(self, index: int, error: RowError) -> Rejection:
+        """Raises `PlaitError` if the fault is that the row's file has just gone or changed."""
+        with suppress(RowError):
+            self.dataset.conversation(index)
         return Rejection(*self.dataset.locate(index), reason=str(error))
 
     def _samples_of(self, conversation: Conversation, supervise: str) -> list[Sample]:

@@ -26,14 +26,17 @@ class ShardWriter:
         self.state = {
             name: each for name, each in skeleton.module.state_dict().items() if name not in aliases
         }
-        self.shapes = {name: tensor.shape for name, tensor in self.state.items()}
         self.shards = _cut({name: tensor.nbytes for name, tensor in self.state.items()})
         """The names of each one's tensors."""
         self.files: list[str] = []
 
-    def write(self, names: Sequence[str], trained: Mapping[str, Tensor]) -> None:
-        """The next shard. What is not among the `trained` is read from the checkpoint."""
-        tensors = {name: trained[name] if name in trained else self._unchanged(name) for name in names}
+    def write(self) -> None:
+        for names in self.shards:
+            self._write_shard(names)
+        self._write_index()
+
+    def _write_shard(self, names: Sequence[str]) -> None:
+        tensors = {name: self._read(name) for name in names}
         count, scratch = len(self.shards), self.folder / "shard"
         self.files.append(
             f"model-{len(self.files) + 1:05}-of-{count:05}.safetensors" if count > 1 else _SINGLE_FILE
@@ -45,7 +48,7 @@ class ShardWriter:
             file.replace(self.folder / (self.files[-1] if file.name == _SINGLE_FILE else file.name))
         shutil.rmtree(scratch)
 
-    def finish(self) -> None:
+    def _write_index(self) -> None:
         if len(self.files) > 1:
             files = {key: file for file in self.files for key in list_tensors(str(self.folder / file))}
             size = sum(tensor.nbytes for tensor in self.state.values())
@@ -54,7 +57,7 @@ class ShardWriter:
                 json.dumps(index, indent=2, sort_keys=True) + "\n"
             )
 
-    def _unchanged(self, name: str) -> Tensor:
+    def _read(self, name: str) -> Tensor:
         return self.skeleton.read(self.parameters[name]) if name in self.parameters else self.state[name]
 
 

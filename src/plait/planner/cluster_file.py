@@ -3,17 +3,18 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from plait.core.errors import PlaitError
 from plait.core.phases import Cost
 from plait.cost.cluster import GPUS, MOST_DEVICES, Cluster, Link, like, named_cluster
 from plait.cost.measured import MeasuredPhase, PassCosts
 from plait.recipe.constraints import Range
-from plait.recipe.entries import from_file
+from plait.recipe.entries import Entry, from_file, from_python
 from plait.recipe.parsing import parse
 
 VERSION = 1
@@ -73,7 +74,14 @@ def open_cluster(name: str | os.PathLike[str]) -> Cluster:
 
 
 def read_cluster(path: Path, devices: int | None = None) -> Cluster:
-    entry = from_file(path, "cluster file")
+    return _parsed(from_file(path, "cluster file"), path, devices)
+
+
+def from_content(content: Mapping[str, Any], name: str) -> Cluster:
+    return _parsed(from_python(content, name), name, None)
+
+
+def _parsed(entry: Entry, path: object, devices: int | None) -> Cluster:
     version = entry.value.get("version") if isinstance(entry.value, dict) else None
     if version is None:
         raise PlaitError(
@@ -122,9 +130,9 @@ def read_cluster(path: Path, devices: int | None = None) -> Cluster:
     return Cluster.of(gpu, count, file.devices_per_node)
 
 
-def write_cluster(cluster: Cluster, path: Path) -> None:
+def content_of(cluster: Cluster) -> dict[str, Any]:
     gpu, nodes = cluster.gpu, len(set(cluster.node_of_rank))
-    content = {
+    return {
         "version": VERSION,
         "device_type": gpu.kind,
         "devices": len(cluster),
@@ -143,10 +151,13 @@ def write_cluster(cluster: Cluster, path: Path) -> None:
             for key, found in gpu.measured.items()
         },
     }
+
+
+def write_cluster(cluster: Cluster, path: Path) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(content_of(cluster), indent=1) + "\n", encoding="utf-8")
         partial.replace(path)
     except OSError as error:
         with suppress(OSError):

@@ -3,7 +3,7 @@
 from plait.recipe.conflicts import is_consistent
 from plait.recipe.data import DataSettings, ImageSettings, SourceSettings
 from plait.recipe.layouts import Layout, LayoutSettings
-from plait.recipe.loading import dump_recipe, load_recipe
+from plait.recipe.loading import dump_recipe, load_recipe, plain_recipe
 from plait.recipe.part_checks import check_parts, check_shapes
 from plait.recipe.pieces import (
     PIECE_KEYS,
@@ -17,6 +17,7 @@ from plait.recipe.pieces import (
     VisionSettings,
 )
 from plait.recipe.settings import (
+    CheckpointSettings,
     ModelSettings,
     ParallelSettings,
     Recipe,
@@ -29,6 +30,7 @@ __all__ = [
     "PIECE_KEYS",
     "AudioSettings",
     "BackboneSettings",
+    "CheckpointSettings",
     "DataSettings",
     "EncoderSettings",
     "GeneratorSettings",
@@ -51,4 +53,5 @@ __all__ = [
     "dump_recipe",
     "is_consistent",
     "load_recipe",
+    "plain_recipe",
 ]

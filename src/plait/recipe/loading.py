@@ -31,8 +31,13 @@ def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every key but unused dimensions, which loads back equal from any folder."""
-    values = _entries_of(load_recipe(recipe)).plain()
+    """YAML that loads back equal from any folder."""
+    return to_yaml(plain_recipe(load_recipe(recipe)))
+
+
+def plain_recipe(recipe: Recipe) -> dict[str, Any]:
+    """Every key but unused dimensions, with values that JSON can hold."""
+    values = _entries_of(recipe).plain()
     model = values["model"]
     for piece in filter(
         None, (model["backbone"], *model["encoders"].values(), *model["generators"].values())
@@ -40,7 +45,7 @@ def dump_recipe(recipe: Recipe) -> str:
         for key in DIMENSIONS:
             if piece.get(key) is None:
                 piece.pop(key, None)
-    return to_yaml(values)
+    return values
 
 
 def _entries_of(source: RecipeSource) -> Entry:

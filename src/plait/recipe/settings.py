@@ -89,6 +89,8 @@ class TrainSettings:
     seed: Annotated[int, Range(least=0, below=2**63)] = 0
     validate_every: Count = 100
     """Steps between two passes over `data.validation`. The last step is followed by one too."""
+    max_nonfinite: Count = 3
+    """So many steps in a row whose loss or gradient is not finite stop the run. Each is skipped."""
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or max(1, _round_up((self.epochs or 1) * steps_per_epoch))
@@ -170,6 +172,8 @@ class ParallelSettings:
     """The budget of one packed microbatch in every part. A longer sample goes alone."""
     layout: LayoutSettings = field(default_factory=LayoutSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    timeout_s: Annotated[float, Range(least=1, most=10**6)] = 600.0
+    """A run in which nothing moves for so long is ended."""
 
     @property
     def is_pipelined(self) -> bool:
@@ -209,6 +213,17 @@ class ParallelSettings:
 
 
 @dataclass(frozen=True)
+class CheckpointSettings:
+    """A run also saves after its last step, and when it is told to stop."""
+
+    every: Count | None = 500
+    keep: Count | None = 2
+    """None keeps all."""
+    background: bool = True
+    """Whether training goes on meanwhile, for which the host holds a copy of the state."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     """A whole run. `load_recipe` checks one and makes its paths absolute."""
 
@@ -217,6 +232,7 @@ class Recipe:
     output: Path
     train: TrainSettings = field(default_factory=TrainSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
 
 
 def _round_up(steps: float) -> int:

@@ -1,5 +1,6 @@
 """A run's progress: a live bar on a terminal, and plain lines in a log."""
 
+import sys
 import time
 from pathlib import Path
 from types import TracebackType
@@ -10,7 +11,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from plait.data.samples import Rejection
 from plait.reporting.plans import describe
 from plait.reporting.text import plain_console, printable
-from plait.runtime.events import Event, Planned, Profiled, Profiling, Started, StepMetrics, Stepped
+from plait.runtime.events import (
+    Event,
+    Finished,
+    Planned,
+    Profiled,
+    Profiling,
+    Stalled,
+    Started,
+    StepMetrics,
+    Stepped,
+    Stopped,
+    Warned,
+)
 from plait.runtime.output import Output
 
 _REJECTIONS_SHOWN = 5
@@ -64,10 +77,25 @@ class TrainingDisplay:
                 self.console.print(f"Planned {chosen}. Expect {time_}{peak / 1e9:.2g} GB of tensors.")
             case Started():
                 self._start(event)
-            case Stepped(metrics, validation=validation):
+            case Stepped(metrics, validation=validation, skipped=skipped):
                 self._step(metrics)
-                if validation:
+                if skipped:
+                    self.console.print(
+                        printable(f"step {metrics.step} is skipped: {skipped}"), style="yellow"
+                    )
+                if validation and validation.val_loss is not None:
                     self.console.print(f"step {metrics.step}  val_loss {validation.val_loss:.4f}")
+            case Warned(text):
+                self.console.print(printable(text), style="yellow")
+            case Stopped(step):
+                self.console.print(f"Saved step {step} and stopped. The same command resumes from there.")
+            case Finished(output):
+                self.console.print(
+                    printable(f"{output} holds a finished run, with its model in {Output(output).model}. ")
+                    + "Pass --restart to train it afresh."
+                )
+            case Stalled(message):
+                print(f"plait: {printable(message)}", file=sys.stderr, flush=True)
             case Rejection():
                 self.rejections += 1
                 if self.rejections <= _REJECTIONS_SHOWN:
@@ -89,7 +117,9 @@ class TrainingDisplay:
             f"{started.recipe.train.precision}, {parallel.strategy}, "
             f"microbatches of {parallel.microbatch_tokens} tokens"
         )
-        self.task = self.bar.add_task("", total=started.steps)
+        if started.resumed_after is not None:
+            self.console.print(f"Resuming from the checkpoint of step {started.resumed_after}")
+        self.task = self.bar.add_task("", total=started.steps, completed=started.resumed_after or 0)
         if self.console.is_terminal:
             self.bar.start()
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from plait.cost.cluster import Cluster
 from plait.data.samples import Rejection
 from plait.recipe import ParallelSettings, Recipe
 
+_ROWS_NAMED = 4
+
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """A line of `metrics.jsonl`. The losses and the norm are None when every row of a step was rejected."""
+    """A line of `metrics.jsonl`. A loss or the norm is None without an accepted row, or if not finite."""
 
     step: int
     loss: float | None
@@ -32,8 +35,24 @@ class StepMetrics:
 class Validation:
     """What a step's line gains where the model was validated after it."""
 
-    val_loss: float
+    val_loss: float | None
+    """None if it is not finite."""
     val_s: float
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """What a step's line gains where it changed no weight."""
+
+    nonfinite: Literal["loss", "gradient"]
+    nonfinite_rows: list[dict[str, Any]]
+    """Each one's `file` and `row`."""
+
+    def __str__(self) -> str:
+        rows = self.nonfinite_rows
+        named = "; ".join(f"{each['file']}, row {each['row']}" for each in rows[:_ROWS_NAMED])
+        more = f"; and {len(rows) - _ROWS_NAMED} more in metrics.jsonl" * (len(rows) > _ROWS_NAMED)
+        return f"the {self.nonfinite} was not finite for {named}{more}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,7 @@ class Started:
     rows: int
     steps: int
     trainable_parameters: int
+    resumed_after: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +91,34 @@ class Stepped:
     """By the cost model, as is the next. None in a pipeline."""
     idle_share_if_dealt: float | None
     validation: Validation | None = None
+    skipped: Skipped | None = None
 
 
-Event = Profiling | Profiled | Planned | Started | Stepped | Rejection
+@dataclass(frozen=True)
+class Warned:
+    text: str
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """By a signal, with this step saved."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Before it was started this time."""
+
+    output: Path
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """From any rank, which then ends its process."""
+
+    message: str
+
+
+Event = Profiling | Profiled | Planned | Started | Stepped | Rejection | Warned | Stopped | Finished | Stalled
 Listener = Callable[[Event], None]

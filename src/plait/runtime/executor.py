@@ -1,8 +1,10 @@
 """Runs one rank's actions on tensors. It knows nothing of the strategy that ordered them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch import Tensor
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.program import (
+    Action,
     Backward,
     Exchange,
     Forward,
@@ -31,11 +34,36 @@ from plait.core.program import (
 from plait.runtime.boundary import Boundary
 from plait.runtime.collectives import Pending, gather_rows, reduce_rows, wait_for
 from plait.runtime.feeder import PreparedStep
+from plait.runtime.memory_faults import in_action, is_out_of_memory
+from plait.runtime.nonfinite import LossTrail
 from plait.runtime.optimizer import ShardedOptimizer
 from plait.runtime.passes import Passes
 from plait.runtime.placing import PlacedModel
 from plait.runtime.slices import Gaps
+from plait.runtime.whereabouts import Whereabouts
 from plait.runtime.world import World
+
+
+class Totals(NamedTuple):
+    text: float
+    generator: float
+    """The mean losses."""
+    norm: float
+    stopping: bool
+
+    @property
+    def are_finite(self) -> bool:
+        return math.isfinite(self.text + self.generator + self.norm)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    totals: Tensor
+    trail: LossTrail
+
+    def read(self) -> Totals:
+        text, generator, norm, wishes = self.totals.tolist()
+        return Totals(text, generator, norm, wishes > 0)
 
 
 @dataclass(frozen=True)
@@ -45,15 +73,23 @@ class Executor:
     plan: Plan
     world: World
 
-    def run(self, step: PreparedStep, learning_rates: Mapping[str, float], seed: str) -> Tensor:
-        """The mean text loss, mean generator loss and gradient norm, on the device: nothing waits for it."""
-        return _Step(self, step, learning_rates, seed).run()
+    def run(
+        self, step: PreparedStep, learning_rates: Mapping[str, float], seed: str, stop: object = False
+    ) -> Outcome:
+        """Nothing waits for the device. Whether to `stop` is asked late, and summed with the losses."""
+        return _Step(self, step, learning_rates, seed, stop).run()
 
 
 class _Step:
     def __init__(
-        self, executor: Executor, step: PreparedStep, learning_rates: Mapping[str, float], seed: str
+        self,
+        executor: Executor,
+        step: PreparedStep,
+        learning_rates: Mapping[str, float],
+        seed: str,
+        stop: object,
     ) -> None:
+        self.stop = stop
         self.optimizer, self.plan, self.world, self.step = (
             executor.optimizer,
             executor.plan,
@@ -73,36 +109,46 @@ class _Step:
         if BACKBONE in model.runners:
             model.runners[BACKBONE].spread.ranks.in_gap = self.gaps.fill
         self.pending: dict[Transfer, Pending] = {}
-        self.totals = torch.zeros(3, device=self.world.device)  # The two losses and the squared norm.
+        self.totals = torch.zeros(4, device=self.world.device)
+        """The two losses, the squared norm, and the wishes to stop."""
 
-    def run(self) -> Tensor:
-        divisor = self.step.supervised_tokens
+    def run(self) -> Outcome:
+        whereabouts = Whereabouts(self.plan, self.world)
         for action in self.step.compiled.actions:
-            match action:
-                case Forward(microbatch, keep):
-                    with torch.set_grad_enabled(keep):
-                        self.passes.forward(microbatch)
-                    self.gaps.close()
-                case Recompute(microbatch):
-                    self.passes.forward(microbatch, again=True)
-                case Backward(microbatch, _, split):
-                    self.passes.backward(microbatch, split=split)
-                    self.gaps.close()
-                case WeightGradients(microbatch):
-                    self.passes.weight_gradients(microbatch)
-                case Slices():
-                    self._run_or_list(action)
-                case Post(transfer):
-                    self.pending[transfer] = self._post(transfer)
-                case Wait(transfer):
-                    wait_for(self.pending.pop(transfer))
-                case Update(parts):
-                    self.optimizer.step(self.learning_rates, divisor, self.totals[2].sqrt() / divisor)
-                    self.optimizer.clear_gradients(parts)
-        text, generator, squared_norm = self.totals
-        return torch.stack(
-            [text / divisor, generator / self.step.generated_images, squared_norm.sqrt() / divisor]
-        )
+            whereabouts.begin(action)
+            try:
+                self._perform(action)
+            except (RuntimeError, MemoryError) as error:
+                if is_out_of_memory(error):
+                    raise in_action(self.world.rank, action, self.step) from error
+                raise
+        (text, generator, squared_norm, wishes), divisor = self.totals, self.step.supervised_tokens
+        means = [text / divisor, generator / self.step.generated_images, squared_norm.sqrt() / divisor]
+        return Outcome(torch.stack([*means, wishes]), self.passes.trail)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Forward(microbatch, keep):
+                with torch.set_grad_enabled(keep):
+                    self.passes.forward(microbatch)
+                self.gaps.close()
+            case Recompute(microbatch):
+                self.passes.forward(microbatch, again=True)
+            case Backward(microbatch, _, split):
+                self.passes.backward(microbatch, split=split)
+                self.gaps.close()
+            case WeightGradients(microbatch):
+                self.passes.weight_gradients(microbatch)
+            case Slices():
+                self._run_or_list(action)
+            case Post(transfer):
+                self.pending[transfer] = self._post(transfer)
+            case Wait(transfer):
+                wait_for(self.pending.pop(transfer))
+            case Update(parts):
+                divisor, finite = self.step.supervised_tokens, self.totals.isfinite().all()
+                self.optimizer.step(self.learning_rates, divisor, self.totals[2].sqrt() / divisor, finite)
+                self.optimizer.clear_gradients(parts)
 
     def _run_or_list(self, action: Slices) -> None:
         count, run = len(action.slices), partial(self.passes.run_slice, action.whole)
@@ -134,7 +180,8 @@ class _Step:
                 ]
             case SumTotals(parts):
                 losses = self.passes.text_loss, self.passes.generator_loss
-                self.totals = torch.stack([*losses, self.optimizer.squared_norm(parts)])
+                wish = losses[0].new_full((), bool(self.stop))
+                self.totals = torch.stack([*losses, self.optimizer.squared_norm(parts), wish])
                 if self.world.size == 1:
                     return []
                 return [dist.all_reduce(self.totals, group=self.world.tensors, async_op=True).wait]

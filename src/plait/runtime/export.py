@@ -1,74 +1,73 @@
-"""Writes the trained model a shard at a time, so that no process holds it whole."""
+"""A checkpoint as a Hugging Face folder, written a shard at a time so that no process holds it whole."""
 
+import os
+import shutil
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from safetensors import SafetensorError
 
+from plait.core.errors import PlaitError
 from plait.models.family import Source
 from plait.models.saving import ShardWriter
-from plait.models.tensor_files import Region, shape_of
-from plait.runtime.optimizer import Lot
+from plait.models.sources import open_model
+from plait.recipe import load_recipe
+from plait.recipe.changes import changes
+from plait.runtime.checkpoints.manifest import INDEX, MANIFEST, WEIGHTS, Damaged, check_file, read_manifest
+from plait.runtime.checkpoints.marks import base_change
+from plait.runtime.checkpoints.reading import Checkpoint
+from plait.runtime.durable import publish, sync
 from plait.runtime.output import Output
-from plait.runtime.world import World
 
 
-class _Place(NamedTuple):
-    """Of some trained numbers: a run within a region of a tensor, in reading order."""
-
-    rank: int
-    region: Region
-    start: int
-    numbers: int
-
-
-def export(lots: Sequence[Lot], source: Source, seed: int, output: Output, world: World) -> None:
+def write_model(checkpoint: Checkpoint, source: Source, seed: int, partial: Path, final: Path) -> None:
     """Through a fresh skeleton, so that its names are the stock ones and frozen weights keep every bit."""
-    own: dict[str, list[tuple[_Place, Tensor]]] = {}
-    for lot in (lot for lot in lots if lot.counts):
-        for index, start, values in lot.store.pieces():
-            name, region = lot.weights[index]
-            own.setdefault(name, []).append((_Place(world.rank, region, start, len(values)), values))
-    places: dict[str, list[_Place]] = {}
-    for listing in world.gather({name: [place for place, _ in pieces] for name, pieces in own.items()}):
-        for name, listed in listing.items():
-            places.setdefault(name, []).extend(listed)
-
-    writer = None
-    with world.together():
-        if world.rank == 0:
-            writer = ShardWriter(source.skeleton(seed), output.begin_model())
-    for names in world.gather(writer.shards if writer else [])[0]:
-        trained = {}
-        for name in filter(places.__contains__, names):
-            runs = [values.cpu() for _, values in own.get(name, ())]
-            if writer:
-                trained[name] = _assemble(writer.shapes[name], places[name], runs, world)
-            else:
-                for each in runs:
-                    dist.send(each, 0, world.host)
-        with world.together(), output.writing():
-            if writer:
-                writer.write(names, trained)
-    with world.together(), output.writing():
-        if writer:
-            writer.finish()
-            source.save_processor(writer.folder)
-            output.publish_model()
+    skeleton = source.skeleton(seed)
+    if change := base_change(checkpoint.manifest.run.base, skeleton):
+        raise PlaitError(f"cannot export {checkpoint.folder}: {change}. Put back the one that it began with.")
+    partial.mkdir(parents=True)
+    try:
+        ShardWriter(checkpoint.over(skeleton), partial).write()
+        source.save_processor(partial)
+        for file in partial.rglob("*"):
+            sync(file)
+        publish(partial, final)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
-def _assemble(shape: Sequence[int], places: Sequence[_Place], own: Sequence[Tensor], world: World) -> Tensor:
-    tensor, mine = torch.empty(shape), iter(own)
-    for place in places:
-        part = tensor[place.region]
-        numbers = part.reshape(-1)  # A copy, where the region is a run of columns.
-        run = numbers[place.start :][: place.numbers]
-        if place.rank == 0:
-            run.copy_(next(mine))
-        else:
-            dist.recv(run, place.rank, world.host)
-        if not part.is_contiguous():
-            part.copy_(numbers.view(shape_of(place.region)))
-    return tensor
+def export(output: Path, overrides: Sequence[str], step: int | None, to: Path | None) -> Path:
+    folder = _find(output, step)
+    try:
+        manifest = read_manifest(folder)
+        to = to or output / f"export-{manifest.progress.step}"
+        if os.path.lexists(to) and not (to.is_dir() and not any(to.iterdir())):
+            raise PlaitError(f"{to} exists; remove it, or choose another folder with --to")
+        for name, stamp in manifest.files.items():
+            if name == INDEX or name.startswith(WEIGHTS):
+                check_file(folder / name, stamp)
+    except Damaged as error:
+        raise PlaitError(f"{folder} is damaged: {error}. Choose another with --step.") from None
+    recipe = load_recipe(manifest.run.recipe, overrides)
+    if changed := [each for each in changes(manifest.run.recipe, recipe) if not each.is_move]:
+        raise PlaitError(f"cannot export {folder}: {changed[0]}. Only a model's folder may be given anew.")
+    partial = to.with_name(f".{to.name}.{os.getpid()}.partial")
+    try:
+        write_model(Checkpoint(folder, manifest), open_model(recipe.model), recipe.train.seed, partial, to)
+    except (OSError, SafetensorError) as error:
+        raise PlaitError(f"cannot write {to} ({error}); choose a writable folder with room") from None
+    return to
+
+
+def _find(output: Path, step: int | None) -> Path:
+    """`output` may also be a checkpoint's own folder."""
+    folders = Output(output).checkpoints
+    if os.path.lexists(output / MANIFEST) and step is None:
+        return output
+    if not (steps := folders.steps()):
+        raise PlaitError(f"{output} holds no checkpoint; give the output folder of a run that has saved one")
+    if step is not None and step not in steps:
+        raise PlaitError(
+            f"{output} has no checkpoint of step {step}; its steps are {', '.join(map(str, steps[::-1]))}"
+        )
+    return folders.of(steps[0] if step is None else step)

@@ -1,9 +1,7 @@
 """Prepares steps ahead of the executor: shapes first, then the program, and only then media."""
 
-import queue
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -47,6 +45,11 @@ class PreparedStep:
     rejections: Sequence[Rejection]
     """Those of all ranks."""
     accepted_rows: int = 0
+    place_of: Callable[[int], tuple[str, int]] | None = None
+    """A sample's file, and its row there."""
+
+    def sample_of(self, phase: str, member: int) -> int:
+        return member if phase == BACKBONE else int(self.batch.items[phase].sample[member])
 
     @property
     def supervised_tokens(self) -> int:
@@ -77,6 +80,8 @@ class Feeder:
     world: World
     length: int
     """In steps. No shard is fetched for a later one."""
+    first: int = 0
+    """The step that a run begins or resumes with."""
     fixed_noise: bool = False
     """Whether a row's noise is the same in every step."""
 
@@ -87,7 +92,7 @@ class Feeder:
         return partial(self._prepare, step, rows, begin_together(self.workers, rows, self.world))
 
     def _fetch_early(self, step: int) -> None:
-        asked = set(self.batches.blocks_ahead(step - 1, self.length) if step else ())
+        asked = set(self.batches.blocks_ahead(step - 1, self.length) if step > self.first else ())
         for block in self.batches.blocks_ahead(step, self.length):
             if block not in asked and self.workers.reader.dataset.object_of(block.start):
                 self.workers.read(block.start, tasks.fetch_early, block.start)
@@ -102,7 +107,7 @@ class Feeder:
         ]
         batch = BatchShape.of([origin.shape for origin in origins])
 
-        verify = step == 0 and self.world.rank == 0
+        verify = step == self.first and self.world.rank == 0
         compiled = self.workers.submit(tasks.compile_step, batch, self.plan, self.world.rank, verify).result()
         microbatches = [
             action.microbatch
@@ -139,7 +144,10 @@ class Feeder:
         inputs = {each: self._pinned(collate(each.phase, each.members)) for each in microbatches}
         rejections = [result for _, result in measured if isinstance(result, Rejection)]
         rejections += [failed[row] for row in rows if row in failed]
-        return PreparedStep(compiled, batch, counted, inputs, rejections, len(rows) - len(rejections))
+        accepted, locate = len(rows) - len(rejections), self.workers.reader.dataset.locate
+        return PreparedStep(
+            compiled, batch, counted, inputs, rejections, accepted, lambda sample: locate(origins[sample].row)
+        )
 
     def _decode(
         self, microbatches: Sequence[Microbatch], origins: Sequence[_Origin], batch: BatchShape
@@ -190,12 +198,6 @@ class Feeder:
             return map_tensors(bundle, Tensor.pin_memory)
 
 
-def feed(order: Iterable[tuple[Feeder, int]], lookahead: int) -> Iterator[PreparedStep]:
-    """These feeders' steps. One thread prepares them all, so that the ranks' exchanges keep one order."""
-    begun = (feeder.begin(step) for feeder, step in order)
-    return _run_ahead(_measuring_early(begun), lookahead) if lookahead else (finish() for finish in begun)
-
-
 def _number_targets(targets: ItemTable, origins: Sequence[_Origin]) -> list[tuple[int, int]]:
     """Each one's row, and its place among the step's targets from that row."""
     numbered, seen = [], Counter[int]()
@@ -204,33 +206,3 @@ def _number_targets(targets: ItemTable, origins: Sequence[_Origin]) -> list[tupl
         numbered.append((row, seen[row]))
         seen[row] += 1
     return numbered
-
-
-def _measuring_early(begun: Iterator[Callable[[], PreparedStep]]) -> Iterator[PreparedStep]:
-    upcoming = next(begun, None)
-    while current := upcoming:
-        upcoming = next(begun, None)
-        yield current()
-
-
-def _run_ahead(steps: Iterator[PreparedStep], lookahead: int) -> Iterator[PreparedStep]:
-    """Draws from `steps` in a thread, at most `lookahead` beyond the one in use."""
-    ready: queue.SimpleQueue[PreparedStep | Exception | None] = queue.SimpleQueue()
-    room = threading.Semaphore(lookahead)
-
-    def fill() -> None:
-        try:
-            room.acquire()
-            for step in steps:
-                ready.put(step)
-                room.acquire()
-            ready.put(None)
-        except Exception as error:
-            ready.put(error)
-
-    threading.Thread(target=fill, name="plait-feeder", daemon=True).start()
-    while (value := ready.get()) is not None:
-        room.release()
-        if isinstance(value, Exception):
-            raise value
-        yield value

@@ -124,9 +124,10 @@ class ShardedParameters:
             self.buckets += [Bucket(weights, gradients, weights[0], 0)] if weights.numel() else []
 
     def pieces(self) -> Iterator[Piece]:
-        for index, parameter in enumerate(self.parameters):
-            if (values := local(parameter).flatten()).numel():
-                yield index, _own_rows(parameter, self.replicas).start * parameter.shape[1:].numel(), values
+        held = ((index, each) for index, each in enumerate(self.parameters) if local(each).numel())
+        for (index, parameter), bucket in zip(held, self.buckets, strict=True):
+            start = _own_rows(parameter, self.replicas).start * parameter.shape[1:].numel()
+            yield Piece(index, start, bucket, range(len(bucket.master)))
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,26 +1,21 @@
-"""Starts a run's ranks on this machine, or joins those that torchrun started."""
+"""Starts a run's ranks on this machine, or joins those that torchrun or srun started."""
 
 import os
 import pickle
 import pkgutil
-import queue
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from plait.core.errors import PlaitError, RankError
 from plait.planner.layouts import check_given, complete_layouts
 from plait.recipe import Recipe, check_parts
-from plait.runtime.events import Event, Listener
+from plait.runtime.events import Listener
+from plait.runtime.launchers import find_seat
 from plait.runtime.output import Output
-
-# An event, a rank's error, or the number of a rank that has ended.
-Message = Event | PlaitError | RankError | int
+from plait.runtime.supervisor import supervise
 
 
 @dataclass(frozen=True)
@@ -36,14 +31,10 @@ class Job:
         pkgutil.resolve_name(self.function)(self.recipe, listener, rendezvous=rendezvous, **self.options)
 
 
-def started_by_launcher() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-
-
 def train(recipe: Recipe, listener: Listener, *, restart: bool) -> None:
-    if not started_by_launcher():
-        Output(recipe.output).check_free(recipe.model.origins, restart)
-    _run(Job("plait.runtime.trainer:train_rank", recipe, {"restart": restart}), listener)
+    if not find_seat():
+        Output(recipe.output).check_usable(recipe.model.origins)
+    _run(Job("plait.runtime.training:train_rank", recipe, {"restart": restart}), listener)
 
 
 def profile(recipe: Recipe, listener: Listener, *, file: Path | None) -> None:
@@ -51,22 +42,18 @@ def profile(recipe: Recipe, listener: Listener, *, file: Path | None) -> None:
 
 
 def _run(job: Job, listener: Listener) -> None:
-    if started_by_launcher():
+    if find_seat():
         job.run(listener)
         return
     count = _count_devices(job.recipe)
     with tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True) as scratch:
         file = Path(scratch, "job")
         file.write_bytes(pickle.dumps((job, os.getpid())))
-        ranks: list[subprocess.Popen[bytes]] = []
-        try:
-            ranks.extend(_start(file, rank, count) for rank in range(count))
-            _watch(ranks, listener)
-        finally:
-            for process in ranks:
-                process.kill()
-            for process in ranks:
-                process.wait()
+        supervise(
+            [partial(_start, file, rank, count) for rank in range(count)],
+            listener,
+            job.recipe.parallel.timeout_s,
+        )
 
 
 def _count_devices(recipe: Recipe) -> int:
@@ -93,49 +80,6 @@ def _count_devices(recipe: Recipe) -> int:
 
 def _start(job: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
     environment = {**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
-    # All ranks are on this machine, so nothing need listen beyond it.
-    for _, interface in socket.if_nameindex():
-        if interface in ("lo", "lo0"):
-            environment = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, **environment}
     # -P keeps files in the working directory from shadowing modules.
     command = [sys.executable, "-P", "-m", "plait.runtime.rank", str(job)]
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-
-
-def _watch(ranks: list[subprocess.Popen[bytes]], listener: Listener) -> None:
-    """Relay events until all ranks end. The first failure is raised; those that it causes are not."""
-    messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    for rank, process in enumerate(ranks):
-        threading.Thread(target=_relay, args=(rank, process, messages), daemon=True).start()
-    running = len(ranks)
-    while running:
-        message = messages.get()
-        if isinstance(message, int):
-            running -= 1
-            _check_not_killed(ranks)
-            if status := ranks[message].wait():
-                raise RankError(f"rank {message} exited with status {status}")
-        elif isinstance(message, Exception):
-            # A killed rank says nothing, while its peers report the connection that it dropped.
-            _check_not_killed(ranks)
-            raise message
-        else:
-            listener(message)
-
-
-def _check_not_killed(ranks: list[subprocess.Popen[bytes]]) -> None:
-    for rank, process in enumerate(ranks):
-        with suppress(subprocess.TimeoutExpired):
-            if (status := process.wait(timeout=0.05)) < 0:
-                raise RankError(
-                    f"rank {rank} was killed by signal {-status}. If memory ran out, "
-                    "lower parallel.microbatch_tokens or, on a CPU, parallel.devices."
-                )
-
-
-def _relay(rank: int, process: subprocess.Popen[bytes], messages: queue.SimpleQueue[Message]) -> None:
-    assert process.stdout is not None
-    with process.stdout, suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            messages.put(pickle.load(process.stdout))
-    messages.put(rank)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plait.models.tensor_files import Region
 from plait.recipe import TrainSettings
+from plait.runtime.checkpoints.manifest import MOMENTS
 from plait.runtime.sharding import ALIGNMENT, Bucket, Piece
 
 
@@ -30,7 +31,7 @@ class Lot:
     store: Store
     decays: bool
     counts: bool
-    """Of the copies at a pipeline's ends, or in a tensor group, one counts in the norm and is exported."""
+    """Of the copies at a pipeline's ends, or in a tensor group, one counts in the norm and is saved."""
     replicas: dist.ProcessGroup
     sharers: dist.ProcessGroup | None
     """The ranks of its tensor group that have the same weights, if there are others."""
@@ -48,6 +49,10 @@ class ShardedOptimizer:
         self.inner: torch.optim.Optimizer
         if settings.optimizer == "adamw":
             self.inner = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
+            # As its first step would, so that a checkpoint can be read into the state, or out of it.
+            for master in (master for group in groups for master in group["params"]):
+                moments = {name: torch.zeros_like(master) for name in MOMENTS}
+                self.inner.state[master] = {"step": master.new_zeros(()), **moments}
         else:
             self.inner = torch.optim.SGD(groups, fused=True)
 
@@ -69,8 +74,8 @@ class ShardedOptimizer:
             total += rows.view(-1, ALIGNMENT).norm(dim=1).square().sum() + rest.square().sum()
         return total
 
-    def step(self, learning_rates: Mapping[str, float], divisor: int, norm: Tensor) -> None:
-        """Step the parts that are given a rate. `norm` is that of the gradient once divided."""
+    def step(self, learning_rates: Mapping[str, float], divisor: int, norm: Tensor, finite: Tensor) -> None:
+        """Step the parts that are given a rate, if the step is `finite`. `norm` is the divided gradient's."""
         scale = torch.full_like(norm, 1 / divisor)
         if self.grad_clip is not None:
             scale *= (self.grad_clip / (norm + 1e-6)).clamp(max=1.0)
@@ -79,6 +84,8 @@ class ShardedOptimizer:
             bucket.master.grad = bucket.own_gradients.mul_(scale)
         for group in self.inner.param_groups:
             group["lr"] = learning_rates.get(group["part"], 0.0)
+        # The fused kernels read this on the device, as they do for a gradient scaler.
+        self.inner.found_inf = finite.logical_not().float()  # type: ignore[attr-defined]
         self.inner.step()
         self.inner.zero_grad()
         for bucket in buckets:
@@ -89,5 +96,19 @@ class ShardedOptimizer:
         for _, bucket in self.buckets(parts):
             bucket.gradients.zero_()
 
-    def drop_state(self) -> None:
-        self.inner.state.clear()
+    def moments(self, bucket: Bucket) -> dict[str, Tensor]:
+        state = self.inner.state.get(bucket.master)
+        return {name: state[name] for name in MOMENTS} if state else {}
+
+    def updates(self) -> dict[str, int]:
+        """How often AdamW has stepped each of the rank's parts."""
+        return {part: int(count) for part, count in dict(self._counts()).items()}
+
+    def set_updates(self, updates: Mapping[str, int]) -> None:
+        for part, count in self._counts():
+            count.fill_(updates[part])
+
+    def _counts(self) -> Iterator[tuple[str, Tensor]]:
+        for lot in self.lots:
+            states = (self.inner.state.get(bucket.master) for bucket in lot.store.buckets)
+            yield from ((lot.part, state["step"]) for state in states if state)

@@ -1,18 +1,25 @@
 """The files that a run leaves in its output folder."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from plait.core.errors import PlaitError
 from plait.data.samples import Rejection
-from plait.recipe import dump_recipe
-from plait.runtime.events import Event, Started, Stepped
+from plait.recipe import Recipe, dump_recipe
+from plait.recipe.entries import from_file
+from plait.runtime.checkpoints.folders import CheckpointFolders
+from plait.runtime.durable import replace_text, sync
+from plait.runtime.events import Event, Stepped
 
 _RECIPE_HEADER = "# Written by plait, with every default and choice filled in. It replays this run.\n"
 
@@ -25,11 +32,15 @@ class Output:
         self.rejected = folder / "rejected.jsonl"
         self.recipe = folder / "recipe.yaml"
         self.files = (self.model, self.metrics, self.rejected, self.recipe)
-        self.partial = folder / ".model.partial"
+        self.scratch = folder / ".partial"
+        self.checkpoints = CheckpointFolders(
+            folder / "checkpoints", self.scratch, folder / "damaged-checkpoints"
+        )
         self.replaced = folder / "replaced-run"
+        self.holder, self.attempts = self.scratch / "holder", folder / ".attempts.json"
 
-    def check_free(self, origins: Iterable[str], restart: bool) -> None:
-        """Refuse to overwrite a finished run unasked, or ever to overwrite what plait did not write."""
+    def check_usable(self, origins: Iterable[str]) -> None:
+        """Refuse ever to overwrite what plait did not write, or what the run reads."""
         with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             ours = self.recipe.is_file() and self.recipe.read_bytes().startswith(
@@ -40,61 +51,133 @@ class Output:
                     raise PlaitError(
                         f"output: {path} exists, and is not from a plait run; choose another folder"
                     )
-        if any(Path(origin).resolve().is_relative_to(self.model.resolve()) for origin in origins):
+        replaceable = (self.model.resolve(), self.replaced.resolve())
+        if any(Path(origin).resolve().is_relative_to(each) for origin in origins for each in replaceable):
             raise PlaitError(
                 f"output: {self.folder} holds the model that this run starts from; choose another folder"
             )
-        if self.model.exists() and not restart:
-            raise PlaitError(
-                f"output: {self.folder} holds a finished run; "
-                "choose another folder, or pass --restart to replace it"
-            )
+
+    @contextmanager
+    def held(self, patience: float, token: str) -> Iterator[None]:
+        """For one run at a time. The kernel lets go of the lock however its holder ends."""
+        lock = FileLock(self.folder / ".lock")
+        with self.writing():
+            try:
+                lock.acquire(patience)
+            except Timeout:
+                raise PlaitError(
+                    f"output: {self.folder} is in use by another run{self._holder()}; "
+                    "stop that one, or choose another folder"
+                ) from None
+            except NotImplementedError:
+                raise OSError("its file system has no locks; Lustre needs the mount option flock") from None
+        try:
+            with self.writing():
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                self.scratch.mkdir(exist_ok=True)
+                self.holder.write_text(f"{token}\nprocess {os.getpid()} on {socket.gethostname()}")
+            yield
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            lock.release()
+
+    def is_held_with(self, token: str) -> bool:
+        with suppress(OSError):
+            return self.holder.read_text().startswith(token)
+        return False
+
+    def stored_recipe(self) -> dict[str, Any]:
+        return from_file(self.recipe).plain()
+
+    def was_started_by(self, attempts: Iterable[tuple[str, str]]) -> bool:
+        """Whether an earlier attempt of the same launch began the run that is here."""
+        with suppress(OSError, ValueError, TypeError):
+            known = {(launcher, attempt) for launcher, attempt in json.loads(self.attempts.read_bytes())}
+            launchers = {launcher for launcher, _ in known}
+            return any(each[0] in launchers and each not in known for each in attempts)
+        return False
+
+    def begin(self, recipe: Recipe, step: int | None, attempts: Iterable[tuple[str, str]]) -> set[Rejection]:
+        """Afresh, or after a checkpoint's `step`. Gives the rejections that are on record."""
+        with self.writing():
+            if step is None:
+                self._set_old_run_aside()
+            else:
+                self.checkpoints.set_aside_after(step)
+                if self.model.exists():
+                    self._set_aside([self.model])
+            metrics = [line for line in _lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
+            keys = Rejection.__annotations__.keys()
+            rejected = [line for line in _lines(self.rejected) if step and line.keys() == keys]
+            replace_text(self.recipe, _RECIPE_HEADER + dump_recipe(recipe), self.scratch)
+            for path, lines in ((self.metrics, metrics), (self.rejected, rejected)):
+                replace_text(path, "".join(json.dumps(line) + "\n" for line in lines), self.scratch)
+            if listed := sorted(attempts):
+                replace_text(self.attempts, json.dumps(listed), self.scratch)
+        return {Rejection(**line) for line in rejected}
 
     def record(self, event: Event) -> None:
         with self.writing():
             match event:
-                case Started():
-                    self._set_finished_run_aside()
-                    self.recipe.write_text(_RECIPE_HEADER + dump_recipe(event.recipe), encoding="utf-8")
-                    self.metrics.write_text("")
-                    self.rejected.write_text("")
                 case Stepped():
-                    validation = asdict(event.validation) if event.validation else {}
-                    _append(self.metrics, asdict(event.metrics) | validation)
+                    parts = (
+                        asdict(each) for each in (event.metrics, event.validation, event.skipped) if each
+                    )
+                    _append(self.metrics, {key: value for each in parts for key, value in each.items()})
                 case Rejection():
                     _append(self.rejected, asdict(event))
 
-    def begin_model(self) -> Path:
-        """An empty folder, which `publish_model` makes the model once it is whole."""
-        with self.writing():
-            self.discard_model()
-            self.partial.mkdir()
-        return self.partial
+    def sync_logs(self) -> None:
+        """Before a checkpoint is published, so that they never end short of it."""
+        for path in filter(Path.exists, (self.metrics, self.rejected)):
+            sync(path)
 
-    def discard_model(self) -> None:
-        shutil.rmtree(self.partial, ignore_errors=True)
+    def forget_replaced_run(self) -> None:
+        shutil.rmtree(self.replaced, ignore_errors=True)
 
-    def publish_model(self) -> None:
-        with self.writing():
-            self.partial.rename(self.model)
-            shutil.rmtree(self.replaced, ignore_errors=True)
+    def _set_old_run_aside(self) -> None:
+        """It is kept until the new model is whole. An unfinished run never displaces a finished one."""
+        saved = [self.checkpoints.of(step) for step in reversed(self.checkpoints.steps())]
+        if self.model.exists() or (saved and not (self.replaced / self.model.name).exists()):
+            self._set_aside([*saved, *filter(Path.exists, self.files)])
+            return
+        for folder in saved:
+            shutil.rmtree(folder.rename(self.scratch / folder.name), ignore_errors=True)
 
-    def _set_finished_run_aside(self) -> None:
-        """It is kept, with its records, until the new model is whole."""
-        if self.model.exists():
-            shutil.rmtree(self.replaced, ignore_errors=True)
-            self.replaced.mkdir()
-            for path in filter(Path.exists, self.files):
-                path.rename(self.replaced / path.name)
+    def _set_aside(self, paths: Iterable[Path]) -> None:
+        self.forget_replaced_run()
+        for path in paths:
+            target = self.replaced / path.relative_to(self.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+
+    def _holder(self) -> str:
+        with suppress(OSError, IndexError):
+            return f" ({self.holder.read_text().splitlines()[1]})"
+        return ""
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, what: str = "a file") -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError) as error:
-            raise PlaitError(
-                f"output: cannot write to {self.folder} ({error}); choose a writable folder with room"
-            ) from error
+            cause = getattr(error, "strerror", None) or error
+            steps = self.checkpoints.steps()
+            remedy = (
+                f"make room, and run the command again to resume from step {steps[0]}"
+                if steps
+                else "choose a writable folder with room"
+            )
+            raise PlaitError(f"output: cannot write {what} to {self.folder} ({cause}); {remedy}") from error
+
+
+def _lines(path: Path) -> Iterator[Mapping[str, Any]]:
+    """Without one that a crash has torn."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if isinstance(record := json.loads(line), dict):
+                    yield record
 
 
 def _append(path: Path, record: dict[str, object]) -> None:

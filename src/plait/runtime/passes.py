@@ -17,6 +17,7 @@ from plait.runtime.collate import map_tensors
 from plait.runtime.collectives import Pending, wait_for
 from plait.runtime.feeder import PreparedStep
 from plait.runtime.loss import summed_cross_entropy
+from plait.runtime.nonfinite import LossTrail
 from plait.runtime.placing import PlacedModel, parts_at
 from plait.runtime.slices import SlicedPass
 
@@ -38,6 +39,7 @@ class Passes:
         self.passes_gradients = plan.passes_gradients(step.batch)
         self.device = model.no_rows.device
         self.text_loss, self.generator_loss = torch.zeros(2, device=self.device)
+        self.trail = LossTrail()
         # The optimizer divides every gradient by the supervised tokens, where this loss wants the images.
         self.generator_scale = model.generator_weight * step.supervised_tokens / step.generated_images
         self.stages = {
@@ -204,6 +206,8 @@ class Passes:
         if phase in GENERATORS:
             loss = (bundle["hidden"] * inputs["counted"]).sum()
             self.generator_loss += loss.detach()
+            samples = [self.step.sample_of(phase, member) for member in members]
+            self.trail.add(samples, [1] * len(samples), bundle["hidden"].detach(), loss.detach())
             return loss, lambda: torch.full_like(loss, self.generator_scale)
         if not again:
             self.outputs.put(phase, members, bundle["hidden"].detach())
@@ -221,6 +225,7 @@ class Passes:
         generated = self.batch.items_of(samples, self.batch.generators)
         if not again:
             self.text_loss += bundle["loss"]
+            self._mark_trail(samples, hidden.detach()[:supervised], bundle["loss"])
             counts = [sum(self.outputs.sizes(phase, items)) for phase, items in generated.items()]
             for (phase, items), rows in zip(
                 generated.items(), hidden.detach()[supervised:].split(counts), strict=False
@@ -232,6 +237,14 @@ class Passes:
             return torch.cat([from_text, *returned]) if returned else from_text
 
         return hidden, gradient
+
+    def _mark_trail(self, samples: Sequence[int], supervised: Tensor, loss: Tensor) -> None:
+        # A row that failed in decoding has no targets, whatever its shape says.
+        counts = self.batch.supervised[list(samples)].tolist()
+        if sum(counts) != len(supervised):
+            counts, supervised = [0] * len(samples), supervised[:0]
+        # The final norm spreads a bad number over its whole row.
+        self.trail.add(samples, counts, supervised[:, 0].clone(), loss)
 
     def _returned(self, phase: str, item: int) -> Tensor:
         """The gradient of a generated item's condition. None is sent where nothing before it learns."""

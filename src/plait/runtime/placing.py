@@ -15,6 +15,7 @@ from plait.models.tensor_files import Region, read_into, shape_of, whole
 from plait.runtime.full_sharding import HEAD, STEM, ShardedParameters, ShardedPart, local
 from plait.runtime.gelu import use_sigmoid_gelu
 from plait.runtime.layers import accumulate_in_place
+from plait.runtime.memory_faults import holding
 from plait.runtime.optimizer import Lot
 from plait.runtime.runner import CHECKPOINTS, Runner
 from plait.runtime.sharding import FlatParameters
@@ -56,9 +57,10 @@ def place(
     placer = _Placer(skeleton, model, plan, dtype, world)
     runners = {part: placer.runner(part) for part in stages}
     with world.together():
-        lots = [
-            lot for part in stages for lot in placer.load(part, runners[part], stages[part], part in frozen)
-        ]
+        lots = []
+        for part in stages:
+            with holding(world.rank, f"the weights of the {part} part", part):
+                lots += placer.load(part, runners[part], stages[part], part in frozen)
     no_rows = torch.empty(0, model.vocabulary.in_features, dtype=dtype, device=world.device)
     return PlacedModel(
         runners, lots, model.vocabulary, no_rows, model.generator_weight, placer.vocabulary_gradient()

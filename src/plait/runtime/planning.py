@@ -15,15 +15,17 @@ from plait.cost.memory import PROCESS_BYTES
 from plait.data.shapes_file import accepted_shapes
 from plait.models.family import Source
 from plait.planner.budgets import Budgets
-from plait.planner.cluster_file import read_cluster, write_cluster
+from plait.planner.cluster_file import content_of, from_content, read_cluster, write_cluster
 from plait.planner.layouts import complete_layouts, least_devices
 from plait.planner.plan import fill_in, make_plan
 from plait.planner.search import EFFORT
 from plait.planner.settle import best_effort, is_settled, ranked_plans
 from plait.planner.workload import Workload
 from plait.recipe import ParallelSettings, Recipe, check_shapes
+from plait.recipe.changes import stored_recipe
 from plait.runtime import hardware, profiling
-from plait.runtime.events import Listener, Planned, Profiled, Profiling
+from plait.runtime.checkpoints.manifest import Devices, Run
+from plait.runtime.events import Listener, Planned, Profiled, Profiling, Warned
 from plait.runtime.measuring import measure_together
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
@@ -35,6 +37,10 @@ _TYPICAL_ROWS = 512
 _QUICK_SECONDS, _THOROUGH_SECONDS = 1.0, 40.0
 # A run waits for its plan, so small ones search less: a twentieth of the effort for each rank.
 _EFFORT_PER_RANK = EFFORT / 20
+_SPLIT = (
+    "parallel.layout.{} has tp: {}, and some of its groups span nodes, which is slow. "
+    "Choose a tp that divides each node's devices (at most {})."
+)
 
 
 def count_ranks(recipe: Recipe, sizes: Mapping[str, PartSize]) -> int:
@@ -57,13 +63,29 @@ def count_ranks(recipe: Recipe, sizes: Mapping[str, PartSize]) -> int:
 class Planning:
     """Every rank must call the same methods, and all get the same."""
 
-    def __init__(self, recipe: Recipe, source: Source, world: World, listener: Listener) -> None:
+    def __init__(
+        self, recipe: Recipe, source: Source, world: World, listener: Listener, earlier: Run | None = None
+    ) -> None:
+        """A run that resumes an `earlier` one on the same devices comes to the same plan."""
+        began = stored_recipe(earlier.recipe) if earlier else None
+        if began and began.parallel.device_type != world.device.type:
+            began = None
         if recipe.train.precision == "auto":
-            fast = all(world.gather(hardware.prefers_bf16(world.device)))
+            fast = (
+                began.train.precision == "bf16"
+                if began
+                else all(world.gather(hardware.prefers_bf16(world.device)))
+            )
             recipe = replace(recipe, train=replace(recipe.train, precision="bf16" if fast else "fp32"))
         self.recipe, self.source, self.world = recipe, source, world
         self.tell: Listener = listener if world.rank == 0 else lambda _: None
         self.cached = profiling.cache_file(recipe, source, world)
+        self.devices = Devices(world.node_of_rank, world.memory, None)
+        self.known_before = False
+        alike = began and began.train.precision == recipe.train.precision
+        if earlier and alike and earlier.devices.node_of_rank == world.node_of_rank:
+            self.devices = replace(earlier.devices, memory=min(earlier.devices.memory, world.memory))
+            self.known_before = True
 
     def sample_shapes(self, workers: Workers) -> list[SampleShape]:
         """Those of `data.shapes`, or of typical rows."""
@@ -101,11 +123,12 @@ class Planning:
         size = count_samples(min(recipe.train.global_batch, rows), shapes)
         workload = Workload.of(shapes, size, recipe.train.seed, recipe.data.shuffle)
         if searches:
-            with self.world.together():
-                chosen = self._search(cluster, workload) if self.world.rank == 0 else recipe.parallel
-            recipe = replace(recipe, parallel=self.world.gather(chosen)[0])
+            recipe = replace(recipe, parallel=self.world.from_first(lambda: self._search(cluster, workload)))
         recipe = fill_in(recipe, sizes, cluster)
-        return recipe, make_plan(recipe, sizes, cluster, workload.batches[0])
+        plan = make_plan(recipe, sizes, cluster, workload.batches[0])
+        for name in plan.split_over_nodes():
+            self.tell(Warned(_SPLIT.format(name, plan.phases[name].tp, cluster.per_node)))
+        return recipe, plan
 
     def _search(self, cluster: Cluster, workload: Workload) -> ParallelSettings:
         """A layout that was given runs even if it seems not to fit."""
@@ -128,16 +151,21 @@ class Planning:
 
     def _cluster(self, shapes: list[SampleShape], *, measures: bool) -> Cluster:
         """As it was profiled. Failing that it `measures` now, or is taken as typical."""
-        world, known = self.world, None
-        if world.rank == 0:
-            with suppress(PlaitError):
-                known = read_cluster(self.cached)
-        known = world.gather(known)[0]
-        if not known and shapes and world.size > 1 and measures:
-            known = self._measure(shapes, _QUICK_SECONDS)
-        gpu = (known or world.cluster).gpu
+        world = self.world
+        profile = self.devices.profile if self.known_before else world.from_first(self._cached_profile)
+        if not profile and shapes and world.size > 1 and measures:
+            profile = content_of(self._measure(shapes, _QUICK_SECONDS))
+        self.devices, gpu = replace(self.devices, profile=profile), world.cluster.gpu
+        # Always from the file's form, which is all that a later run has.
+        with suppress(PlaitError):
+            gpu = from_content(profile, "the profile").gpu if profile else gpu
         precision: Any = self.recipe.train.precision
-        return Cluster(replace(gpu, memory=world.memory, precision=precision), world.node_of_rank)
+        return Cluster(replace(gpu, memory=self.devices.memory, precision=precision), world.node_of_rank)
+
+    def _cached_profile(self) -> dict[str, Any] | None:
+        with suppress(PlaitError):
+            return content_of(read_cluster(self.cached))
+        return None
 
     def _measure(self, shapes: list[SampleShape], seconds: float) -> Cluster:
         self.tell(Profiling())

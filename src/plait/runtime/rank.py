@@ -6,13 +6,13 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from plait.core.errors import PlaitError, RankError
+from plait.core.errors import Failure
+from plait.runtime.failures import explain
 
 
 def main() -> None:
@@ -25,17 +25,17 @@ def main() -> None:
 
     def send(message: object) -> None:
         try:
-            pickle.dump(message, channel)
+            channel.write(pickle.dumps(message))  # At once, since the watchdog sends too.
             channel.flush()
         except OSError:  # The launcher is gone.
             os._exit(1)
 
     try:
         job.run(send, file.with_name("rendezvous"))
-    except (PlaitError, RankError) as error:
+    except Failure as error:
         send(error)
-    except Exception:
-        send(RankError(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"))
+    except Exception as error:
+        send(explain(int(os.environ["RANK"]), error))
     else:
         return
     # Stay connected until the launcher ends the run, or peers would report errors of their own.

@@ -34,7 +34,9 @@ def start_workers(datasets: Sequence[Dataset], source: Source, data: DataSetting
 
 
 @contextmanager
-def set_up(recipe: Recipe, rendezvous: Path | None) -> Iterator[tuple[Recipe, Source, Workers, World]]:
+def set_up(
+    recipe: Recipe, listener: Listener, rendezvous: Path | None
+) -> Iterator[tuple[Recipe, Source, Workers, World]]:
     with ExitStack() as stack:
         mistake = None
         try:
@@ -47,7 +49,7 @@ def set_up(recipe: Recipe, rendezvous: Path | None) -> Iterator[tuple[Recipe, So
         except PlaitError as error:
             # Workers must start before the ranks meet, so the others can be told only afterwards.
             mistake = error
-        world = stack.enter_context(join(recipe.parallel, rendezvous))
+        world = stack.enter_context(join(recipe.parallel, rendezvous, listener))
         with world.together():
             if mistake:
                 raise mistake
@@ -62,13 +64,13 @@ def profile_rank(
     recipe: Recipe, listener: Listener, *, file: Path | None, rendezvous: Path | None = None
 ) -> None:
     if recipe.data.path:
-        with set_up(recipe, rendezvous) as (recipe, source, workers, world):
+        with set_up(recipe, listener, rendezvous) as (recipe, source, workers, world):
             planning = Planning(recipe, source, world, listener)
             if not (shapes := planning.sample_shapes(workers)):
                 raise PlaitError("data.path: every row that was tried is rejected; plait data show says why")
             planning.profile(shapes, file)
         return
-    with join(recipe.parallel, rendezvous) as world:
+    with join(recipe.parallel, rendezvous, listener) as world:
         with world.together():
             source = open_model(recipe.model)
             check_parts(recipe, source.sizes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,6 @@ from torch import Tensor, nn
 ALIGNMENT = 128
 # Numbers per collective. gloo needs scratch memory of this size; NCCL works in place and likes them large.
 _BUCKET_NUMBERS = {"cpu": 2**22, "cuda": 2**27}
-
-Piece = tuple[int, int, Tensor]
-"""Which of some parameters, where in its numbers, and the fp32 values from there that this rank steps."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +26,17 @@ class Bucket:
     @property
     def own_gradients(self) -> Tensor:
         return self.gradients[self.rank]
+
+
+class Piece(NamedTuple):
+    """Some numbers of one parameter, which this rank steps."""
+
+    parameter: int
+    start: int
+    """Among the parameter's numbers."""
+    bucket: Bucket
+    place: range
+    """In the bucket's `master`."""
 
 
 class FlatParameters:
@@ -77,11 +86,8 @@ class FlatParameters:
             for index, (parameter, start) in enumerate(zip(self.parameters, self.starts, strict=False)):
                 common = range(max(first, start), min(first + len(bucket.master), start + parameter.numel()))
                 if common:
-                    yield (
-                        index,
-                        common.start - start,
-                        bucket.master[common.start - first : common.stop - first],
-                    )
+                    place = range(common.start - first, common.stop - first)
+                    yield Piece(index, common.start - start, bucket, place)
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's place in a buffer of this layout."""

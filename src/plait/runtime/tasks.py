@@ -1,5 +1,6 @@
 """What a worker can be asked to do."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,16 @@ def measure(reader: SampleReader, rows: Sequence[int], *, decoding: bool = False
         except RowError as error:
             measured.append(reader.rejection(row, error))
     return measured
+
+
+def text_checksum(reader: SampleReader, row: int) -> int | None:
+    """Checkpoints hold these, so it must never change."""
+    try:
+        turns = reader.dataset.conversation(row).turns
+    except RowError:
+        return None
+    text = "".join(piece for turn in turns for piece in turn.content if isinstance(piece, str))
+    return zlib.crc32("".join(text.split()).encode(errors="replace"))
 
 
 def fetch_early(reader: SampleReader, row: int) -> None:

@@ -1,5 +1,6 @@
 """The loss on `data.validation`, through the executor that trains."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -33,22 +34,26 @@ class Validator:
         gathering, nothing = catching_up(training.plan, training.world.rank), BatchShape.of([])
         self.catching_up = PreparedStep(CompiledStep(gathering, ""), nothing, nothing, {}, [])
 
-    def run(self, steps: Iterable[PreparedStep], tell: Callable[[Rejection], None]) -> Validation:
-        """`steps` are those of its feeder."""
+    def run(
+        self, steps: Iterable[PreparedStep], tell: Callable[[Rejection], None], stop: object
+    ) -> Validation | None:
+        """`steps` are those of its feeder. None if the ranks agree to `stop` before the end."""
         began, text, generator, tokens, images = time.perf_counter(), 0.0, 0.0, 0, 0
         self.executor.run(self.catching_up, {}, seed="")
         with _without_dropout(self.executor.model):
             for step in steps:
                 for rejection in self.rejections.add(step.rejections, accepted=step.accepted_rows):
                     tell(rejection)
-                text_mean, generator_mean, _ = self.executor.run(step, {}, seed="").tolist()
-                text += text_mean * step.supervised_tokens
-                generator += generator_mean * step.generated_images
+                totals = self.executor.run(step, {}, seed="", stop=stop).read()
+                if totals.stopping:
+                    return None
+                text += totals.text * step.supervised_tokens
+                generator += totals.generator * step.generated_images
                 tokens += int(step.counted.supervised.sum())
                 images += step.counted.targets
         self.rejections.check(last_step=True)
         loss = text / max(1, tokens) + self.executor.model.generator_weight * generator / max(1, images)
-        return Validation(val_loss=loss, val_s=time.perf_counter() - began)
+        return Validation(loss if math.isfinite(loss) else None, time.perf_counter() - began)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Task = Callable[Concatenate[SampleReader, P], T]
 
+_CLOSING_SECONDS = 2.0
 _readers: Sequence[SampleReader]  # Set once in each worker, so that tasks need not carry it.
 
 
@@ -37,9 +38,11 @@ class Workers:
         if count:
             # A fork shares the imported libraries, which a fresh process needs seconds and 400 MB for.
             context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+            others = set(multiprocessing.active_children())
             self.pool = ProcessPoolExecutor(count, context, _start_worker, (self._readers,))
             # The first task starts them: now, before this process has a model, devices or sockets.
             self.pool.submit(os.getpid).result()
+            self._processes = set(multiprocessing.active_children()) - others
 
     @property
     def readers_at_work(self) -> int:
@@ -88,7 +91,14 @@ class Workers:
         if self._producers is not None:
             self._producers.close()
         if self.pool is not None:
-            self.pool.shutdown(cancel_futures=True)
+            # A worker that is frozen, or whose pool is broken, would be waited for without end.
+            closing = threading.Thread(
+                target=self.pool.shutdown, kwargs={"cancel_futures": True}, daemon=True
+            )
+            closing.start()
+            closing.join(_CLOSING_SECONDS)
+            for worker in self._processes:
+                worker.kill()
 
 
 @dataclass(frozen=True)
@@ -110,7 +120,9 @@ def _start_worker(readers: Sequence[SampleReader]) -> None:
     if hasattr(os, "nice"):
         # Where cores are short, decoding then fills the ranks' waits instead of delaying their work.
         os.nice(10)
+    # These reach a whole job at once, and the rank needs its workers until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

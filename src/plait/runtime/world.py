@@ -2,10 +2,11 @@
 
 import math
 import os
-import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,8 +17,17 @@ from plait.core.errors import PlaitError
 from plait.cost.cluster import Cluster, like
 from plait.recipe import ParallelSettings
 from plait.runtime import hardware
+from plait.runtime.events import Listener, Stalled
+from plait.runtime.failures import reporting_once
+from plait.runtime.launchers import find_seat, node_name, own_seat
+from plait.runtime.meeting import meet
+from plait.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
+
+# Ranks arrive as far apart as their imports and their scans of the data take.
+_LEAST_MEETING_S = 120.0
+_LEFT_TO_THE_WATCHDOG = timedelta(days=20)
 
 
 @dataclass(frozen=True)
@@ -31,12 +41,13 @@ class World:
     """The executor's communicator."""
     host: dist.ProcessGroup
     """A CPU group for shapes and decisions. While steps run, only the feeder's thread uses it."""
-
+    watchdog: Watchdog
     listed_rate: float | None
     """Of the first rank's device, where it is known."""
     subgroups: dict[tuple[int, ...], dist.ProcessGroup] = field(default_factory=dict)
     formed: set[tuple[int, ...]] = field(default_factory=set)
     """Also those that this rank is not in."""
+    host_groups: list[dist.ProcessGroup] = field(default_factory=list)
 
     @property
     def cluster(self) -> Cluster:
@@ -48,7 +59,7 @@ class World:
         """Every rank must call this with the same groups, whether or not it is in them."""
         for ranks in sorted({tuple(group) for group in groups if 0 < len(group) < self.size} - self.formed):
             self.formed.add(ranks)
-            group = dist.new_group(list(ranks), backend=dist.get_backend(self.tensors))
+            group = _new_group(dist.get_backend(self.tensors), ranks)
             if self.rank in ranks:
                 self.subgroups[ranks] = group
 
@@ -59,31 +70,79 @@ class World:
     def size(self) -> int:
         return len(self.node_of_rank)
 
+    @property
+    def node(self) -> int:
+        return self.node_of_rank[self.rank]
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        """For another thread. Every rank must call this."""
+        self.host_groups.append(_new_group("gloo"))
+        return self.host_groups[-1]
+
     def gather(self, value: T) -> list[T]:
-        return _gather(value, self.host)
+        with self.watchdog.gathering():
+            return gather_over(value, self.host)
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """If any rank meets a user's mistake in this block, all raise it, so that none is left waiting."""
-        with _together(self.host):
+        with _together(self.gather):
             yield
+
+    def from_first(self, call: Callable[[], T]) -> T:
+        """What it gives on rank 0, or the mistake that it raises there."""
+        with self.together():
+            values: list[Any] = [call() if self.rank == 0 else None]
+        with self.watchdog.gathering():
+            dist.broadcast_object_list(values, 0, self.host)
+        return values[0]
 
 
 @contextmanager
-def join(settings: ParallelSettings, rendezvous: Path | None = None) -> Iterator[World]:
-    """Join an existing process group, or else the ranks that meet in this file or at torchrun's address."""
-    owned = not dist.is_initialized()
-    if owned:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        store = dist.FileStore(str(rendezvous), size) if rendezvous else None  # type: ignore[attr-defined]
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+def join(
+    settings: ParallelSettings, rendezvous: Path | None = None, listener: Listener = print
+) -> Iterator[World]:
+    """Join an existing process group, or else the ranks that meet in this file or through their launcher."""
+    seat = own_seat() if rendezvous else find_seat()
+    if owned := not dist.is_initialized():
+        assert seat
+        seconds = max(settings.timeout_s, _LEAST_MEETING_S)
+        store, rank = meet(seat, rendezvous, seconds)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=seat.ranks, timeout=timedelta(seconds=seconds)
+        )
     cores, threads = hardware.usable_cores(), torch.get_num_threads()
-    host = dist.new_group(backend="gloo")
-    with _together(host):
-        device = _claim_device(settings)
-    # torchrun's node number tells apart containers that share a host name.
-    places = _gather(((socket.gethostname(), os.environ.get("GROUP_RANK")), cores), host)
-    rank = dist.get_rank()
+    host, local_rank = _new_group("gloo"), seat.local_rank if seat else 0
+    # A connection of its own, since the main thread may block the other.
+    words = dist.PrefixStore("watchdog", host.get_group_store().clone())  # type: ignore[attr-defined]
+    watchdog = Watchdog(
+        words, host.rank(), host.size(), settings.timeout_s, lambda text: listener(Stalled(text))
+    )
+    try:
+        with reporting_once(host.rank(), watchdog.claim_failure):
+            world = _settle(settings, local_rank, cores, host, watchdog)
+            yield world
+    finally:
+        watchdog.close()
+        hardware.take_cores(cores, 0, 1)
+        torch.set_num_threads(threads)
+    # After a failure the groups are left alone: tearing them down would wait for peers that may be stuck.
+    for group in [None] if owned else [*world.subgroups.values(), *world.host_groups, world.tensors, host]:
+        dist.destroy_process_group(group)
+
+
+def _settle(
+    settings: ParallelSettings,
+    local_rank: int,
+    cores: tuple[int, ...],
+    host: dist.ProcessGroup,
+    watchdog: Watchdog,
+) -> World:
+    """Takes this rank's device, and its share of the cores and the memory."""
+    gather, rank = partial(gather_over, group=host), host.rank()
+    with _together(gather):
+        device = _claim_device(settings, local_rank)
+    places = gather_over((node_name(), cores), host)
     node_ids = {node: index for index, node in enumerate(dict.fromkeys(node for node, _ in places))}
     nodes = tuple(node_ids[node] for node, _ in places)
     sharers = [peer for peer, place in enumerate(places) if place == places[rank]]
@@ -98,27 +157,16 @@ def join(settings: ParallelSettings, rendezvous: Path | None = None) -> Iterator
         # Gathering and freeing whole blocks would fragment the heap until sharding saved nothing.
         if all(layout.sharding != "full" for layout in settings.layout.given.values()):
             hardware.reuse_freed_memory()
-    tensors = dist.new_group(backend="nccl" if device.type == "cuda" and len(nodes) > 1 else "gloo")
-    world = World(
-        rank,
-        device,
-        nodes,
-        min(_gather(memory, host)),
-        tensors,
-        host,
-        _gather(hardware.listed_rate(device), host)[0],
-    )
-    try:
-        yield world
-    finally:
-        hardware.take_cores(cores, 0, 1)
-        torch.set_num_threads(threads)
-    # After a failure the groups are left alone: tearing them down would wait for peers that may be stuck.
-    for group in [None] if owned else [*world.subgroups.values(), tensors, host]:
-        dist.destroy_process_group(group)
+    tensors = _new_group("nccl" if device.type == "cuda" and len(nodes) > 1 else "gloo")
+    least, listed = min(gather_over(memory, host)), gather_over(hardware.listed_rate(device), host)[0]
+    return World(rank, device, nodes, least, tensors, host, watchdog, listed)
 
 
-def _claim_device(settings: ParallelSettings) -> torch.device:
+def _new_group(backend: str, ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
+    return dist.new_group(ranks and list(ranks), _LEFT_TO_THE_WATCHDOG, backend)
+
+
+def _claim_device(settings: ParallelSettings, index: int) -> torch.device:
     if settings.devices not in ("auto", dist.get_world_size()):
         raise PlaitError(
             f"parallel.devices is {settings.devices}, but {dist.get_world_size()} ranks were started; "
@@ -128,7 +176,9 @@ def _claim_device(settings: ParallelSettings) -> torch.device:
         return torch.device("cpu")
     if dist.get_world_size() > 1 and not dist.is_nccl_available():
         raise PlaitError("several GPUs need NCCL, which this PyTorch lacks; set parallel.devices=1")
-    index = int(os.environ.get("LOCAL_RANK", 0))
+    # With --gpus-per-task, Slurm shows each task its own GPU alone.
+    if torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
+        index = 0
     if index >= torch.cuda.device_count():
         raise PlaitError(
             f"more ranks were started than this machine's {torch.cuda.device_count()} GPUs; "
@@ -138,18 +188,18 @@ def _claim_device(settings: ParallelSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _gather(value: T, group: dist.ProcessGroup) -> list[T]:
+def gather_over(value: T, group: dist.ProcessGroup) -> list[T]:
     values: list[Any] = [None] * group.size()
     dist.all_gather_object(values, value, group=group)
     return values
 
 
 @contextmanager
-def _together(group: dist.ProcessGroup) -> Iterator[None]:
+def _together(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
     mistake = None
     try:
         yield
     except PlaitError as error:
         mistake = error
-    if messages := [message for message in _gather(mistake and str(mistake), group) if message]:
+    if messages := [message for message in gather(mistake and str(mistake)) if message]:
         raise PlaitError(messages[0]) from mistake

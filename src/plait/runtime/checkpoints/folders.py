@@ -1,0 +1,39 @@
+"""A run's checkpoints. They enter and leave `checkpoints/` by a rename, so it holds whole ones only."""
+
+import re
+import shutil
+from pathlib import Path
+
+from plait.runtime.durable import publish
+
+_NAME = re.compile(r"step-([0-9]{8,})")
+
+
+class CheckpointFolders:
+    def __init__(self, whole: Path, scratch: Path, damaged: Path) -> None:
+        self.whole, self.scratch, self.damaged = whole, scratch, damaged
+
+    def steps(self) -> list[int]:
+        """The newest first."""
+        names = [path.name for path in self.whole.iterdir() if path.is_dir()] if self.whole.is_dir() else []
+        return sorted((int(found[1]) for found in map(_NAME.fullmatch, names) if found), reverse=True)
+
+    def of(self, step: int) -> Path:
+        return self.whole / f"step-{step:08}"
+
+    def partial(self, step: int) -> Path:
+        return self.scratch / self.of(step).name
+
+    def publish(self, step: int, keep: int | None) -> None:
+        self.whole.mkdir(exist_ok=True)
+        publish(self.partial(step), self.of(step))
+        for old in self.steps()[keep:] if keep else ():
+            shutil.rmtree(self.of(old).rename(self.partial(old)), ignore_errors=True)
+
+    def set_aside_after(self, step: int) -> None:
+        """A run that goes on from this step has found the later ones damaged."""
+        for later in (each for each in self.steps() if each > step):
+            self.damaged.mkdir(exist_ok=True)
+            target = self.damaged / self.of(later).name
+            shutil.rmtree(target, ignore_errors=True)
+            self.of(later).rename(target)

@@ -1,0 +1,128 @@
+"""`checkpoint.json`: all of a checkpoint but its tensors. Every later version must read these fields."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from plait.core.errors import PlaitError, cause_of
+from plait.recipe.changes import stored_recipe
+from plait.recipe.constraints import Count, CountOrZero
+from plait.recipe.entries import from_python
+from plait.recipe.parsing import parse
+
+FORMAT = 1
+MANIFEST, INDEX = "checkpoint.json", "index.json"
+WEIGHTS, MOMENTS = "weights", ("exp_avg", "exp_avg_sq")
+_BYTES_PER_READ = 2**22
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written. The message says how."""
+
+
+@dataclass(frozen=True)
+class Stamp:
+    size: CountOrZero
+    crc32: CountOrZero
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: CountOrZero = 0
+    """Those done. Batch k and its rates are functions of k, so this is the position in both."""
+    accepted_rows: CountOrZero = 0
+    rejected_rows: CountOrZero = 0
+    nonfinite: CountOrZero = 0
+    """The steps in a row, up to this one, that were skipped."""
+
+
+@dataclass(frozen=True)
+class DataMarks:
+    rows: tuple[CountOrZero, ...]
+    """Of each source."""
+    texts: tuple[tuple[CountOrZero, CountOrZero], ...]
+    """Some rows, each with a checksum of its text."""
+    first_batch: CountOrZero
+    """A checksum of its rows' numbers."""
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What the plan was made for, so that the same devices get the same plan again."""
+
+    node_of_rank: tuple[CountOrZero, ...]
+    memory: Count
+    profile: dict[str, Any] | None
+    """The content of a cluster file."""
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: dict[str, Any]
+    """With every choice filled in."""
+    steps: Count
+    data: DataMarks
+    base: dict[str, float]
+    """A few numbers' sum from each tensor of the model that it began with."""
+    devices: Devices
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    progress: Progress
+    updates: dict[str, CountOrZero]
+    """Of each part, as AdamW counts them."""
+    run: Run
+    files: dict[str, Stamp]
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = json.loads(_read(folder / MANIFEST))
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"its {MANIFEST} is not JSON ({cause_of(error)})") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise PlaitError(f"{folder} has format {version}, and this plait reads up to {FORMAT}; upgrade plait")
+    try:
+        manifest: Manifest = parse(from_python(content, MANIFEST), Manifest)
+        stored_recipe(manifest.run.recipe)
+    except PlaitError as error:
+        raise Damaged(f"its {MANIFEST} cannot be used ({cause_of(error)})") from None
+    if INDEX not in manifest.files or any(Path(name).name != name for name in manifest.files):
+        raise Damaged(f"its {MANIFEST} lists other files than a checkpoint has")
+    return manifest
+
+
+def check_file(path: Path, stamp: Stamp) -> None:
+    try:
+        if (size := path.stat().st_size) != stamp.size:
+            raise Damaged(f"{path.name} has {size:,} of its {stamp.size:,} bytes")
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(_BYTES_PER_READ):
+                checksum = zlib.crc32(block, checksum)
+    except OSError as error:
+        raise _unread(path, error) from None
+    if checksum != stamp.crc32:
+        raise Damaged(f"{path.name} fails its checksum")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise _unread(path, error) from None
+
+
+def _unread(path: Path, error: OSError) -> Exception:
+    """A failing mount or a permission is no reason to give a checkpoint up."""
+    if isinstance(error, FileNotFoundError):
+        return Damaged(f"{path.name} is missing")
+    return PlaitError(f"cannot read {path} ({error.strerror}); mend that, and run the command again")

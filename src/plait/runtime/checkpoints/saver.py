@@ -1,0 +1,114 @@
+"""Takes a copy of the state between two steps, and writes it while the next ones run."""
+
+import shutil
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from plait.recipe import CheckpointSettings
+from plait.runtime.checkpoints.chunks import Chunk, chunks_of
+from plait.runtime.checkpoints.manifest import FORMAT, MANIFEST, Manifest, Progress, Run, Stamp
+from plait.runtime.checkpoints.writing import Shapes, write_chunks, write_file
+from plait.runtime.optimizer import ShardedOptimizer
+from plait.runtime.output import Output
+from plait.runtime.world import World, gather_over
+
+# Of the host's free memory. Activations and data need the rest.
+_MOST_FOR_COPIES = 0.5
+
+
+class Saver:
+    """Every rank must make the same calls."""
+
+    def __init__(
+        self,
+        optimizer: ShardedOptimizer,
+        shapes: Shapes,
+        run: Run,
+        settings: CheckpointSettings,
+        output: Output,
+        world: World,
+    ) -> None:
+        self.optimizer, self.shapes, self.run, self.settings = optimizer, shapes, run, settings
+        self.output, self.world = output, world
+        self.live = list(chunks_of(optimizer, copies=False))
+        self.copies: list[Chunk] | None = None
+        self.writing: Future[None] | None = None
+        # Of its own, since the feeder's thread and the executor talk meanwhile.
+        self.group = world.new_host_group()
+
+    def make_room(self) -> bool:
+        """For the copies, and now, so that no save waits for fresh pages. False if there is too little."""
+        world, sizes = self.world, [chunk.values.numel() for chunk in self.live]
+        needs = world.gather(4 * sum(sizes))
+        on_node = sum(
+            need for need, node in zip(needs, world.node_of_rank, strict=True) if node == world.node
+        )
+        if not all(world.gather(on_node <= _MOST_FOR_COPIES * psutil.virtual_memory().available)):
+            return False
+        buffer = torch.zeros(sum(sizes), pin_memory=world.device.type == "cuda")
+        self.copies = [
+            replace(chunk, values=run.view(chunk.values.shape))
+            for chunk, run in zip(self.live, buffer.split(sizes), strict=True)
+        ]
+        return True
+
+    def save(self, progress: Progress, *, wait: bool) -> None:
+        self.wait()
+        updates = self.optimizer.updates()
+        if wait or self.copies is None:
+            self.world.watchdog.doing(f"writes the checkpoint of step {progress.step}")
+            self._write(self.live, progress, updates)
+            return
+        for copy, chunk in zip(self.copies, self.live, strict=True):
+            copy.values.copy_(chunk.values, non_blocking=True)
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize(self.world.device)
+        self.writing = Future()
+        # A daemon, so that a failed run does not wait for peers that are gone.
+        threading.Thread(
+            target=self._write_behind, args=(self.writing, progress, updates), name="plait-saver", daemon=True
+        ).start()
+
+    def check(self) -> None:
+        """Raises the failure of a save that has ended."""
+        if self.writing and self.writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if writing := self.writing:
+            self.writing = None
+            self.world.watchdog.doing("waits for its last checkpoint to be written")
+            writing.result()
+
+    def _write_behind(self, done: Future[None], progress: Progress, updates: dict[str, int]) -> None:
+        try:
+            self._write(self.copies or [], progress, updates)
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    def _write(self, chunks: list[Chunk], progress: Progress, updates: dict[str, int]) -> None:
+        folders = self.output.checkpoints
+        partial = folders.partial(progress.step)
+        updates = {part: count for each in gather_over(updates, self.group) for part, count in each.items()}
+
+        def finish(files: dict[str, Stamp]) -> None:
+            write_file(partial / MANIFEST, [Manifest(FORMAT, progress, updates, self.run, files).encode()])
+            self.output.sync_logs()
+            folders.publish(progress.step, self.settings.keep)
+
+        with self.output.writing(f"the checkpoint of step {progress.step}"):
+            try:
+                write_chunks(chunks, self.shapes, partial, self.group, finish, self.world.watchdog.moved)
+            except OSError:
+                # Before any rank reports it, or the run would end with the disk still full.
+                if self.world.rank == 0:
+                    shutil.rmtree(partial, ignore_errors=True)
+                dist.barrier(self.group)
+                raise

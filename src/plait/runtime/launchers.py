@@ -1,0 +1,71 @@
+"""What torchrun and Slurm's srun tell a process that they have started."""
+
+import os
+import re
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+# Below the ports that the kernel hands out.
+_SLURM_PORTS = range(20_000, 32_000)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's number is settled only once all have met."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    alone: bool
+    """Whether all ranks are on this machine."""
+    address: tuple[str, int] | None = None
+    """Where to meet, if no launcher has arranged that."""
+
+
+def own_seat() -> Seat:
+    """Of a rank that plait has started."""
+    rank = int(os.environ["RANK"])
+    return Seat(rank, int(os.environ["WORLD_SIZE"]), rank, alone=True)
+
+
+def find_seat() -> Seat | None:
+    environment = os.environ
+    if all(name in environment for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        ranks, local_rank = int(environment["WORLD_SIZE"]), int(environment.get("LOCAL_RANK", 0))
+        alone = int(environment.get("LOCAL_WORLD_SIZE", 1)) == ranks
+        return Seat(int(environment["RANK"]), ranks, local_rank, alone)
+    # A batch script has no step, and a shell from `srun --pty` has no peers that would join it.
+    ranks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if ranks == 1 or "SLURM_PTY_PORT" in environment:
+        return None
+    alone = environment["SLURM_STEP_NUM_NODES"] == "1"
+    host = environment.get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"])
+    step = 31 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])
+    port = int(environment.get("MASTER_PORT") or _SLURM_PORTS[step % len(_SLURM_PORTS)])
+    rank, local_rank = int(environment["SLURM_PROCID"]), int(environment["SLURM_LOCALID"])
+    return Seat(rank, ranks, local_rank, alone, ("127.0.0.1" if alone else host, port))
+
+
+def first_host(hosts: str) -> str:
+    """Of a list such as `gpu[07-09,12],spare`."""
+    return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def node_name() -> str:
+    """A launcher's number for the node tells apart containers that share a host name."""
+    number = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID", "")
+    return f"{socket.gethostname()} {number}"
+
+
+def attempts() -> dict[str, str]:
+    """Whatever may start this command again by itself, with a mark of this attempt."""
+    found = {}
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # Its own count of restarts leaves out those for which a node joined.
+        agent = psutil.Process(os.getppid())
+        found[f"torchrun {socket.gethostname()} {agent.pid} {agent.create_time():.0f}"] = str(os.getpid())
+    if job := os.environ.get("SLURM_JOB_ID"):
+        found[f"slurm {job}"] = os.environ.get("SLURM_RESTART_COUNT", "0")
+    return found

@@ -1,0 +1,58 @@
+"""A rank's share of the model and of the optimizer, new or from a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from plait.core.plan import Plan
+from plait.models.family import Source
+from plait.recipe import Recipe
+from plait.runtime import hardware
+from plait.runtime.checkpoints.marks import base_change, mark_base
+from plait.runtime.checkpoints.reading import Checkpoint
+from plait.runtime.checkpoints.resuming import refusal
+from plait.runtime.executor import Executor
+from plait.runtime.memory_faults import holding
+from plait.runtime.optimizer import ShardedOptimizer
+from plait.runtime.placing import place
+from plait.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Loaded:
+    executor: Executor
+    shapes: Mapping[str, Sequence[int]]
+    """Of the whole tensors that learn, on any rank."""
+    base: dict[str, float]
+    """The marks of the model that the run began with."""
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+
+def load(
+    recipe: Recipe, source: Source, plan: Plan, world: World, checkpoint: Checkpoint | None = None
+) -> Loaded:
+    with world.together():
+        base = skeleton = source.skeleton(recipe.train.seed)
+        if checkpoint:
+            if world.rank == 0 and (change := base_change(checkpoint.manifest.run.base, base)):
+                raise refusal(checkpoint, change)
+            skeleton = checkpoint.over(base)
+    # Placing swaps layers, and with them the parameters' names and shapes.
+    stored = {name: base.stored[weight] for name, weight in base.module.named_parameters()}
+    shapes = {name: tuple(each.shape) for name, each in stored.items()}
+    world.form_groups(plan.groups())
+    dtype = hardware.DTYPES[recipe.train.precision]
+    model = place(skeleton, source.split(skeleton.module), plan, recipe.model.freeze, dtype, world)
+    with holding(world.rank, "the optimizer's state"):
+        optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
+    learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
+    if checkpoint:
+        with world.together():
+            checkpoint.restore(optimizer)
+    marks = (
+        checkpoint.manifest.run.base if checkpoint else world.from_first(lambda: mark_base(stored, learning))
+    )
+    return Loaded(Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, marks)

@@ -1,0 +1,26 @@
+"""Finds the rows behind a loss that is not finite. Nothing is read from the device until there is one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class LossTrail:
+    """A few numbers from each pass that ends in a loss."""
+
+    entries: list[tuple[Sequence[int], Sequence[int], Tensor, Tensor]] = field(default_factory=list)
+
+    def add(self, samples: Sequence[int], counts: Sequence[int], numbers: Tensor, loss: Tensor) -> None:
+        """So many of the `numbers` stem from each sample in turn."""
+        self.entries.append((samples, counts, numbers, loss))
+
+    def suspects(self) -> set[int]:
+        """Packed samples do not see each other, so a bad number stays with its own."""
+        found: set[int] = set()
+        for samples, counts, numbers, loss in self.entries:
+            if not loss.isfinite():
+                runs = zip(samples, numbers.split(list(counts)), strict=True)
+                found.update([sample for sample, run in runs if not run.isfinite().all()] or samples)
+        return found

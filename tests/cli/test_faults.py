@@ -1,0 +1,38 @@
+"""A few of the fault benchmark's faults."""
+
+import random
+import sys
+
+import pytest
+
+from benchmarks import faults
+from benchmarks.running import prepare
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and limits on other processes")
+
+QUICK = [
+    ("SIGKILL of a rank", "in a save"),
+    ("a truncated checkpoint shard", "in a step"),
+    ("SIGKILL of a data worker", "in a step"),
+    ("SIGSTOP of a rank", "in a step"),
+    ("a full disk", "in a step"),
+    ("SIGKILL of the launcher", "in a save"),
+    ("a missing data shard", "in a step"),
+]
+MORE = [
+    ("SIGSTOP of a rank", "at the start"),
+    ("SIGTERM", "at the start"),
+    ("SIGSTOP of a data worker", "in a step"),
+    ("a missing checkpoint shard", "in a save"),
+    ("a truncated data shard", "in a save"),
+    ("SIGSTOP of a rank", "in a save"),
+    ("SIGTERM", "in a save"),
+]
+
+
+@pytest.mark.parametrize("listed", [QUICK, pytest.param(MORE, marks=pytest.mark.slow)], ids=["quick", "more"])
+def test_a_run_that_faults_strike_ends_as_the_unbroken_one(listed, tmp_path):
+    recipe, rng = prepare(tmp_path, 25 * len(listed)), random.Random(0)
+    list(faults.survive(recipe, tmp_path / "unbroken", [], rng))
+    assert len(list(faults.survive(recipe, tmp_path / "struck", listed, rng))) == len(listed)
+    assert faults.outcome(tmp_path / "struck") == faults.outcome(tmp_path / "unbroken")
