@@ -1,4 +1,14 @@
-"""Comparing what two runs have left."""
+"""Runs in this process, and what runs have left."""
+
+import os
+import signal
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
 
 from tests.support.tiny import read_lines
 
@@ -12,6 +22,13 @@ def history(output):
     ]
 
 
+def assert_close_history(lines, expected):
+    assert len(lines) == len(expected)
+    for line, known in zip(lines, expected, strict=True):
+        for key, value in known.items():
+            assert line[key] == (pytest.approx(value, rel=1e-4) if isinstance(value, float) else value), key
+
+
 def weights(folder):
     files = {file.name: file.read_bytes() for file in folder.glob("*.safetensors")}
     assert files
@@ -22,3 +39,30 @@ def assert_same_run(output, expected):
     assert history(output) == history(expected)
     assert read_lines(output / "rejected.jsonl") == read_lines(expected / "rejected.jsonl")
     assert weights(output / "model") == weights(expected / "model")
+
+
+def train_here(recipe, *, restart=False, last=None):
+    """As the only rank, in this process. Gives its events. It is sent SIGTERM in the `last` step."""
+    from plait.runtime.events import Started, Stepped
+    from plait.runtime.training import train_rank
+
+    events = []
+
+    def listen(event):
+        events.append(event)
+        done = event.metrics.step if isinstance(event, Stepped) else None
+        if last and (done == last - 1 or (isinstance(event, Started) and last == 1)):
+            signal.raise_signal(signal.SIGTERM)
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"),
+        pytest.raises(SystemExit, match="143") if last else nullcontext(),
+    ):
+        try:
+            train_rank(recipe, listen, restart=restart, rendezvous=Path(scratch, "rendezvous"))
+        finally:
+            # A rank that fails leaves this to the end of its process.
+            if dist.is_initialized():
+                dist.destroy_process_group()
+    return events
