@@ -45,6 +45,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.preprocessing
 	$(BIN)/python -m benchmarks.many_shards
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.nodes
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:

@@ -4,15 +4,18 @@ import argparse
 import math
 import resource
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, Setting, encoder, llama, on_all_cores
 from plait.core.parts import BACKBONE
 from plait.planner.choice import Choice
 from plait.planner.layouts import devices_of
+from plait.planner.plan import fill_in, make_plan
+from plait.planner.prediction import fit_to
 from plait.planner.search import Search
 
 _SMALL, _MEDIUM = llama(8, 2048, 8192, 16, 4), llama(12, 6144, 24576, 48)
@@ -49,16 +52,38 @@ def every_choice(search, strategy):
                 yield choice
 
 
-def quickest_of_all(search, strategies=()):
-    """Those that recompute more than one that fits, and so do more work, are not simulated."""
-    best, count, fitted = math.inf, 0, {}
+def least_seconds(search, recipe):
+    """No step is shorter than a stage's computing, shared evenly among its replicas."""
+    cluster, recipe = fit_to(search.cluster, recipe)
+    batches = search.workload.batches
+    plan = make_plan(fill_in(recipe, search.sizes, cluster), search.sizes, cluster, batches[0])
+
+    def busiest(batch):
+        seconds = Counter()
+        for name in (BACKBONE, *batch.items):
+            phase = plan.phases[name]
+            for stage in phase.stages:
+                work = (stage.forward + stage.backward).of_each(batch, name).sum()
+                seconds[name, stage.first_rank] += work / phase.dp
+        return max(seconds.values())
+
+    return fmean(map(busiest, batches))
+
+
+def quickest_of_all(search, strategies=(), best=math.inf):
+    """Not simulated are those that recompute more than one that fits, or must be slower than the `best`."""
+    count, fitted = 0, {}
     for choice in (
         each for strategy in strategies or search.spaces for each in every_choice(search, strategy)
     ):
         if any(map(choice.recomputes_no_less, fitted.setdefault(choice.but_for_recomputation, []))):
             continue
-        if prediction := search.simulate(choice):
-            count += 1
+        if not (recipe := search._runnable(choice)):
+            continue
+        count += 1
+        if (least := least_seconds(search, recipe)) < best:
+            prediction = search.simulate(choice)
+            assert least <= prediction.step_s, choice
             if prediction.step_s < best:
                 prediction = prediction.with_room_for(search.workload.heavy, search.cluster)
             if prediction.peak_bytes <= search.room:
@@ -70,7 +95,8 @@ def quickest_of_all(search, strategies=()):
 def compare_one(name, strategy, folder):
     search = Search(*CASES[name].problem(folder, f"strategy={strategy} {GIVEN.get(name, '')}"))
     trials = search.run()
-    return *quickest_of_all(search, [strategy]), trials[0].prediction.step_s, len(trials)
+    seconds = trials[0].prediction.step_s
+    return *quickest_of_all(search, [strategy], seconds if trials[0].fits else math.inf), seconds, len(trials)
 
 
 def compare(folder, only):
