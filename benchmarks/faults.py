@@ -110,7 +110,7 @@ MOMENTS = ("in a step", "in a save", "at the start")
 
 def is_saving(output: Path) -> bool:
     """Pruning passes through the same folder."""
-    begun = [int(path.name.removeprefix("step-")) for path in output.glob(".partial/step-*")]
+    begun = [int(path.name.removeprefix("step-")) for path in output.glob(".plait-partial/step-*")]
     return max(begun, default=0) > max(saved_steps(output))
 
 

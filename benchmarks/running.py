@@ -52,7 +52,7 @@ def prepare(folder: Path, steps: int, width: int = 32, rows_per_shard: int = ROW
                     archive.addfile(member, io.BytesIO(content))
     recipe = {
         "model": {"pretrained": "model"},
-        "data": {"path": "shards", "workers": 1},
+        "data": {"path": "shards", "workers": 2},
         "train": {"steps": steps, "global_batch": BATCH, "lr": 1e-3, "precision": "fp32"},
         "parallel": {
             "device_type": "cpu",

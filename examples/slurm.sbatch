@@ -10,7 +10,8 @@
 # Ten minutes before the limit, the tasks are told to save and stop.
 #SBATCH --signal=TERM@600
 
-srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" plait train "$@"
+# The ranks end by themselves when one fails. --wait is for one that is frozen.
+srun --wait=60 --cpus-per-task="$SLURM_CPUS_PER_TASK" plait train "$@"
 status=$?
 
 # Stopped by that signal, or failed, but not for a mistake (2) that the next attempt would only repeat.

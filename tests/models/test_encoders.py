@@ -167,8 +167,8 @@ def test_a_tower_saved_alone_loads_the_same(checkpoint, tmp_path):
 def test_real_weights(kind, name):
     encoder, origin = opened(kind, name)
     sizes = {"whisper": [500_000, 1], "wav2vec2": [30_000, 9000, 1]}.get(kind, [(448, 200)])
-    # In fp32 the stock wav2vec2's own gradients are 6e-4 from the truth.
-    dtype = torch.float64 if kind == "wav2vec2" else torch.float32
+    # In fp32 the stock wav2vec2's own gradients are 6e-4 from the truth, and the stock ViT's key biases 7e-5.
+    dtype = torch.float64 if kind in ("wav2vec2", "vit") else torch.float32
     plain, fast = (encoder.skeleton(origin).filled().to(dtype) for _ in range(2))
     assert_part_equals_rows(encoder, plain, fast, items_of(encoder, sizes))
     assert_size_counts_flops(

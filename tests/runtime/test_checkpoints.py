@@ -7,7 +7,7 @@ import pickle
 import shutil
 import threading
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,12 +18,16 @@ from safetensors.torch import load_file, save_file
 import plait
 from plait.core.errors import PlaitError
 from plait.recipe import load_recipe
-from plait.runtime.checkpoints import saver, writing
+from plait.runtime import hardware
+from plait.runtime.checkpoints import writing
 from plait.runtime.checkpoints.chunks import boxes
 from plait.runtime.events import Finished, Started, Stepped, Warned
+from plait.runtime.holding import locked
 from plait.runtime.output import Output
+from plait.runtime.validation import Validator
 from tests.support import tiny as support
 from tests.support.runs import assert_close_history, assert_same_run, history, train_here, weights
+from tests.support.servers import wait_until
 
 KEYS = [
     "train.optimizer=adamw",
@@ -63,7 +67,8 @@ def stopped(stopped_once, tmp_path):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and ".plait-" not in str(path))
+    return {path: path.read_bytes() for path in files}
 
 
 def of_kind(kind, events):
@@ -239,11 +244,57 @@ def test_without_a_whole_checkpoint_or_with_a_newer_one_nothing_is_touched(recip
     edit(stopped / "checkpoints/step-00000003/checkpoint.json", lambda content: content.update(format=2))
     with pytest.raises(PlaitError, match=r"format 2.*upgrade plait"):
         train_here(recipe_at(stopped))
+    edit(stopped / "checkpoints/step-00000003/checkpoint.json", lambda all_: all_.update(format=1, later=0))
+    with pytest.raises(PlaitError, match="from a newer plait"):
+        train_here(recipe_at(stopped))
+
+
+def test_a_save_that_was_cut_short_is_dropped_with_a_warning(recipe_at, stopped, whole):
+    (stopped / ".plait-partial" / "step-00000004").mkdir(parents=True)
+    assert "step 4 was cut short" in of_kind(Warned, train_here(recipe_at(stopped)))[0].text
+    assert_same_run(stopped, whole)
+
+
+@pytest.mark.parametrize("name", ["replaced-run", "checkpoints/step-00000007"])
+def test_folders_that_plait_did_not_write_are_left_alone(recipe_at, tmp_path, name):
+    (tmp_path / name).mkdir(parents=True)
+    with pytest.raises(PlaitError, match="not from a plait run"):
+        train_here(recipe_at(tmp_path), restart=True)
+
+
+def test_a_validation_that_is_cut_short_or_fails_is_made_up_for(recipe_at, tiny, tmp_path, monkeypatch):
+    keys = f"data.validation={tiny / 'mixed.jsonl'}", "train.validate_every=3"
+    train_here(recipe_at(tmp_path / "whole", *keys))
+    with monkeypatch.context() as patch, pytest.raises(PlaitError, match="no good"):
+        patch.setattr(Validator, "run", mock.Mock(side_effect=PlaitError("no good")))
+        train_here(recipe_at(tmp_path / "run", *keys))
+    assert Output(tmp_path / "run").checkpoints.steps() == [3, 2]
+    train_here(recipe_at(tmp_path / "run", *keys), last=6)
+    assert not (tmp_path / "run" / "model").exists()
+    train_here(recipe_at(tmp_path / "run", *keys))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_failure_beside_a_save_leaves_that_save_alone(recipe_at, whole, tmp_path, monkeypatch):
+    sync, record, written, failed = Output.sync_logs, Output.record, threading.Event(), threading.Event()
+
+    def failing(output, event):
+        if isinstance(event, Stepped) and event.metrics.step == 3 and written.wait(60):
+            raise PlaitError("no good")
+        record(output, event)
+
+    monkeypatch.setattr(Output, "sync_logs", lambda output: (written.set(), failed.wait(60), sync(output)))
+    monkeypatch.setattr(Output, "record", failing)
+    with pytest.raises(PlaitError, match="no good"):
+        train_here(recipe_at(tmp_path))
+    failed.set()
+    wait_until(Output(tmp_path).checkpoints.steps, 30)
+    assert weights(tmp_path / "checkpoints/step-00000002") == weights(whole / "checkpoints/step-00000002")
 
 
 def test_two_runs_cannot_share_an_output(recipe_at, stopped):
     with (
-        Output(stopped).held(0, "token"),
+        locked(Output(stopped), 0, print),
         pytest.raises(PlaitError, match=r"in use by another run \(process"),
     ):
         train_here(recipe_at(stopped), restart=True)
@@ -270,7 +321,7 @@ def test_a_save_is_of_its_own_step_though_training_goes_on(recipe_at, whole, tmp
 
 
 def test_a_host_without_room_for_a_copy_saves_without_one(recipe_at, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr(saver, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=9)))
+    monkeypatch.setattr(hardware, "free_host_memory", lambda: 9)
     assert "too little memory" in of_kind(Warned, train_here(recipe_at(tmp_path)))[0].text
     assert weights(tmp_path / "checkpoints/step-00000004") == weights(whole / "checkpoints/step-00000004")
 
@@ -284,7 +335,7 @@ def test_a_save_that_fails_prunes_nothing(recipe_at, stopped, monkeypatch):
     with pytest.raises(PlaitError, match=r"checkpoint of step 4 .*No space left.*resume from step 3"):
         train_here(recipe_at(stopped, "checkpoint.keep=1"))
     assert Output(stopped).checkpoints.steps() == [3, 2]
-    assert not (stopped / ".partial").exists()
+    assert not list(stopped.glob(".plait-partial/step-*"))
 
 
 def test_any_checkpoint_exports_as_a_run_that_ended_there(recipe_at, whole, stopped, tmp_path):
@@ -296,9 +347,7 @@ def test_any_checkpoint_exports_as_a_run_that_ended_there(recipe_at, whole, stop
     assert {path.name: content for path, content in contents(exported).items()} == {
         path.name: content for path, content in contents(expected).items()
     }
-    assert weights(plait.export(stopped / "checkpoints/step-00000002", to=tmp_path / "own")) == weights(
-        expected
-    )
+    assert plait.export(stopped / "checkpoints/step-00000003") == stopped / "export-3"
 
 
 def test_an_export_refuses_what_would_be_wrong_or_lose_files(tiny, stopped, tmp_path):
@@ -306,7 +355,9 @@ def test_an_export_refuses_what_would_be_wrong_or_lose_files(tiny, stopped, tmp_
         ([tmp_path], {}, "holds no checkpoint"),
         ([stopped], {"step": 5}, "its steps are 2, 3"),
         ([stopped], {"to": stopped}, "exists"),
-        ([stopped], {"to": stopped / "recipe.yaml" / "below"}, "cannot write"),
+        ([stopped], {"to": tiny / "epoch.jsonl" / "below"}, "cannot write"),
+        ([stopped], {"to": stopped / "model"}, "the run itself writes"),
+        ([stopped], {"to": stopped / "checkpoints" / "mine"}, "the run itself writes"),
         ([stopped, ["train.seed=1"]], {}, "train.seed"),
         ([stopped, [f"model.pretrained={tiny / 'odd'}"]], {}, "other weights"),
     ]:

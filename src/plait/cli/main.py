@@ -212,6 +212,8 @@ def _fail(error: Failure, seat: Seat | None) -> NoReturn:
     status = 2 if isinstance(error, PlaitError) else 1
     if not seat or (seat.local_rank == 0 if error.is_to_report is None else error.is_to_report):
         print(f"plait: {printable(str(error))}", file=sys.stderr, flush=True)
+        # Under srun this rank may keep the store, from which the others must learn that it has spoken.
+        time.sleep(_SILENT_RANK_DELAY_S if seat and seat.address else 0)
     else:
         time.sleep(_SILENT_RANK_DELAY_S)
     if seat:

@@ -22,6 +22,7 @@ from plait.runtime.events import (
     StepMetrics,
     Stepped,
     Stopped,
+    Validated,
     Warned,
 )
 from plait.runtime.output import Output
@@ -83,8 +84,10 @@ class TrainingDisplay:
                     self.console.print(
                         printable(f"step {metrics.step} is skipped: {skipped}"), style="yellow"
                     )
-                if validation and validation.val_loss is not None:
-                    self.console.print(f"step {metrics.step}  val_loss {validation.val_loss:.4f}")
+                if validation:
+                    self.show(Validated(metrics.step, validation))
+            case Validated(step, late):
+                self.console.print(f"step {step}  val_loss {late.val_loss:.4f}")
             case Warned(text):
                 self.console.print(printable(text), style="yellow")
             case Stopped(step):

@@ -35,8 +35,7 @@ class StepMetrics:
 class Validation:
     """What a step's line gains where the model was validated after it."""
 
-    val_loss: float | None
-    """None if it is not finite."""
+    val_loss: float
     val_s: float
 
 
@@ -95,6 +94,14 @@ class Stepped:
 
 
 @dataclass(frozen=True)
+class Validated:
+    """On resuming, after a step whose validation was cut short."""
+
+    step: int
+    validation: Validation
+
+
+@dataclass(frozen=True)
 class Warned:
     text: str
 
@@ -120,5 +127,17 @@ class Stalled:
     message: str
 
 
-Event = Profiling | Profiled | Planned | Started | Stepped | Rejection | Warned | Stopped | Finished | Stalled
+Event = (
+    Profiling
+    | Profiled
+    | Planned
+    | Started
+    | Stepped
+    | Validated
+    | Rejection
+    | Warned
+    | Stopped
+    | Finished
+    | Stalled
+)
 Listener = Callable[[Event], None]

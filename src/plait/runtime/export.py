@@ -40,9 +40,7 @@ def export(output: Path, overrides: Sequence[str], step: int | None, to: Path | 
     folder = _find(output, step)
     try:
         manifest = read_manifest(folder)
-        to = to or output / f"export-{manifest.progress.step}"
-        if os.path.lexists(to) and not (to.is_dir() and not any(to.iterdir())):
-            raise PlaitError(f"{to} exists; remove it, or choose another folder with --to")
+        to = _target(folder, manifest.progress.step, to)
         for name, stamp in manifest.files.items():
             if name == INDEX or name.startswith(WEIGHTS):
                 check_file(folder / name, stamp)
@@ -56,6 +54,19 @@ def export(output: Path, overrides: Sequence[str], step: int | None, to: Path | 
         write_model(Checkpoint(folder, manifest), open_model(recipe.model), recipe.train.seed, partial, to)
     except (OSError, SafetensorError) as error:
         raise PlaitError(f"cannot write {to} ({error}); choose a writable folder with room") from None
+    return to
+
+
+def _target(checkpoint: Path, step: int, to: Path | None) -> Path:
+    """Never where the run would take it for its own, or remove it."""
+    in_run = checkpoint.parent.name == Output(checkpoint).checkpoints.whole.name
+    run = Output(checkpoint.parents[1] if in_run else checkpoint.parent)
+    to = to or run.folder / f"export-{step}"
+    kept = (checkpoint, *run.files, run.checkpoints.whole, run.checkpoints.damaged, run.replaced, run.scratch)
+    if any(to.resolve().is_relative_to(path.resolve()) for path in (kept if in_run else kept[:1])):
+        raise PlaitError(f"{to} is in a place that the run itself writes to; choose another with --to")
+    if os.path.lexists(to) and not (os.path.isdir(to) and not any(to.glob("*"))):  # noqa: PTH112
+        raise PlaitError(f"{to} exists; remove it, or choose another folder with --to")
     return to
 
 

@@ -20,12 +20,17 @@ def reporting_once(rank: int, claim: Callable[[], bool | None]) -> Iterator[None
     except Exception as error:
         explained = explain(rank, error)
         explained.is_to_report = claim()
+        # With the store gone too, its keeper has ended, and it or its launcher has said why.
+        if explained.is_to_report is None and _sign_of_loss(error):
+            explained.is_to_report = False
         raise explained from error
 
 
 def explain(rank: int, error: Exception) -> RankError:
-    if isinstance(error, RuntimeError) and (
-        sign := next((each for each in _LOST if each in str(error)), None)
-    ):
+    if sign := _sign_of_loss(error):
         return RankError(f"rank {rank} has lost another rank, which was killed or cut off ({sign})")
     return RankError(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def _sign_of_loss(error: Exception) -> str | None:
+    return next((each for each in _LOST if isinstance(error, RuntimeError) and each in str(error)), None)

@@ -88,6 +88,20 @@ def host_memory() -> int:
     return total
 
 
+def free_host_memory() -> int:
+    """Bytes, within the limit of every control group around this process, such as a Slurm job's."""
+    free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with suppress(OSError):
+        own = root / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        for group in (each for each in (own, *own.parents) if each.is_relative_to(root)):
+            with suppress(OSError, ValueError, KeyError):
+                used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                free = min(
+                    free, int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+                )
+    return free
+
+
 def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":

@@ -64,8 +64,16 @@ def attempts() -> dict[str, str]:
     found = {}
     if "TORCHELASTIC_RUN_ID" in os.environ:
         # Its own count of restarts leaves out those for which a node joined.
-        agent = psutil.Process(os.getppid())
+        agent = next(filter(_is_outside_torchrun, psutil.Process().parents()), psutil.Process(os.getppid()))
         found[f"torchrun {socket.gethostname()} {agent.pid} {agent.create_time():.0f}"] = str(os.getpid())
     if job := os.environ.get("SLURM_JOB_ID"):
         found[f"slurm {job}"] = os.environ.get("SLURM_RESTART_COUNT", "0")
     return found
+
+
+def _is_outside_torchrun(process: psutil.Process) -> bool:
+    """A wrapper script between torchrun and the rank is new in each attempt."""
+    try:
+        return "TORCHELASTIC_RUN_ID" not in process.environ()
+    except psutil.Error:
+        return True

@@ -12,7 +12,7 @@ from plait.runtime.checkpoints.marks import base_change, mark_base
 from plait.runtime.checkpoints.reading import Checkpoint
 from plait.runtime.checkpoints.resuming import refusal
 from plait.runtime.executor import Executor
-from plait.runtime.memory_faults import holding
+from plait.runtime.memory_faults import making_room
 from plait.runtime.optimizer import ShardedOptimizer
 from plait.runtime.placing import place
 from plait.runtime.world import World
@@ -46,7 +46,7 @@ def load(
     world.form_groups(plan.groups())
     dtype = hardware.DTYPES[recipe.train.precision]
     model = place(skeleton, source.split(skeleton.module), plan, recipe.model.freeze, dtype, world)
-    with holding(world.rank, "the optimizer's state"):
+    with making_room(world.rank, "the optimizer's state"):
         optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
     learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
     if checkpoint:

@@ -74,5 +74,5 @@ def _shake_hands(store: Store, seat: Seat, seconds: float) -> tuple[Store, int]:
             store.set(f"{attempt}/{seat.rank}", greeting)
             greeted = attempt
         time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_S * min(1.0, seat.ranks / 64)))
-    attempt, number = store.get(word).decode().split()
-    return PrefixStore(attempt, store), int(number)
+    attempt, own = store.get(word).decode().split()
+    return PrefixStore(attempt, store), int(own)

@@ -24,7 +24,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def holding(rank: int, what: str, part: str = BACKBONE) -> Iterator[None]:
+def making_room(rank: int, what: str, part: str = BACKBONE) -> Iterator[None]:
     """For a part's weights or optimizer state."""
     try:
         yield

@@ -1,16 +1,13 @@
 """The files that a run leaves in its output folder."""
 
 import json
-import os
 import shutil
-import socket
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from plait.core.errors import PlaitError
@@ -18,8 +15,9 @@ from plait.data.samples import Rejection
 from plait.recipe import Recipe, dump_recipe
 from plait.recipe.entries import from_file
 from plait.runtime.checkpoints.folders import CheckpointFolders
+from plait.runtime.checkpoints.manifest import MANIFEST
 from plait.runtime.durable import replace_text, sync
-from plait.runtime.events import Event, Stepped
+from plait.runtime.events import Event, Stepped, Validated
 
 _RECIPE_HEADER = "# Written by plait, with every default and choice filled in. It replays this run.\n"
 
@@ -32,59 +30,33 @@ class Output:
         self.rejected = folder / "rejected.jsonl"
         self.recipe = folder / "recipe.yaml"
         self.files = (self.model, self.metrics, self.rejected, self.recipe)
-        self.scratch = folder / ".partial"
+        self.scratch = folder / ".plait-partial"
         self.checkpoints = CheckpointFolders(
             folder / "checkpoints", self.scratch, folder / "damaged-checkpoints"
         )
         self.replaced = folder / "replaced-run"
-        self.holder, self.attempts = self.scratch / "holder", folder / ".attempts.json"
+        self.attempts = folder / ".plait-attempts.json"
 
     def check_usable(self, origins: Iterable[str]) -> None:
         """Refuse ever to overwrite what plait did not write, or what the run reads."""
         with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
-            ours = self.recipe.is_file() and self.recipe.read_bytes().startswith(
-                _RECIPE_HEADER.strip().encode()
-            )
-            for path in self.files:
-                if path.exists() and not ours:
-                    raise PlaitError(
-                        f"output: {path} exists, and is not from a plait run; choose another folder"
-                    )
+            saved = [self.checkpoints.of(step) for step in self.checkpoints.steps()]
+            foreign = [*self.files, *(folder for folder in saved if not (folder / MANIFEST).exists())]
+            foreign += [] if _is_ours(self.replaced / self.recipe.name) else [self.replaced]
+            if not _is_ours(self.recipe) and (path := next(filter(Path.exists, foreign), None)):
+                raise PlaitError(f"output: {path} exists, and is not from a plait run; choose another folder")
+            whole = self.checkpoints.whole
+            if whole.exists() and whole.stat().st_dev != self.folder.stat().st_dev:
+                raise PlaitError(
+                    f"output: {whole} is on another file system, where no rename can publish a checkpoint; "
+                    "put the whole output there"
+                )
         replaceable = (self.model.resolve(), self.replaced.resolve())
         if any(Path(origin).resolve().is_relative_to(each) for origin in origins for each in replaceable):
             raise PlaitError(
                 f"output: {self.folder} holds the model that this run starts from; choose another folder"
             )
-
-    @contextmanager
-    def held(self, patience: float, token: str) -> Iterator[None]:
-        """For one run at a time. The kernel lets go of the lock however its holder ends."""
-        lock = FileLock(self.folder / ".lock")
-        with self.writing():
-            try:
-                lock.acquire(patience)
-            except Timeout:
-                raise PlaitError(
-                    f"output: {self.folder} is in use by another run{self._holder()}; "
-                    "stop that one, or choose another folder"
-                ) from None
-            except NotImplementedError:
-                raise OSError("its file system has no locks; Lustre needs the mount option flock") from None
-        try:
-            with self.writing():
-                shutil.rmtree(self.scratch, ignore_errors=True)
-                self.scratch.mkdir(exist_ok=True)
-                self.holder.write_text(f"{token}\nprocess {os.getpid()} on {socket.gethostname()}")
-            yield
-        finally:
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            lock.release()
-
-    def is_held_with(self, token: str) -> bool:
-        with suppress(OSError):
-            return self.holder.read_text().startswith(token)
-        return False
 
     def stored_recipe(self) -> dict[str, Any]:
         return from_file(self.recipe).plain()
@@ -97,7 +69,7 @@ class Output:
             return any(each[0] in launchers and each not in known for each in attempts)
         return False
 
-    def begin(self, recipe: Recipe, step: int | None, attempts: Iterable[tuple[str, str]]) -> set[Rejection]:
+    def begin(self, recipe: Recipe, step: int | None, attempts: Iterable[tuple[str, str]]) -> list[Rejection]:
         """Afresh, or after a checkpoint's `step`. Gives the rejections that are on record."""
         with self.writing():
             if step is None:
@@ -110,11 +82,11 @@ class Output:
             keys = Rejection.__annotations__.keys()
             rejected = [line for line in _lines(self.rejected) if step and line.keys() == keys]
             replace_text(self.recipe, _RECIPE_HEADER + dump_recipe(recipe), self.scratch)
-            for path, lines in ((self.metrics, metrics), (self.rejected, rejected)):
-                replace_text(path, "".join(json.dumps(line) + "\n" for line in lines), self.scratch)
+            _replace_lines(self.metrics, metrics, self.scratch)
+            _replace_lines(self.rejected, rejected, self.scratch)
             if listed := sorted(attempts):
                 replace_text(self.attempts, json.dumps(listed), self.scratch)
-        return {Rejection(**line) for line in rejected}
+        return [Rejection(**line) for line in rejected]
 
     def record(self, event: Event) -> None:
         with self.writing():
@@ -124,6 +96,12 @@ class Output:
                         asdict(each) for each in (event.metrics, event.validation, event.skipped) if each
                     )
                     _append(self.metrics, {key: value for each in parts for key, value in each.items()})
+                case Validated(step, validation):
+                    late = asdict(validation)
+                    lines = [
+                        {**line, **late} if line["step"] == step else line for line in _lines(self.metrics)
+                    ]
+                    _replace_lines(self.metrics, lines, self.scratch)
                 case Rejection():
                     _append(self.rejected, asdict(event))
 
@@ -151,11 +129,6 @@ class Output:
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
 
-    def _holder(self) -> str:
-        with suppress(OSError, IndexError):
-            return f" ({self.holder.read_text().splitlines()[1]})"
-        return ""
-
     @contextmanager
     def writing(self, what: str = "a file") -> Iterator[None]:
         try:
@@ -169,6 +142,14 @@ class Output:
                 else "choose a writable folder with room"
             )
             raise PlaitError(f"output: cannot write {what} to {self.folder} ({cause}); {remedy}") from error
+
+
+def _is_ours(recipe: Path) -> bool:
+    return recipe.is_file() and recipe.read_bytes().startswith(_RECIPE_HEADER.strip().encode())
+
+
+def _replace_lines(path: Path, lines: Iterable[Mapping[str, Any]], scratch: Path) -> None:
+    replace_text(path, "".join(json.dumps(line) + "\n" for line in lines), scratch)
 
 
 def _lines(path: Path) -> Iterator[Mapping[str, Any]]:

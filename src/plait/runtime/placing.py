@@ -15,7 +15,7 @@ from plait.models.tensor_files import Region, read_into, shape_of, whole
 from plait.runtime.full_sharding import HEAD, STEM, ShardedParameters, ShardedPart, local
 from plait.runtime.gelu import use_sigmoid_gelu
 from plait.runtime.layers import accumulate_in_place
-from plait.runtime.memory_faults import holding
+from plait.runtime.memory_faults import making_room
 from plait.runtime.optimizer import Lot
 from plait.runtime.runner import CHECKPOINTS, Runner
 from plait.runtime.sharding import FlatParameters
@@ -59,7 +59,7 @@ def place(
     with world.together():
         lots = []
         for part in stages:
-            with holding(world.rank, f"the weights of the {part} part", part):
+            with making_room(world.rank, f"the weights of the {part} part", part):
                 lots += placer.load(part, runners[part], stages[part], part in frozen)
     no_rows = torch.empty(0, model.vocabulary.in_features, dtype=dtype, device=world.device)
     return PlacedModel(
@@ -186,7 +186,8 @@ def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorGroup]:
             groups[name], nodes = world.group(ranks), {plan.node_of_rank[rank] for rank in ranks}
             # Symmetric memory's operations are those of sequence parallelism.
             wanted = plan.overlap and phase.sequence_parallel and len(nodes) == 1
-            able[name] = wanted and has_symmetric_memory(groups[name], world.device)
+            with world.watchdog.impatiently("tries symmetric memory"):
+                able[name] = wanted and has_symmetric_memory(groups[name], world.device)
     everywhere = world.gather(able)
     return {
         name: SymmetricGroup(group)

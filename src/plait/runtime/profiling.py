@@ -54,7 +54,8 @@ def measure(
     # A ring through one rank of each node has one network card to itself.
     across = [list(ranks) for ranks in zip(*by_node, strict=False)]
     world.form_groups([*by_node, *across])
-    inside, between = (_link(groups, world) for groups in (by_node, across))
+    with world.watchdog.impatiently("measures the links"):
+        inside, between = (_link(groups, world) for groups in (by_node, across))
     gpu = replace(
         typical,
         flops=fmean(world.gather(hardware.peak_rate(world.device, hardware.DTYPES[recipe.train.precision]))),

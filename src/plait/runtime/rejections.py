@@ -1,6 +1,6 @@
 """Keeps count of rejected rows, and stops a run that has too many."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from plait.core.errors import PlaitError
@@ -20,6 +20,10 @@ class RejectionCount:
         self.rows, self.most_share, self.log, self.name = rows, most_share, log, name
         self.known: dict[tuple[str, int], Rejection] = {}
         self.accepted = self.rejected = 0
+
+    def resume(self, accepted: int, rejected: int, known: Iterable[Rejection]) -> None:
+        self.accepted, self.rejected = accepted, rejected
+        self.known = {(each.file, each.row): each for each in known}
 
     def add(self, rejections: Sequence[Rejection], accepted: int) -> list[Rejection]:
         """Count a step, and give those of its rejections that no earlier epoch has met."""

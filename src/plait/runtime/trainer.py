@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from plait.core.batches import Batches
 from plait.core.errors import PlaitError
@@ -15,7 +14,7 @@ from plait.recipe import Recipe
 from plait.runtime import hardware
 from plait.runtime.checkpoints.manifest import Progress
 from plait.runtime.checkpoints.saver import Saver
-from plait.runtime.events import Event, Listener, Skipped, StepMetrics, Stepped
+from plait.runtime.events import Event, Listener, Skipped, StepMetrics, Stepped, Validated
 from plait.runtime.executor import Executor, Outcome, Totals
 from plait.runtime.feeder import Feeder, PreparedStep
 from plait.runtime.feeding import Feeding
@@ -28,60 +27,93 @@ from plait.runtime.world import gather_over
 
 class Trainer:
     def __init__(
-        self, recipe: Recipe, executor: Executor, saver: Saver, tell: Listener, reported: set[Rejection]
+        self,
+        recipe: Recipe,
+        executor: Executor,
+        saver: Saver,
+        tell: Listener,
+        progress: Progress,
+        reported: Sequence[Rejection],
     ) -> None:
         self.recipe, self.executor, self.saver, self.listener = recipe, executor, saver, tell
         self.plan, self.world, self.output = executor.plan, executor.world, saver.output
-        self.total, self.reported = saver.run.steps, reported
+        self.total, self.progress, self.saved = saver.run.steps, progress, progress.step
+        self.reported = dict.fromkeys(reported)
         dtype = hardware.DTYPES[recipe.train.precision]
         self.peak_rate = sum(self.world.gather(hardware.peak_rate(self.world.device, dtype)))
 
-    def train(self, workers: Workers, batches: Batches, progress: Progress, stop: Stop) -> Progress:
-        """To the last step, or to the one in which any rank wishes to `stop`. Either is saved."""
-        saved = first = progress.step
+    def train(self, workers: Workers, batches: Batches, stop: Stop) -> bool:
+        """To the end, which gives True, or until any rank wishes to `stop`. Either is saved."""
+        first, held_out = self.progress.step, workers.validating
         feeder = Feeder(workers, batches, self.plan, self.world, self.total, first)
-        held_out = workers.validating
-        validator = held_out and Validator(self.recipe, held_out, self.executor, self.output.rejected)
+        validator = (
+            Validator(self.recipe, held_out, self.executor, self.output.rejected) if held_out else None
+        )
+        validating = [(validator.feeder, at) for at in range(validator.steps)] if validator else []
+        owed = validating if self.progress.unvalidated else []
 
         def order() -> Iterator[tuple[Feeder, int]]:
+            yield from owed
             for index in range(first, self.total):
                 yield feeder, index
-                if validator and self._validates(index):
-                    yield from ((validator.feeder, at) for at in range(validator.steps))
+                yield from validating if self._validates(index) else ()
 
         steps = Feeding(order(), self.recipe.parallel.schedule.lookahead, self.world.watchdog)
         rejections = RejectionCount(batches.rows, self.recipe.data.max_rejected, self.output.rejected)
-        rejections.accepted, rejections.rejected = progress.accepted_rows, progress.rejected_rows
-        began, every = time.perf_counter(), self.recipe.checkpoint.every
-        for index in range(first, self.total):
-            self.world.watchdog.step = index + 1
-            asked = time.perf_counter()
-            step = next(steps)
-            data_wait = time.perf_counter() - asked
-            for rejection in rejections.add(step.rejections, accepted=step.accepted_rows):
-                self._report(rejection)
-            rejections.check(last_step=index + 1 == self.total)
-            stepped, stopping = self._step(step, index, began, data_wait, stop)
-            began += stepped.metrics.step_s
-            if validator and self._validates(index):
-                validation = validator.run(islice(steps, validator.steps), self._report, stop)
-                stepped, stopping = replace(stepped, validation=validation), stopping or not validation
-                began += validation.val_s if validation else 0.0
-            self._tell(stepped)
-            nonfinite = progress.nonfinite + 1 if stepped.skipped else progress.nonfinite * (not step.counted)
-            progress = Progress(index + 1, rejections.accepted, rejections.rejected, nonfinite)
-            self._check_finite(stepped, nonfinite)
-            self.saver.check()
-            if stopping or progress.step == self.total:
-                self.saver.save(progress, wait=True)
-                break
-            # A run that may be diverging does not displace its good checkpoints.
-            if every and progress.step // every > saved // every and not nonfinite:
-                self.saver.save(progress, wait=False)
-                saved = progress.step
+        rejections.resume(self.progress.accepted_rows, self.progress.rejected_rows, self.reported)
+        stopping = False
+        if validator and owed:
+            if validation := validator.run(steps, self._report, stop):
+                self._tell(Validated(first, validation))
+            stopping = not validation
+        self.progress, self.began = replace(self.progress, unvalidated=stopping), time.perf_counter()
+        while not stopping and self.progress.step < self.total:
+            stopping = self._advance(steps, rejections, validator, stop)
         steps.close()
         self.world.watchdog.step = None
-        return progress
+        return self.progress.step == self.total and not self.progress.unvalidated
+
+    def _advance(
+        self, steps: Feeding, rejections: RejectionCount, validator: Validator | None, stop: Stop
+    ) -> bool:
+        """A step, with any validation and save that follow it. Says whether the ranks have agreed to stop."""
+        index, asked = self.progress.step, time.perf_counter()
+        self.world.watchdog.step = index + 1
+        step = next(steps)
+        data_wait = time.perf_counter() - asked
+        for rejection in rejections.add(step.rejections, accepted=step.accepted_rows):
+            self._report(rejection)
+        rejections.check(last_step=index + 1 == self.total)
+        stepped, stopping = self._step(step, index, self.began, data_wait, stop)
+        self.began += stepped.metrics.step_s
+        # A step without a row says nothing either way.
+        nonfinite = (
+            self.progress.nonfinite + 1 if stepped.skipped else self.progress.nonfinite * (not step.counted)
+        )
+        self.progress = Progress(index + 1, rejections.accepted, rejections.rejected, nonfinite)
+        self._check_finite(stepped)
+        mistake = None
+        if validator and self._validates(index):
+            try:
+                stepped = replace(stepped, validation=validator.run(steps, self._report, stop))
+            except PlaitError as error:
+                mistake = error  # It is no reason to lose the training.
+            self.began += stepped.validation.val_s if stepped.validation else 0.0
+            self.progress = replace(self.progress, unvalidated=not stepped.validation)
+        self._tell(stepped)
+        stopping = stopping or self.progress.unvalidated
+        self._save_if_due(ending=stopping or index + 1 == self.total)
+        if mistake:
+            raise mistake
+        return stopping
+
+    def _save_if_due(self, *, ending: bool) -> None:
+        self.saver.check()
+        every, step = self.recipe.checkpoint.every, self.progress.step
+        # A run that may be diverging does not displace its good checkpoints.
+        if ending or (every and step // every > self.saved // every and not self.progress.nonfinite):
+            self.saver.save(self.progress, wait=ending)
+            self.saved = step
 
     def _validates(self, index: int) -> bool:
         return (index + 1) % self.recipe.train.validate_every == 0 or index + 1 == self.total
@@ -109,20 +141,17 @@ class Trainer:
         rows = dict.fromkeys(map(step.place_of, sorted(suspects) or range(len(step.batch))))
         return Skipped("loss" if suspects else "gradient", [{"file": file, "row": row} for file, row in rows])
 
-    def _check_finite(self, stepped: Stepped, in_a_row: int) -> None:
-        step, validation = stepped.metrics.step, stepped.validation
+    def _check_finite(self, stepped: Stepped) -> None:
+        step, in_a_row = self.progress.step, self.progress.nonfinite
         # A short run must not end as if it had trained.
         if stepped.skipped and in_a_row >= min(self.recipe.train.max_nonfinite, self.total - 1):
+            self._tell(stepped)
+            self.saver.wait()
             steps = f"step {step - in_a_row + 1} to step {step}" if in_a_row > 1 else f"step {step}"
-            finding = f"{steps} had to be skipped (train.max_nonfinite). In the last, {stepped.skipped}"
-        elif validation and validation.val_loss is None:
-            finding = f"step {step} has a val_loss that is not finite"
-        else:
-            return
-        self.saver.wait()
-        raise PlaitError(
-            f"{finding}. Mend the rows, set train.precision=fp32, or --restart with a lower train.lr."
-        )
+            raise PlaitError(
+                f"{steps} had to be skipped (train.max_nonfinite). In the last, {stepped.skipped}. "
+                "Resume with train.precision=fp32, or --restart with a lower train.lr or without those rows."
+            )
 
     def _metrics(
         self,
@@ -156,7 +185,7 @@ class Trainer:
     def _report(self, rejection: Rejection) -> None:
         """Once, though a row may serve both training and validation, and the run may be resumed."""
         if rejection not in self.reported:
-            self.reported.add(rejection)
+            self.reported[rejection] = None
             self._tell(rejection)
 
     def _tell(self, event: Event) -> None:

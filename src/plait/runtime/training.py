@@ -1,13 +1,9 @@
 """One rank's life: take the output, find where to start, plan, train, export."""
 
-import time
-from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from uuid import uuid4
 
-from plait.core.errors import PlaitError, RankError
+from plait.core.errors import RankError
 from plait.models.family import Source
 from plait.recipe import Recipe, plain_recipe
 from plait.runtime import launchers
@@ -18,6 +14,7 @@ from plait.runtime.checkpoints.resuming import check_same_run, is_finished, newe
 from plait.runtime.checkpoints.saver import Saver
 from plait.runtime.events import Finished, Listener, Started, Stopped, Warned
 from plait.runtime.export import write_model
+from plait.runtime.holding import holding_output
 from plait.runtime.loading import load
 from plait.runtime.output import Output
 from plait.runtime.planning import Planning
@@ -28,10 +25,6 @@ from plait.runtime.trial import try_sources
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
-# For the processes of a run that was killed a moment ago to end.
-_LOCK_PATIENCE_S = 3.0
-# For a network file system to show a new file to the other nodes.
-_SHARING_PATIENCE_S = 90.0
 _NO_ROOM = "The host has too little memory for a copy of the state, so training waits for each checkpoint."
 
 
@@ -64,9 +57,11 @@ class _Life:
     def run(self, restart: bool) -> Stop | None:
         """Gives what stopped it short of the end."""
         output, world = self.output, self.world
-        with self._holding_output():
+        again = world.from_first(lambda: output.was_started_by(self.attempts))
+        world.from_first(lambda: output.check_usable(self.recipe.model.origins))
+        with holding_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
             # A launcher that starts the command again passes --restart again.
-            restart = restart and not world.from_first(lambda: output.was_started_by(self.attempts))
+            restart = restart and not again
             if not restart and world.from_first(lambda: is_finished(self.recipe, output)):
                 self.tell(Finished(output.folder))
                 return None
@@ -76,29 +71,6 @@ class _Life:
                 world.watchdog.doing("exports the model", patient=True)
                 world.from_first(self._export)
             return stop
-
-    @contextmanager
-    def _holding_output(self) -> Iterator[None]:
-        output, world, timeout = self.output, self.world, self.recipe.parallel.timeout_s
-        with ExitStack() as stack:
-
-            def take() -> str:
-                output.check_usable(self.recipe.model.origins)
-                # A file server needs time to give up on a node that was lost with the lock.
-                patience = timeout if output.was_started_by(self.attempts) else _LOCK_PATIENCE_S
-                stack.enter_context(output.held(patience, token := uuid4().hex))
-                return token
-
-            token, deadline = world.from_first(take), time.monotonic() + min(timeout, _SHARING_PATIENCE_S)
-            with world.together():
-                while not output.is_held_with(token):
-                    if time.monotonic() > deadline:
-                        raise PlaitError(
-                            f"output: rank {world.rank} does not see what rank 0 wrote to {output.folder}; "
-                            "choose a folder on a file system that all nodes share"
-                        )
-                    time.sleep(0.2)
-            yield
 
     def _train(self, checkpoint: Checkpoint | None) -> Stop | None:
         recipe, world, workers, output = self.recipe, self.world, self.workers, self.output
@@ -123,14 +95,13 @@ class _Life:
             self._warn(_NO_ROOM)
         resumed = progress.step if checkpoint else None
         reported = world.from_first(lambda: output.begin(recipe, resumed, self.attempts))
-        trainer = Trainer(recipe, loaded.executor, saver, self.tell, reported)
+        trainer = Trainer(recipe, loaded.executor, saver, self.tell, progress, reported)
         with deferring_signals() as stop:
             self.tell(Started(recipe, self.batches.rows, self.steps, loaded.trainable_parameters, resumed))
-            progress = trainer.train(workers, self.batches, progress, stop)
-        if progress.step < self.steps:
-            self.tell(Stopped(progress.step))
-            return stop
-        return None
+            if trainer.train(workers, self.batches, stop):
+                return None
+        self.tell(Stopped(trainer.progress.step))
+        return stop
 
     def _export(self) -> None:
         output, folder = self.output, self.output.checkpoints.of(self.steps)

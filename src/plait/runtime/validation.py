@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+from plait.core.errors import PlaitError
 from plait.core.shapes import BatchShape
 from plait.data.samples import Rejection
 from plait.recipe import Recipe
@@ -37,11 +39,11 @@ class Validator:
     def run(
         self, steps: Iterable[PreparedStep], tell: Callable[[Rejection], None], stop: object
     ) -> Validation | None:
-        """`steps` are those of its feeder. None if the ranks agree to `stop` before the end."""
+        """The next `steps` are those of its feeder. None if the ranks agree to `stop` before the end."""
         began, text, generator, tokens, images = time.perf_counter(), 0.0, 0.0, 0, 0
         self.executor.run(self.catching_up, {}, seed="")
         with _without_dropout(self.executor.model):
-            for step in steps:
+            for step in islice(steps, self.steps):
                 for rejection in self.rejections.add(step.rejections, accepted=step.accepted_rows):
                     tell(rejection)
                 totals = self.executor.run(step, {}, seed="", stop=stop).read()
@@ -53,7 +55,12 @@ class Validator:
                 images += step.counted.targets
         self.rejections.check(last_step=True)
         loss = text / max(1, tokens) + self.executor.model.generator_weight * generator / max(1, images)
-        return Validation(loss if math.isfinite(loss) else None, time.perf_counter() - began)
+        if not math.isfinite(loss):
+            raise PlaitError(
+                f"val_loss is {loss}. Resume with train.precision=fp32 or another data.validation, "
+                "or --restart with a lower train.lr."
+            )
+        return Validation(loss, time.perf_counter() - began)
 
 
 @contextmanager

@@ -49,6 +49,14 @@ class Watchdog:
         self._activity = activity, patient
         self.moved()
 
+    @contextmanager
+    def impatiently(self, activity: str) -> Iterator[None]:
+        """For collectives in the midst of what is patient."""
+        before, patient = self._activity
+        self.doing(activity)
+        yield
+        self.doing(before, patient=patient)
+
     def moved(self) -> None:
         self._moves += 1
 
@@ -79,7 +87,8 @@ class Watchdog:
             status = self._status(beat, (beat - moved_at) * self._beat_s)
             if (beat - max(moved_at, self._answered)) * self._beat_s > 1.5 * self._timeout:
                 lost = ", and cannot reach the others' store, which rank 0 or its torchrun keeps"
-                self._end(stall_message([describe(self._rank, status) + lost], self._ranks, self._timeout))
+                message = stall_message([describe(self._rank, status) + lost], self._ranks, self._timeout)
+                self._end(message if self._is_judge else None)
             if not (asking and asking.is_alive()):
                 asking = _aside(partial(self._exchange, status))
 

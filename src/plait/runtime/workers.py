@@ -1,7 +1,8 @@
 """Processes that measure, compile and decode, so that none of it takes the training process's GIL."""
 
 import copy
-import multiprocessing
+import ctypes
+import multiprocessing.connection
 import os
 import signal
 import sys
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Task = Callable[Concatenate[SampleReader, P], T]
 
 _CLOSING_SECONDS = 2.0
+_SET_PARENT_DEATH_SIGNAL = 1
 _readers: Sequence[SampleReader]  # Set once in each worker, so that tasks need not carry it.
 
 
@@ -43,6 +45,7 @@ class Workers:
             # The first task starts them: now, before this process has a model, devices or sockets.
             self.pool.submit(os.getpid).result()
             self._processes = set(multiprocessing.active_children()) - others
+            threading.Thread(target=self._kill_with_first, daemon=True).start()
 
     @property
     def readers_at_work(self) -> int:
@@ -91,14 +94,22 @@ class Workers:
         if self._producers is not None:
             self._producers.close()
         if self.pool is not None:
-            # A worker that is frozen, or whose pool is broken, would be waited for without end.
+            # A worker that is frozen would be waited for without end.
             closing = threading.Thread(
                 target=self.pool.shutdown, kwargs={"cancel_futures": True}, daemon=True
             )
             closing.start()
             closing.join(_CLOSING_SECONDS)
-            for worker in self._processes:
-                worker.kill()
+            self._kill()
+
+    def _kill_with_first(self) -> None:
+        """A pool that has lost a worker sends the others SIGTERM, which they ignore, and waits for them."""
+        multiprocessing.connection.wait([worker.sentinel for worker in self._processes])
+        self._kill()
+
+    def _kill(self) -> None:
+        for worker in self._processes:
+            worker.kill()
 
 
 @dataclass(frozen=True)
@@ -124,6 +135,9 @@ def _start_worker(readers: Sequence[SampleReader]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if sys.platform == "linux":
+        # That thread cannot run in a worker that is frozen.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def _exit_with_parent() -> None:

@@ -59,7 +59,8 @@ class World:
         """Every rank must call this with the same groups, whether or not it is in them."""
         for ranks in sorted({tuple(group) for group in groups if 0 < len(group) < self.size} - self.formed):
             self.formed.add(ranks)
-            group = _new_group(dist.get_backend(self.tensors), ranks)
+            with self.watchdog.impatiently("forms its groups"):
+                group = _new_group(dist.get_backend(self.tensors), ranks)
             if self.rank in ranks:
                 self.subgroups[ranks] = group
 
@@ -122,13 +123,15 @@ def join(
         with reporting_once(host.rank(), watchdog.claim_failure):
             world = _settle(settings, local_rank, cores, host, watchdog)
             yield world
+            # After a failure the groups are left alone: tearing them down would wait for stuck peers.
+            watchdog.doing("leaves the other ranks")
+            own = [*world.subgroups.values(), *world.host_groups, world.tensors, host]
+            for group in [None] if owned else own:
+                dist.destroy_process_group(group)
     finally:
         watchdog.close()
         hardware.take_cores(cores, 0, 1)
         torch.set_num_threads(threads)
-    # After a failure the groups are left alone: tearing them down would wait for peers that may be stuck.
-    for group in [None] if owned else [*world.subgroups.values(), *world.host_groups, world.tensors, host]:
-        dist.destroy_process_group(group)
 
 
 def _settle(

@@ -2,8 +2,10 @@
 
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
+from plait.core.errors import PlaitError
 from plait.runtime.durable import publish
 
 _NAME = re.compile(r"step-([0-9]{8,})")
@@ -15,8 +17,20 @@ class CheckpointFolders:
 
     def steps(self) -> list[int]:
         """The newest first."""
-        names = [path.name for path in self.whole.iterdir() if path.is_dir()] if self.whole.is_dir() else []
-        return sorted((int(found[1]) for found in map(_NAME.fullmatch, names) if found), reverse=True)
+        try:
+            names = [path.name for path in self.whole.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            names = []
+        except OSError as error:
+            raise PlaitError(
+                f"cannot read {self.whole} ({error.strerror}); mend that, and try again"
+            ) from None
+        return _steps_among(names)
+
+    def interrupted(self) -> int | None:
+        """The step of a save that was cut short. Pruning leaves only older ones there."""
+        begun = _steps_among(path.name for path in self.scratch.glob("step-*"))
+        return begun[0] if begun and begun[0] > max(self.steps(), default=0) else None
 
     def of(self, step: int) -> Path:
         return self.whole / f"step-{step:08}"
@@ -37,3 +51,7 @@ class CheckpointFolders:
             target = self.damaged / self.of(later).name
             shutil.rmtree(target, ignore_errors=True)
             self.of(later).rename(target)
+
+
+def _steps_among(names: Iterable[str]) -> list[int]:
+    return sorted((int(found[1]) for found in map(_NAME.fullmatch, names) if found), reverse=True)

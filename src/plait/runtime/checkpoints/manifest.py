@@ -36,6 +36,8 @@ class Progress:
     rejected_rows: CountOrZero = 0
     nonfinite: CountOrZero = 0
     """The steps in a row, up to this one, that were skipped."""
+    unvalidated: bool = False
+    """Whether the validation after this step was cut short, and so is still to do."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ def read_manifest(folder: Path) -> Manifest:
         manifest: Manifest = parse(from_python(content, MANIFEST), Manifest)
         stored_recipe(manifest.run.recipe)
     except PlaitError as error:
+        if "unknown key" in str(error):
+            raise PlaitError(
+                f"{folder} seems to be from a newer plait ({cause_of(error)}); upgrade plait"
+            ) from None
         raise Damaged(f"its {MANIFEST} cannot be used ({cause_of(error)})") from None
     if INDEX not in manifest.files or any(Path(name).name != name for name in manifest.files):
         raise Damaged(f"its {MANIFEST} lists other files than a checkpoint has")

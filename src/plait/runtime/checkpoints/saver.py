@@ -3,13 +3,14 @@
 import shutil
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from plait.recipe import CheckpointSettings
+from plait.runtime import hardware
 from plait.runtime.checkpoints.chunks import Chunk, chunks_of
 from plait.runtime.checkpoints.manifest import FORMAT, MANIFEST, Manifest, Progress, Run, Stamp
 from plait.runtime.checkpoints.writing import Shapes, write_chunks, write_file
@@ -44,13 +45,15 @@ class Saver:
     def make_room(self) -> bool:
         """For the copies, and now, so that no save waits for fresh pages. False if there is too little."""
         world, sizes = self.world, [chunk.values.numel() for chunk in self.live]
-        needs = world.gather(4 * sum(sizes))
-        on_node = sum(
-            need for need, node in zip(needs, world.node_of_rank, strict=True) if node == world.node
-        )
-        if not all(world.gather(on_node <= _MOST_FOR_COPIES * psutil.virtual_memory().available)):
+        pinned, size = world.device.type == "cuda", torch.float32.itemsize * sum(sizes)
+        # PyTorch rounds pinned memory up to a power of two.
+        needs = zip(world.gather(1 << size.bit_length() if pinned else size), world.node_of_rank, strict=True)
+        on_node, buffer = sum(need for need, node in needs if node == world.node), None
+        if all(world.gather(on_node <= _MOST_FOR_COPIES * hardware.free_host_memory())):
+            with suppress(RuntimeError):
+                buffer = torch.zeros(sum(sizes), pin_memory=pinned)
+        if not all(world.gather(buffer is not None)) or buffer is None:
             return False
-        buffer = torch.zeros(sum(sizes), pin_memory=world.device.type == "cuda")
         self.copies = [
             replace(chunk, values=run.view(chunk.values.shape))
             for chunk, run in zip(self.live, buffer.split(sizes), strict=True)
