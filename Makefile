@@ -30,6 +30,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.balance
 	$(BIN)/python -m benchmarks.versus_trainer
+	$(BIN)/python -m benchmarks.versus_trainer --lora
 	$(BIN)/python -m benchmarks.ablation
 	$(BIN)/python -m benchmarks.rehearse
 	$(BIN)/python -m benchmarks.overlap

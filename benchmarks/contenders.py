@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from PIL import Image
@@ -20,11 +21,15 @@ from benchmarks.workload import BATCH, WHOLE
 WARMUP_STEPS = 1
 LOOKAHEAD = 2
 LEARNING_RATE = 1e-4
+RANK = 16
 
 
-def run_plait(folder: Path, steps: int, device: str, precision: str, strategy: str) -> float:
+def run_plait(folder: Path, steps: int, device: str, precision: str, strategy: str, lora: bool) -> float:
     recipe = {
-        "model": {"pretrained": str(folder / "model")},
+        "model": {
+            "pretrained": str(folder / "model"),
+            "lora": {"rank": RANK, "alpha": 2 * RANK} if lora else None,
+        },
         # In file order, so that any `steps` steps in a row are one epoch.
         "data": {"path": str(folder / "rows.jsonl"), "shuffle": False},
         "train": {
@@ -118,7 +123,7 @@ class EpochClock(transformers.TrainerCallback):
 
 
 def run_trainer(
-    folder: Path, steps: int, device: str, precision: str, sampler: str, batch: int, workers: int
+    folder: Path, steps: int, device: str, precision: str, sampler: str, batch: int, workers: int, lora: bool
 ) -> float:
     clock = EpochClock(steps)
     arguments = transformers.TrainingArguments(
@@ -136,7 +141,7 @@ def run_trainer(
         bf16=precision == "bf16",
         ddp_backend="gloo" if device == "cpu" else None,
         # A batch without images leaves the encoder unused.
-        ddp_find_unused_parameters=True,
+        ddp_find_unused_parameters=not lora,
         remove_unused_columns=False,
         save_strategy="no",
         logging_strategy="no",
@@ -147,6 +152,10 @@ def run_trainer(
         folder / "model", attn_implementation="sdpa"
     )
     model.config.use_cache = False
+    if lora:
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=r".*text_model.*_proj")
+        )
     dataset = Conversations(folder)
     transformers.Trainer(
         model, arguments, data_collator=collate, train_dataset=dataset, callbacks=[clock]

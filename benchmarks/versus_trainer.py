@@ -22,7 +22,7 @@ import psutil
 from benchmarks import workload
 
 SAMPLERS = ("random", "group_by_length", "batch_rebalance")
-TARGET = 1.6
+TARGET, LORA_TARGET = 1.6, 1.5
 # A sampler's search ends at the first batch size that is this much slower than the one before.
 CLEARLY_SLOWER = 0.95
 
@@ -51,6 +51,7 @@ class Bench:
             "steps": options.steps,
             "device": options.device,
             "precision": options.precision,
+            "lora": options.lora,
             **contender,
         }
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -113,6 +114,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps a run (2 or more)")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--lora", action="store_true", help="adapt the backbone's Linears, and freeze all else"
+    )
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -129,8 +133,9 @@ def main() -> None:
         speeds = [speeds[index] for speeds in rounds]
         ratios = [speeds[index] / speeds[0] for speeds in rounds]
         print(f"| {name(contender)} | {spread(speeds)} | {spread(ratios)} | {memories[index]:.2f} |")
-    met = median(ratios) >= TARGET and memories[-1] <= memories[0]
-    print(f"\nThe target, {TARGET} times Trainer in no more memory, is {'met' if met else 'missed'}.")
+    target = LORA_TARGET if options.lora else TARGET
+    met = median(ratios) >= target and memories[-1] <= memories[0]
+    print(f"\nThe target, {target} times Trainer in no more memory, is {'met' if met else 'missed'}.")
 
 
 def spread(values: list[float]) -> str:

@@ -1,6 +1,7 @@
 """The oracle: the unmodified model's own forward pass, one sample at a time, in one process."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ class Native:
 
 class Composed:
     def __init__(self, recipe):
-        source, self.seed = open_model(recipe.model), recipe.train.seed
+        source, self.seed = open_model(replace(recipe.model, lora=None)), recipe.train.seed
         self.model, self.prepare, self.root = (
             source.skeleton(self.seed).filled(),
             Preparer(source),
@@ -127,6 +128,8 @@ def train(recipe):
     settings, oracle = recipe.train, Composed(recipe) if recipe.model.backbone else Native(recipe)
     model = oracle.model
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    if recipe.model.lora:
+        adapt(model, recipe)
     groups = [
         {
             "params": [weight],
@@ -162,12 +165,40 @@ def train(recipe):
         due = len(steps) % settings.validate_every == 0 or start + settings.global_batch >= len(rows)
         if recipe.data.validation and due:
             steps[-1]["val_loss"] = validation_loss(oracle, recipe.data.validation)
+    if recipe.model.lora:
+        merge(model)
     return before, {name: weight.detach() for name, weight in model.named_parameters()}, steps
 
 
+def adapt(model, recipe):
+    """With peft's own layers, and only the first values taken from plait."""
+    import peft
+
+    source, lora = open_model(recipe.model), recipe.model.lora
+    targets = list(source.config().target_modules)
+    assert {part_of(name) for name in targets} == set(lora.parts)
+    learning = [weight for weight in model.parameters() if weight.requires_grad]
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), model
+    )
+    first = source.skeleton(recipe.train.seed).module.state_dict()
+    model.load_state_dict({name: first[name] for name in first if "lora_A" in name}, strict=False)
+    for weight in learning:
+        weight.requires_grad_()
+
+
+def merge(model):
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "lora_A"):
+            layer.merge()
+            model.set_submodule(name, layer.base_layer)
+
+
 def _learns(name, recipe):
+    if recipe.model.lora and part_of(name) in recipe.model.lora.parts:
+        return "lora_" in name
     # Whisper's positions are a table of sinusoids.
-    return part_of(name) not in recipe.model.freeze and name != "audio.embed_positions.weight"
+    return part_of(name) not in recipe.model.frozen and name != "audio.embed_positions.weight"
 
 
 def _load(folder):

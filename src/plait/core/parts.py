@@ -1,5 +1,6 @@
 """The names of a model's parts, and their sizes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -36,6 +37,8 @@ def phase_of(part: str) -> str:
 
 
 PART_NAMES = tuple(part for phase in PHASE_NAMES for part in parts_of(phase))
+# Linears in a transformer's block. A decoder's MLP has a gate besides.
+_MATRICES = 6
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,35 @@ class PartSize:
     """Otherwise each head's scores pass through memory, masked ones too."""
     activation_width: int = 0
     """Numbers that a token leaves behind for the backward pass, summed over blocks."""
+    adapted: float = 0.0
+    """The share of the blocks' weights that are adapters'. With any, nothing else learns."""
+
+    @property
+    def learning_parameters(self) -> float:
+        """If the part is not frozen."""
+        if not self.adapted:
+            return self.parameters
+        return self.adapted * (self.block_weights if self.width else self.parameters)
+
+    def learning(self, trainable: bool) -> tuple[float, float]:
+        """The shares that get a gradient: of the blocks' weights, and of the stem's and the head's."""
+        return (trainable * self.adapted, 0.0) if self.adapted else (trainable, trainable)
+
+    def with_adapters(self, rank: int, kinds: int | None) -> Self:
+        """On so many of a block's matrices, or on all. An estimate, from one side of each being the width."""
+        if self.width:
+            count = _MATRICES + self.causal
+            sides = count * self.blocks * self.width + self.block_weights / self.width
+            growth = rank * sides / max(1, self.block_weights) * min(1.0, (kinds or count) / count)
+        else:
+            growth = 2 * rank / math.sqrt(self.parameters / (self.blocks * self.matrices))
+        return replace(
+            self,
+            parameters=self.parameters
+            + round(growth * (self.block_weights if self.width else self.parameters)),
+            block_weights=round(self.block_weights * (1 + growth)),
+            adapted=growth / (1 + growth),
+        )
 
     def splits_over(self, tp: int) -> bool:
         """Each rank takes whole heads. Where there are fewer key heads than ranks, neighbours share one."""

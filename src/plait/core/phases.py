@@ -70,6 +70,11 @@ class Stage:
     """Forward and backward, on all its ranks together, as `mfu` counts them."""
     sizes: Mapping[str, PartSize] = field(default_factory=dict)
 
+    def weight_gradients(self, part: str) -> Cost:
+        """The seconds that those of its blocks' matrices take."""
+        adapted = part in self.sizes and self.sizes[part].adapted
+        return self.products * adapted if adapted else self.products
+
     @property
     def slices(self) -> int:
         """An encoder's pass can pause after each block's attention, and after its MLP."""
@@ -133,11 +138,13 @@ class Phase:
     def _stages_on(self) -> dict[int, Sequence[int]]:
         return {}
 
-    def parameters_on(self, rank: int) -> dict[str, float]:
+    def parameters_on(self, rank: int, *, learning: bool = False) -> dict[str, float]:
+        """With `learning`, only those that learn if their part does."""
         held: dict[str, float] = {}
         for stage in self.stages_on(rank):
             for part, size in self.stages[stage].sizes.items():
-                held[part] = held.get(part, 0) + size.parameters / (self.tp if part in PHASE_NAMES else 1)
+                count = size.learning_parameters if learning else size.parameters
+                held[part] = held.get(part, 0) + count / (self.tp if part in PHASE_NAMES else 1)
         return held
 
     def replica_of(self, rank: int) -> int | None:

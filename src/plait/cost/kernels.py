@@ -46,13 +46,15 @@ class PartTimer:
         if not (trainable or upstream_trainable):
             return Cost()
         again = {"none": Cost(), "selective": self._attention() + self._between, "full": self._blocks_forward}
+        blocks, ends = self.size.learning(trainable)
         return (
-            (self.products + self._head) * (1 + trainable)
-            + self._multiplying(self.size.stem_weights / self.tp) * (trainable + upstream_trainable)
+            self.products * (1 + blocks)
+            + self._head * (1 + ends)
+            + self._multiplying(self.size.stem_weights / self.tp) * (ends + upstream_trainable)
             + self._attention(backward=True)
             + self._between * _BACKWARD_TRAFFIC
             + again[recompute]
-            + Cost(fixed=self._streaming(_ACCUMULATING_BYTES * self._matrices * trainable))
+            + Cost(fixed=self._streaming(_ACCUMULATING_BYTES * self._matrices * blocks))
         )
 
     @property

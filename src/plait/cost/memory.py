@@ -34,14 +34,15 @@ def logits_bytes(logits: float, chunk: int, number_bytes: int) -> float:
 
 
 def bytes_per_weight(
-    number_bytes: int, moments: int, replicas: int, blocks: int, *, learns: bool, sharded: bool
+    number_bytes: int, moments: int, replicas: int, blocks: int, *, learns: float, sharded: bool
 ) -> float:
-    """One that learns has an fp32 gradient, and a shard of the optimizer's moments and of any master copy."""
+    """The share that `learns` has an fp32 gradient, and a shard of the moments and of any master copy."""
     resident = number_bytes + FP32_BYTES * learns
     if not sharded:
         return resident + learns * FP32_BYTES * (moments + (number_bytes < FP32_BYTES)) / replicas
     # Of the rank's blocks, the one that computes is whole, and so is the one that is fetched meanwhile.
-    return (FP32_BYTES * (2 + moments) if learns else number_bytes) / replicas + resident * min(1, 2 / blocks)
+    shard = FP32_BYTES * (2 + moments) * learns + number_bytes * (1 - learns)
+    return shard / replicas + resident * min(1, 2 / blocks)
 
 
 def numbers_per_token(

@@ -17,6 +17,15 @@ FAMILIES = {"idefics3": Idefics3}
 
 def open_model(settings: ModelSettings, key: str = "model.pretrained") -> Source:
     """`key` is what messages call `settings.pretrained`."""
+    base = _open_base(settings, key)
+    if settings.lora is None:
+        return base
+    from plait.models.lora import Adapted  # peft takes a while to import.
+
+    return Adapted(base, settings.lora)
+
+
+def _open_base(settings: ModelSettings, key: str) -> Source:
     if settings.inline:
         raise PlaitError(
             f"{settings.inline[0]} has only dimensions, which serve to plan and simulate; "

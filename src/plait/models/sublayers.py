@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from plait.models.adapted import AdaptedLinear
+
 # By the last word of a Linear's name, in all the supported architectures.
 _QUERIES = ("q_proj", "query")
 _KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value")
@@ -27,7 +29,7 @@ class Sublayer:
 
 def find_sublayers(block: nn.Module) -> list[Sublayer]:
     """Its attention, and its MLP if that is of a known kind. All else in a block acts on each token alone."""
-    linears = [name for name, module in block.named_modules() if type(module) is nn.Linear]
+    linears = [name for name, module in block.named_modules() if type(module) in (nn.Linear, AdaptedLinear)]
 
     def named(words: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in linears if name.rpartition(".")[2] in words)

@@ -53,7 +53,7 @@ class Budgets:
                 moments(self.recipe),
                 replicas,
                 -(-size.blocks // layout.pp),
-                learns=part not in self.recipe.model.freeze,
+                learns=(part not in self.recipe.model.frozen) * size.learning_parameters / size.parameters,
                 sharded=own and layout.sharding == "full" and replicas > 1,
             )
             total += size.parameters * each / (layout.tp * layout.pp if own else 1)
@@ -64,7 +64,7 @@ class Budgets:
         kept, working = numbers_per_token(
             self.sizes[phase], layout.tp, layout.sequence_parallel is not False, layout.recompute or "none"
         )
-        kept *= not (phase in ENCODERS and phase in self.recipe.model.freeze)
+        kept *= not (phase in ENCODERS and phase in self.recipe.model.frozen)
         kept += sum(self.sizes[part].activation_width for part in parts_of(phase) if part != phase)
         return max(kept, 1) * self.number_bytes, working * self.number_bytes
 

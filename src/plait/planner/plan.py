@@ -48,7 +48,7 @@ def make_plan(
     schedule, tokens, number_bytes = parallel.schedule, parallel.microbatch_tokens, budgets.number_bytes
     assert isinstance(tokens, int)
     layouts = complete_layouts(parallel, sizes, len(cluster))
-    backbone, trainable = layouts[BACKBONE], [part for part in sizes if part not in recipe.model.freeze]
+    backbone, trainable = layouts[BACKBONE], [part for part in sizes if part not in recipe.model.frozen]
     cut_for = typical if schedule.stage_split == "cost" else None
     cutter = Cutter(sizes, layouts, trainable, cut_for, cluster.gpu, number_bytes)
     # A longer sample goes alone, but seldom in every stage at once.
@@ -75,7 +75,7 @@ def make_plan(
             sequence_parallel=bool(layout.sequence_parallel),
             sharded=layout.sharding == "full" and layout.dp != 1,
             recompute=layout.recompute or "none",
-            tied=sizes[name].tied and name in trainable,
+            tied=sizes[name].tied and name in trainable and not sizes[name].adapted,
         )
         for name, layout in layouts.items()
     }
@@ -107,7 +107,7 @@ def _links(backbone: Phase, cluster: Cluster, number_bytes: int) -> Links:
     latency, token = (
         cluster.ring_seconds(size, backbone.tensor_group(rank)) for size in (0, backbone.width * number_bytes)
     )
-    weights = backbone.parameters_on(rank)[BACKBONE] * bool(backbone.trainable)
+    weights = backbone.parameters_on(rank, learning=True)[BACKBONE] * bool(backbone.trainable)
     gather, reduce = (
         cluster.ring_seconds(weights * size, backbone.copies(rank)) for size in (number_bytes, FP32_BYTES)
     )

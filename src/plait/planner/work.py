@@ -45,7 +45,7 @@ class WorkModel:
     def __init__(self, recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster, workload: Workload):
         self.sizes, self.cluster, self.batch, self.heavy = sizes, cluster, workload.batches[0], workload.heavy
         self.budgets = Budgets(recipe, sizes, cluster.gpu)
-        self.trainable = [part for part in sizes if part not in recipe.model.freeze]
+        self.trainable = [part for part in sizes if part not in recipe.model.frozen]
         # The search asks again and again.
         self._work, self._whole, self.passes = cache(self._of), cache(self._stage), cache(self._passes)
         self._sorted, self.exchanging = cache(self._descending), cache(self._exchanging)
@@ -75,15 +75,15 @@ class WorkModel:
         size, learns, sharded = self.sizes[name], name in self.trainable, layout.sharding == "full"
         pieces = max(1, size.blocks // layout.pp * sharded)
         copies = range(0, (layout.dp or 1) * layout.tp, layout.tp)
+        gathered = size.parameters if sharded else size.learning_parameters
         gather, reduce = (
-            pieces
-            * self.cluster.ring_seconds(size.parameters * each / (layout.tp * layout.pp * pieces), copies)
-            for each in (self.budgets.number_bytes, FP32_BYTES)
+            pieces * self.cluster.ring_seconds(each / (layout.tp * layout.pp * pieces), copies)
+            for each in (gathered * self.budgets.number_bytes, size.learning_parameters * FP32_BYTES)
         )
         return gather * (learns or sharded), reduce * learns
 
     def updating(self, name: str, layout: Layout) -> float:
-        shard = self.sizes[name].parameters / (layout.tp * layout.pp * (layout.dp or 1))
+        shard = self.sizes[name].learning_parameters / (layout.tp * layout.pp * (layout.dp or 1))
         return UPDATE_BYTES * shard / self.cluster.gpu.memory_bandwidth * (name in self.trainable)
 
     def crowd(self, name: str, share: float) -> float:

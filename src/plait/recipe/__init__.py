@@ -4,6 +4,7 @@ from plait.recipe.conflicts import is_consistent
 from plait.recipe.data import DataSettings, ImageSettings, SourceSettings
 from plait.recipe.layouts import Layout, LayoutSettings
 from plait.recipe.loading import dump_recipe, load_recipe, plain_recipe
+from plait.recipe.lora import LoraSettings
 from plait.recipe.part_checks import check_parts, check_shapes
 from plait.recipe.pieces import (
     PIECE_KEYS,
@@ -38,6 +39,7 @@ __all__ = [
     "ImageSettings",
     "Layout",
     "LayoutSettings",
+    "LoraSettings",
     "ModelSettings",
     "ParallelSettings",
     "PieceSettings",

@@ -1,6 +1,7 @@
 """Keys that are each valid, but not together."""
 
 from collections.abc import Iterator
+from itertools import combinations
 
 from plait.core.parts import BACKBONE
 from plait.recipe.pieces import PIECE_KEYS, PieceSettings, TransformerSettings
@@ -29,6 +30,7 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
             yield from _dimension_conflicts(PIECE_KEYS[phase], piece)
     if not recipe.model.pretrained:
         yield from _composition_conflicts(recipe.model)
+    yield from _lora_conflicts(recipe.model)
     yield from _layout_conflicts(recipe.parallel)
 
 
@@ -67,6 +69,22 @@ def _composition_conflicts(model: ModelSettings) -> Iterator[Conflict]:
             "Remove it, and use the pieces' settings, such as model.encoders.vision.max_tiles."
         )
         yield ["model.processor", "model.backbone"], message
+
+
+def _lora_conflicts(model: ModelSettings) -> Iterator[Conflict]:
+    if not (lora := model.lora):
+        return
+    for name in ("parts", "targets"):
+        if not getattr(lora, name):
+            yield [f"model.lora.{name}"], f"model.lora.{name} is empty. Name one, or set model.lora to null."
+    lists = {
+        "model.lora.parts": lora.parts,
+        "model.lora.also_train": lora.also_train,
+        "model.freeze": model.freeze,
+    }
+    for one, other in combinations(lists, 2):
+        if both := sorted(set(lists[one]) & set(lists[other])):
+            yield [one, other], f"{one} and {other} both list {both[0]}. Keep it in one."
 
 
 def _layout_conflicts(parallel: ParallelSettings) -> Iterator[Conflict]:

@@ -15,11 +15,14 @@ def check_parts(recipe: Recipe, parts: Collection[str]) -> None:
     phases = [phase for phase in PHASE_NAMES if phase in parts]
     schedule = recipe.parallel.schedule
     _check_names("model.freeze", recipe.model.freeze, "parts", present)
+    if lora := recipe.model.lora:
+        _check_names("model.lora.parts", lora.parts, "parts", present)
+        _check_names("model.lora.also_train", lora.also_train, "parts", present)
     _check_names("train.lr", recipe.train.lr, "parts", present)
     _check_names("parallel.schedule.balance", schedule.balance, "phases", phases)
     _check_names("parallel.schedule.cost_model", schedule.cost_model, "phases", phases)
     _check_names("parallel.layout", recipe.parallel.layout.given, "phases", phases)
-    trainable = [part for part in present if part not in recipe.model.freeze]
+    trainable = [part for part in present if part not in recipe.model.frozen]
     if not trainable:
         raise PlaitError("model.freeze lists every part of the model, so nothing would train. Leave one out.")
     for part in trainable:

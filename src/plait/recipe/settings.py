@@ -1,6 +1,7 @@
 """The recipe's keys. Their type hints are the schema, so a new key is a new field."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +10,7 @@ from plait.core.parts import AUDIO, BACKBONE, IMAGE_GENERATOR, PART_NAMES, PHASE
 from plait.recipe.constraints import Count, CountOrZero, NonNegative, OneOf, Origin, Positive, Range, Share
 from plait.recipe.data import DataSettings
 from plait.recipe.layouts import Layout, LayoutSettings
+from plait.recipe.lora import LoraSettings, Part
 from plait.recipe.pieces import (
     PIECE_KEYS,
     BackboneSettings,
@@ -21,7 +23,6 @@ from plait.recipe.pieces import (
 DEFAULT = "default"
 
 Beta = Annotated[float, Range(least=0, below=1)]
-Part = Annotated[str, OneOf(PART_NAMES)]
 Phase = Annotated[str, OneOf(PHASE_NAMES)]
 PartOrDefault = Annotated[str, OneOf((*PART_NAMES, DEFAULT))]
 PhaseOrDefault = Annotated[str, OneOf((*PHASE_NAMES, DEFAULT))]
@@ -44,6 +45,14 @@ class ModelSettings:
     chat_template: str | None = None
     """Jinja text, in place of the model's own."""
     freeze: tuple[Part, ...] = ()
+    lora: LoraSettings | None = None
+
+    @property
+    def frozen(self) -> Sequence[str]:
+        """The parts in which nothing learns, some of which the model may lack."""
+        if self.lora is None:
+            return self.freeze
+        return [part for part in PART_NAMES if part not in (*self.lora.parts, *self.lora.also_train)]
 
     @property
     def pieces(self) -> dict[str, PieceSettings]:

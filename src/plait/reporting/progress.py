@@ -65,6 +65,8 @@ class TrainingDisplay:
             if self.rejections:
                 self.console.print(f"Rejected rows: {self.rejections}, listed in {output.rejected}")
             self.console.print(f"The trained model is in {output.model}")
+            if self.started.adapted:
+                self.console.print(f"Its adapter alone is in {output.adapter}")
 
     def show(self, event: Event) -> None:
         match event:
@@ -120,6 +122,9 @@ class TrainingDisplay:
             f"{started.recipe.train.precision}, {parallel.strategy}, "
             f"microbatches of {parallel.microbatch_tokens} tokens"
         )
+        for part, layers in started.adapted.items():
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            self.console.print(f"LoRA on {len(layers)} Linears of the {part} part: {kinds}")
         if started.resumed_after is not None:
             self.console.print(f"Resuming from the checkpoint of step {started.resumed_after}")
         self.task = self.bar.add_task("", total=started.steps, completed=started.resumed_after or 0)

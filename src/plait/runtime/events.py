@@ -1,7 +1,7 @@
 """What a run tells whoever started it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -81,6 +81,8 @@ class Started:
     steps: int
     trainable_parameters: int
     resumed_after: int | None = None
+    adapted: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names of each part's Linears that have adapters."""
 
 
 @dataclass(frozen=True)

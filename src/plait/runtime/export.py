@@ -2,16 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
 from plait.core.errors import PlaitError
 from plait.models.family import Source
 from plait.models.saving import ShardWriter
+from plait.models.skeleton import Skeleton
 from plait.models.sources import open_model
-from plait.recipe import load_recipe
+from plait.recipe import Recipe, load_recipe
 from plait.recipe.changes import changes
 from plait.runtime.checkpoints.manifest import INDEX, MANIFEST, WEIGHTS, Damaged, check_file, read_manifest
 from plait.runtime.checkpoints.marks import base_change
@@ -20,20 +23,43 @@ from plait.runtime.durable import publish, sync
 from plait.runtime.output import Output
 
 
-def write_model(checkpoint: Checkpoint, source: Source, seed: int, partial: Path, final: Path) -> None:
-    """Through a fresh skeleton, so that its names are the stock ones and frozen weights keep every bit."""
-    skeleton = source.skeleton(seed)
+@contextmanager
+def written(checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Path) -> Iterator[None]:
+    """Through a fresh skeleton, so that its names are the stock ones and frozen weights keep every bit.
+
+    `partial` is then to be published. With LoRA it has `adapter/`, and `base/` if no folder has that model.
+    """
+    skeleton = source.skeleton(recipe.train.seed)
     if change := base_change(checkpoint.manifest.run.base, skeleton):
         raise PlaitError(f"cannot export {checkpoint.folder}: {change}. Put back the one that it began with.")
     partial.mkdir(parents=True)
     try:
-        ShardWriter(checkpoint.over(skeleton), partial).write()
-        source.save_processor(partial)
+        trained = checkpoint.over(skeleton)
+        _save(_merge(checkpoint, source, recipe, partial) if recipe.model.lora else trained, source, partial)
         for file in partial.rglob("*"):
             sync(file)
-        publish(partial, final)
+        yield
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _save(skeleton: Skeleton, source: Source, folder: Path) -> None:
+    ShardWriter(skeleton, folder).write()
+    source.save_processor(folder)
+
+
+def _merge(checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path) -> Skeleton:
+    from plait.models import merging
+
+    base, config, output = source.base.skeleton(recipe.train.seed), source.config(), Output(folder)
+    if len(origins := recipe.model.origins) == 1 and recipe.model.pretrained:
+        config.base_model_name_or_path = origins[0]
+    else:
+        output.base.mkdir()
+        _save(base, source, output.base)
+    model = merging.merged(base, checkpoint.weights, config)
+    merging.save_adapter(model, checkpoint.weights, config, output.adapter)
+    return model
 
 
 def export(output: Path, overrides: Sequence[str], step: int | None, to: Path | None) -> Path:
@@ -51,7 +77,8 @@ def export(output: Path, overrides: Sequence[str], step: int | None, to: Path | 
         raise PlaitError(f"cannot export {folder}: {changed[0]}. Only a model's folder may be given anew.")
     partial = to.with_name(f".{to.name}.{os.getpid()}.partial")
     try:
-        write_model(Checkpoint(folder, manifest), open_model(recipe.model), recipe.train.seed, partial, to)
+        with written(Checkpoint(folder, manifest), open_model(recipe.model), recipe, partial):
+            publish(partial, to)
     except (OSError, SafetensorError) as error:
         raise PlaitError(f"cannot write {to} ({error}); choose a writable folder with room") from None
     return to

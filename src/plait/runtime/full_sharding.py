@@ -71,7 +71,7 @@ class ShardedPart:
         self.root = _Unit(tied, holds_loss=True)
         self.root.inner.extend(self.units.values())
 
-    def load(self, read: Reader, stored_as: torch.dtype, dtype: torch.dtype) -> dict[Tensor, nn.Parameter]:
+    def load(self, read: Reader, dtype: torch.dtype) -> dict[Tensor, nn.Parameter]:
         """Shard the weights, and read this rank's rows. Gives what has taken each one's place."""
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         replaced: dict[Tensor, nn.Parameter] = {}
@@ -79,6 +79,7 @@ class ShardedPart:
         for unit in (*self.units.values(), self.root):
             originals = list(unit.own.parameters())
             for weight in originals:
+                stored_as = torch.float32 if weight.requires_grad else dtype
                 weight.data = torch.empty(weight.shape, dtype=stored_as, device=self.device)
             sharded: Any = fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
             sharded.set_gradient_divide_factor(1.0)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from plait.models.adapted import AdaptedLinear, adapter_of
+
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where the factors may be of a narrower type."""
@@ -57,6 +59,30 @@ class _LinearFunction(torch.autograd.Function):
         )
 
 
+class _AdaptedFunction(torch.autograd.Function):
+    """An adapter's terms are added by its products, which saves the passes that sums would take."""
+
+    @staticmethod
+    def forward(
+        context: Any, rows: Tensor, layer: Any, down: Tensor, up: Tensor, gradients: MatrixGradients
+    ) -> Tensor:
+        scale = layer.adapter.scale
+        low = rows @ down.T * scale
+        context.save_for_backward(rows, low)
+        context.matrices, context.scale, context.gradients = (layer.weight, down, up), scale, gradients
+        # Not in place, since selective recomputation keeps the first product.
+        return torch.addmm(functional.linear(rows, layer.weight, layer.bias), low, up.T)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None, None]:
+        (rows, low), (weight, down, up) = context.saved_tensors, context.matrices
+        low_gradient = gradient @ up * context.scale
+        context.gradients.add(up.grad, gradient.T, low)
+        context.gradients.add(down.grad, low_gradient.T, rows)
+        result = (gradient @ weight).addmm_(low_gradient, down) if context.needs_input_grad[0] else None
+        return result, None, None, None, None
+
+
 class _EmbeddingFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
@@ -80,17 +106,28 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, gradients: Matri
     return _LinearFunction.apply(inputs, weight, bias, gradients)
 
 
+def through(layer: Any, inputs: Tensor, gradients: MatrixGradients) -> Tensor:
+    """Of a layer that has a `weight`, a `bias` and an `adapter`, of which the last two may be None."""
+    if layer.adapter is None:
+        return linear(inputs, layer.weight, layer.bias, gradients)
+    rows = _AdaptedFunction.apply(
+        inputs.flatten(0, -2), layer, layer.adapter.down, layer.adapter.up, gradients
+    )
+    return rows.unflatten(0, inputs.shape[:-1])
+
+
 def embed(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     return _EmbeddingFunction.apply(ids, weight, padding)
 
 
 class AccumulatingLinear(nn.Module):
-    def __init__(self, stock: nn.Linear, gradients: MatrixGradients) -> None:
+    def __init__(self, stock: nn.Linear | AdaptedLinear, gradients: MatrixGradients) -> None:
         super().__init__()
-        self.weight, self.bias, self.gradients = stock.weight, stock.bias, gradients
+        self.weight, self.bias, self.adapter = stock.weight, stock.bias, adapter_of(stock)
+        self.gradients = gradients
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return linear(inputs, self.weight, self.bias, self.gradients)
+        return through(self, inputs, self.gradients)
 
 
 class AccumulatingEmbedding(nn.Module):
@@ -107,7 +144,7 @@ def accumulate_in_place(root: nn.Module, gradients: MatrixGradients) -> None:
     for parent in list(root.modules()):
         for name, child in parent.named_children():
             # Exact types: a subclass may compute something else.
-            if type(child) is nn.Linear and child.weight.requires_grad:
+            if type(child) is AdaptedLinear or (type(child) is nn.Linear and child.weight.requires_grad):
                 setattr(parent, name, AccumulatingLinear(child, gradients))
             elif type(child) is nn.Embedding and child.weight.requires_grad:
                 setattr(parent, name, AccumulatingEmbedding(child))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from plait.core.plan import Plan
+from plait.models.adapted import peft_layers
 from plait.models.family import Source
 from plait.recipe import Recipe
 from plait.runtime import hardware
@@ -25,6 +26,7 @@ class Loaded:
     """Of the whole tensors that learn, on any rank."""
     base: dict[str, float]
     """The marks of the model that the run began with."""
+    adapted: Mapping[str, Sequence[str]]
 
     @property
     def trainable_parameters(self) -> int:
@@ -45,7 +47,11 @@ def load(
     shapes = {name: tuple(each.shape) for name, each in stored.items()}
     world.form_groups(plan.groups())
     dtype = hardware.DTYPES[recipe.train.precision]
-    model = place(skeleton, source.split(skeleton.module), plan, recipe.model.freeze, dtype, world)
+    parts = source.split(skeleton.module)
+    adapted = {
+        name: list(found) for name, part in parts.parts.items() if (found := peft_layers(part.modules))
+    }
+    model = place(skeleton, parts, plan, recipe.model.frozen, dtype, world)
     with making_room(world.rank, "the optimizer's state"):
         optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
     learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
@@ -55,4 +61,6 @@ def load(
     marks = (
         checkpoint.manifest.run.base if checkpoint else world.from_first(lambda: mark_base(stored, learning))
     )
-    return Loaded(Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, marks)
+    return Loaded(
+        Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, marks, adapted
+    )

@@ -16,7 +16,7 @@ from plait.recipe import Recipe, dump_recipe
 from plait.recipe.entries import from_file
 from plait.runtime.checkpoints.folders import CheckpointFolders
 from plait.runtime.checkpoints.manifest import MANIFEST
-from plait.runtime.durable import replace_text, sync
+from plait.runtime.durable import publish, replace_text, sync
 from plait.runtime.events import Event, Stepped, Validated
 
 _RECIPE_HEADER = "# Written by plait, with every default and choice filled in. It replays this run.\n"
@@ -29,7 +29,9 @@ class Output:
         self.metrics = folder / "metrics.jsonl"
         self.rejected = folder / "rejected.jsonl"
         self.recipe = folder / "recipe.yaml"
-        self.files = (self.model, self.metrics, self.rejected, self.recipe)
+        self.adapter, self.base = folder / "adapter", folder / "base"
+        self.results = (self.model, self.adapter, self.base)
+        self.files = (*self.results, self.metrics, self.rejected, self.recipe)
         self.scratch = folder / ".plait-partial"
         self.checkpoints = CheckpointFolders(
             folder / "checkpoints", self.scratch, folder / "damaged-checkpoints"
@@ -52,7 +54,7 @@ class Output:
                     f"output: {whole} is on another file system, where no rename can publish a checkpoint; "
                     "put the whole output there"
                 )
-        replaceable = (self.model.resolve(), self.replaced.resolve())
+        replaceable = [each.resolve() for each in (*self.results, self.replaced)]
         if any(Path(origin).resolve().is_relative_to(each) for origin in origins for each in replaceable):
             raise PlaitError(
                 f"output: {self.folder} holds the model that this run starts from; choose another folder"
@@ -77,7 +79,7 @@ class Output:
             else:
                 self.checkpoints.set_aside_after(step)
                 if self.model.exists():
-                    self._set_aside([self.model])
+                    self._set_aside(list(filter(Path.exists, self.results)))
             metrics = [line for line in _lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
             keys = Rejection.__annotations__.keys()
             rejected = [line for line in _lines(self.rejected) if step and line.keys() == keys]
@@ -110,7 +112,16 @@ class Output:
         for path in filter(Path.exists, (self.metrics, self.rejected)):
             sync(path)
 
-    def forget_replaced_run(self) -> None:
+    def publish_model(self, partial: Path) -> None:
+        """The model comes last, since it marks the run as finished."""
+        for beside in (self.adapter, self.base):
+            shutil.rmtree(beside, ignore_errors=True)
+            if (partial / beside.name).exists():
+                publish(partial / beside.name, beside)
+        publish(partial, self.model)
+        self._forget_replaced_run()
+
+    def _forget_replaced_run(self) -> None:
         shutil.rmtree(self.replaced, ignore_errors=True)
 
     def _set_old_run_aside(self) -> None:
@@ -123,7 +134,7 @@ class Output:
             shutil.rmtree(folder.rename(self.scratch / folder.name), ignore_errors=True)
 
     def _set_aside(self, paths: Iterable[Path]) -> None:
-        self.forget_replaced_run()
+        self._forget_replaced_run()
         for path in paths:
             target = self.replaced / path.relative_to(self.folder)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from plait.core.parts import BACKBONE, parts_of, phase_of
 from plait.core.phases import Phase
 from plait.core.plan import Plan
+from plait.models.adapted import make_adapters_plain
 from plait.models.family import Model, Part
 from plait.models.skeleton import Skeleton, stand_in
 from plait.models.tensor_files import Region, read_into, shape_of, whole
@@ -77,6 +78,7 @@ class _Placer:
         self.dtype = dtype
         self.world = world
         self.names = {parameter: name for name, parameter in skeleton.module.named_parameters()}
+        make_adapters_plain(skeleton.module)
         self.tensor_groups = _tensor_groups(plan, world)
         self.vocabulary = model.vocabulary.weight
         self.cuts: dict[nn.Parameter, Cut] = {}
@@ -121,9 +123,7 @@ class _Placer:
         if self.plan.shards(name):
             replicas = self.world.group(self.plan.phases[name].copies(self.world.rank))
             runner.sharded = ShardedPart(_units(part, stages), replicas, device)
-            self.sharded |= runner.sharded.load(
-                self._read_rows, self.dtype if frozen else torch.float32, self.dtype
-            )
+            self.sharded |= runner.sharded.load(self._read_rows, self.dtype)
         else:
             for weight in (weight for weight in held if weight not in learning):
                 weight.data = self._read(weight, torch.empty(weight.shape, dtype=self.dtype, device=device))

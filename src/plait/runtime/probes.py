@@ -45,7 +45,7 @@ def measure_phases(
     world.form_groups(plan.groups())
     with world.together():
         skeleton = source.skeleton(recipe.train.seed)
-    model = place(skeleton, source.split(skeleton.module), plan, recipe.model.freeze, dtype, world)
+    model = place(skeleton, source.split(skeleton.module), plan, recipe.model.frozen, dtype, world)
     budget, preprocessor = min(AMPLE_TOKENS[world.device.type], 8192), source.preprocessor()
     steps = [_step(probe, plan, preprocessor) for probe in _probes(shapes, budget)]
     timings: Timings = defaultdict(lambda: defaultdict(list))
@@ -70,7 +70,7 @@ def measure_phases(
         share = 1 / len(plan.phases[name].stages[stage].blocks)
         return PassCosts(*(costs.get((name, stage, way), Cost()) * share for way in (False, True)))
 
-    trainable = [part for part in source.sizes if part not in recipe.model.freeze]
+    trainable = [part for part in source.sizes if part not in recipe.model.frozen]
     return {
         fingerprint(name, source.sizes, trainable): MeasuredPhase(
             found(name, 0), found(name, last // 2), found(name, last)
@@ -99,7 +99,7 @@ def _thinned(recipe: Recipe, sizes: Mapping[str, PartSize], world: World) -> Pla
     """Every rank has the same few blocks, so a model far larger than a device can be measured."""
     plain = replace(recipe, parallel=ParallelSettings(strategy="monolithic"))
     plan = make_plan(fill_in(plain, sizes, world.cluster), sizes, world.cluster)
-    trainable = [part for part in sizes if part not in recipe.model.freeze]
+    trainable = [part for part in sizes if part not in recipe.model.frozen]
     cutter = Cutter(
         sizes, dict.fromkeys(plan.phases, Layout()), trainable, None, world.cluster.gpu, plan.number_bytes
     )

@@ -37,7 +37,7 @@ def cache_file(recipe: Recipe, source: Source, world: World) -> Path:
         torch.get_num_threads(),
         world.node_of_rank,
         sizes,
-        sorted(recipe.model.freeze),
+        sorted(recipe.model.frozen),
     )
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     folder = Path(os.environ.get("PLAIT_CACHE") or Path(caches, "plait")).absolute()

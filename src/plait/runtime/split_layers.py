@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plait.models.adapted import adapter_of
 from plait.runtime.collectives import Pending, wait_for
-from plait.runtime.layers import MatrixGradients, embed, linear
+from plait.runtime.layers import MatrixGradients, embed, linear, through
 from plait.runtime.tensor_group import TensorGroup
 
 
@@ -62,7 +63,7 @@ class _GatherThenMultiply(torch.autograd.Function):
         context: Any, own: Tensor, spread: Spread, tokens: int, *weights: Tensor
     ) -> tuple[Tensor, ...]:
         # Only its own rows are kept, and gathered again for the weights' gradients.
-        context.save_for_backward(own if weights[0].requires_grad else None)
+        context.save_for_backward(own if any(weight.requires_grad for weight in weights) else None)
         context.spread, context.weights = spread, weights
         matrices = [weight.T for weight in weights]
         return tuple(spread.taped(lambda: spread.ranks.gather_and_multiply(own, matrices, tokens)[1]))
@@ -75,7 +76,11 @@ class _GatherThenMultiply(torch.autograd.Function):
         if own is not None:
             whole, arriving = ranks.start_gathering(own, len(gradients[0]))
             meanwhile += [wait for _, pending in arriving for wait in pending]
-            meanwhile += [partial(matrices.add, weight.grad, gradient.T, whole) for gradient, weight in pairs]
+            meanwhile += [
+                partial(matrices.add, weight.grad, gradient.T, whole)
+                for gradient, weight in pairs
+                if weight.requires_grad
+            ]
         result = None
         if context.needs_input_grad[0]:
             result = ranks.multiply_and_scatter(pairs, meanwhile)
@@ -86,24 +91,27 @@ class _GatherThenMultiply(torch.autograd.Function):
 
 class _MultiplyThenReduce(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, spread: Spread) -> Tensor:
-        ranks, scattered = spread.ranks, spread.shape is not None
-        context.save_for_backward(rows if weight.requires_grad else None)
-        context.spread, context.weight, context.tokens = spread, weight, len(rows) if scattered else None
-        reduce = ranks.multiply_and_scatter if scattered else ranks.multiply_and_sum
-        return spread.taped(lambda: [reduce([(rows, weight.T)])])[0]
+    def forward(context: Any, spread: Spread, *factors: Tensor) -> Tensor:
+        """Rows and a weight, and for an adapter its own rows and weight. Their products are added."""
+        pairs, scattered = list(zip(factors[::2], factors[1::2], strict=True)), spread.shape is not None
+        context.save_for_backward(*(rows if weight.requires_grad else None for rows, weight in pairs))
+        context.spread, context.weights = spread, factors[1::2]
+        context.tokens = len(factors[0]) if scattered else None
+        reduce = spread.ranks.multiply_and_scatter if scattered else spread.ranks.multiply_and_sum
+        return spread.taped(lambda: [reduce([(rows, weight.T) for rows, weight in pairs])])[0]
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (rows,), ranks, weight = context.saved_tensors, context.spread.ranks, context.weight
-        whole, (result,) = (
-            ranks.sum_and_multiply(gradient, [weight])
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved, ranks, weights = context.saved_tensors, context.spread.ranks, list(context.weights)
+        whole, results = (
+            ranks.sum_and_multiply(gradient, weights)
             if context.tokens is None
-            else ranks.gather_and_multiply(gradient, [weight], context.tokens)
+            else ranks.gather_and_multiply(gradient, weights, context.tokens)
         )
-        if rows is not None:
-            context.spread.gradients.add(weight.grad, whole.T, rows)
-        return result, None, None
+        for rows, weight in zip(saved, weights, strict=True):
+            if rows is not None:
+                context.spread.gradients.add(weight.grad, whole.T, rows)
+        return None, *(each for result in results for each in (result, None))
 
 
 class _Gather(torch.autograd.Function):
@@ -135,29 +143,52 @@ def whole_rows(own: Tensor, ranks: TensorGroup, tokens: int) -> Tensor:
 
 
 class WideningLinear(nn.Module):
-    """Has some of the outputs."""
+    """Has some of the outputs, and so some of an adapter's `up` and all of its `down`."""
 
     def __init__(self, stock: nn.Linear, spread: Spread) -> None:
         super().__init__()
-        self.weight, self.bias, self.spread = stock.weight, stock.bias, spread
-        self.product: Tensor | None = None
+        self.weight, self.bias, self.adapter, self.spread = (
+            stock.weight,
+            stock.bias,
+            adapter_of(stock),
+            spread,
+        )
+        self.products: list[Tensor] = []
+        """Of its input with each of its `matrices`, where the gathering has made them."""
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.weight] if self.adapter is None else [self.weight, self.adapter.down]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.product is None:
-            return linear(inputs, self.weight, self.bias, self.spread.gradients)
-        product, self.product = self.product, None
+        if not self.products:
+            return through(self, inputs, self.spread.gradients)
+        (product, *low), self.products = self.products, []
+        if self.adapter is not None:
+            product = product + linear(
+                low[0] * self.adapter.scale, self.adapter.up, None, self.spread.gradients
+            )
         return product if self.bias is None else product + self.bias
 
 
 class NarrowingLinear(nn.Module):
-    """Has some of the inputs, and so a term of every output."""
+    """Has some of the inputs, and so a term of every output. So has an adapter, with all of its `up`."""
 
     def __init__(self, stock: nn.Linear, spread: Spread) -> None:
         super().__init__()
-        self.weight, self.bias, self.spread = stock.weight, stock.bias, spread
+        self.weight, self.bias, self.adapter, self.spread = (
+            stock.weight,
+            stock.bias,
+            adapter_of(stock),
+            spread,
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = _MultiplyThenReduce.apply(inputs.flatten(0, -2), self.weight, self.spread)
+        factors = [inputs.flatten(0, -2), self.weight]
+        if self.adapter is not None:
+            low = linear(factors[0], self.adapter.down, None, self.spread.gradients)
+            factors += [low * self.adapter.scale, self.adapter.up]
+        rows = _MultiplyThenReduce.apply(self.spread, *factors)
         rows = rows.unflatten(0, inputs.shape[:-1]) if self.spread.shape is None else rows[None]
         return rows if self.bias is None else rows + self.bias
 
@@ -187,10 +218,10 @@ def gather_on_entry(entry: nn.Module, widening: Sequence[WideningLinear], spread
         if (shape := spread.shape) is None:
             return None
         own = (arguments[0] if arguments else options["hidden_states"]).squeeze(0)
-        weights = (layer.weight for layer in widening)
-        products = _GatherThenMultiply.apply(own, spread, shape[:-1].numel(), *weights)
-        for layer, product in zip(widening, products, strict=True):
-            layer.product = product.unflatten(0, shape[:-1])
+        weights = (matrix for layer in widening for matrix in layer.matrices)
+        products = iter(_GatherThenMultiply.apply(own, spread, shape[:-1].numel(), *weights))
+        for layer in widening:
+            layer.products = [next(products).unflatten(0, shape[:-1]) for _ in layer.matrices]
         empty = own.new_empty(()).expand(shape)
         return ((empty, *arguments[1:]), options) if arguments else ((), options | {"hidden_states": empty})
 

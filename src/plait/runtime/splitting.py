@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from plait.models.adapted import adapter_of
 from plait.models.family import Part
 from plait.models.sublayers import divide_heads, find_sublayers
 from plait.models.tensor_files import Region, whole
@@ -40,11 +41,15 @@ def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Paramete
                     if grouped
                     else ranks.share(stock.out_features)
                 )
-                cuts |= {weight: Cut(_along(0, own, weight), grouped) for weight in stock.parameters()}
+                adapter = adapter_of(stock)
+                outputs = [*stock.parameters(recurse=False), *([adapter.up] if adapter else [])]
+                cuts |= {weight: Cut(_along(0, own, weight), grouped) for weight in outputs}
                 widening.append(WideningLinear(stock, spread))
                 block.set_submodule(name, widening[-1])
             stock = block.get_submodule(sublayer.narrowing)
-            cuts[stock.weight] = Cut(_along(1, ranks.share(stock.in_features), stock.weight))
+            adapter, own = adapter_of(stock), ranks.share(stock.in_features)
+            inputs = [stock.weight, *([adapter.down] if adapter else [])]
+            cuts |= {weight: Cut(_along(1, own, weight)) for weight in inputs}
             block.set_submodule(sublayer.narrowing, NarrowingLinear(stock, spread))
             entry = block.get_submodule(sublayer.entry)
             divide_heads(entry, ranks.size)

@@ -13,7 +13,7 @@ from plait.runtime.checkpoints.reading import Checkpoint
 from plait.runtime.checkpoints.resuming import check_same_run, is_finished, newest_whole
 from plait.runtime.checkpoints.saver import Saver
 from plait.runtime.events import Finished, Listener, Started, Stopped, Warned
-from plait.runtime.export import write_model
+from plait.runtime.export import written
 from plait.runtime.holding import holding_output
 from plait.runtime.loading import load
 from plait.runtime.output import Output
@@ -97,7 +97,16 @@ class _Life:
         reported = world.from_first(lambda: output.begin(recipe, resumed, self.attempts))
         trainer = Trainer(recipe, loaded.executor, saver, self.tell, progress, reported)
         with deferring_signals() as stop:
-            self.tell(Started(recipe, self.batches.rows, self.steps, loaded.trainable_parameters, resumed))
+            self.tell(
+                Started(
+                    recipe,
+                    self.batches.rows,
+                    self.steps,
+                    loaded.trainable_parameters,
+                    resumed,
+                    loaded.adapted,
+                )
+            )
             if trainer.train(workers, self.batches, stop):
                 return None
         self.tell(Stopped(trainer.progress.step))
@@ -107,10 +116,8 @@ class _Life:
         output, folder = self.output, self.output.checkpoints.of(self.steps)
         with output.writing("the model"):
             checkpoint = Checkpoint(folder, read_manifest(folder))
-            write_model(
-                checkpoint, self.source, self.recipe.train.seed, output.scratch / "model", output.model
-            )
-            output.forget_replaced_run()
+            with written(checkpoint, self.source, self.recipe, output.scratch / "model"):
+                output.publish_model(output.scratch / "model")
 
     def _warn(self, text: str) -> None:
         self.tell(Warned(text))

@@ -59,6 +59,7 @@ def peak_activations(
 def _state_bytes(name: str, plan: Plan, rank: int) -> float:
     phase = plan.phases[name]
     blocks = sum(len(phase.stages[stage].blocks) for stage in phase.stages_on(rank))
+    learning = phase.parameters_on(rank, learning=True)
     return sum(
         count
         * bytes_per_weight(
@@ -66,7 +67,7 @@ def _state_bytes(name: str, plan: Plan, rank: int) -> float:
             plan.moments,
             phase.dp,
             blocks,
-            learns=part in phase.trainable,
+            learns=(part in phase.trainable) * learning[part] / count,
             sharded=phase.sharded and part == name,
         )
         for part, count in phase.parameters_on(rank).items()

@@ -42,7 +42,7 @@ class ClusterTiming(Timing):
             return UPDATE_BYTES * sum(shards) / self.cluster.gpu.memory_bandwidth
         whole, microbatch = action.whole if isinstance(action, Slices) else action, action.microbatch
         if isinstance(whole, WeightGradients):
-            return self._products(microbatch)
+            return self._weight_gradients(microbatch)
         backward = isinstance(whole, Backward)
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
         seconds = (stage.backward if backward else stage.forward).of(
@@ -54,7 +54,9 @@ class ClusterTiming(Timing):
                 action.slices if isinstance(action, Slices) else range(action.done, slicing.count)
             )
         return (
-            seconds - self._products(microbatch) if isinstance(whole, Backward) and whole.split else seconds
+            seconds - self._weight_gradients(microbatch)
+            if isinstance(whole, Backward) and whole.split
+            else seconds
         )
 
     def hidden(self, filler: Slices, host: Computation, rank: int) -> float:
@@ -62,6 +64,12 @@ class ClusterTiming(Timing):
         gaps = count_gaps(self.plan.backbone, host.microbatch.stage, backward=backward, split=split)
         room = self._tensor_stall(host, self.plan.backbone, rank) * len(filler.gaps) / gaps
         return min(room, self.computing(filler, rank)) * self.cluster.gpu.hides_transfers
+
+    def _weight_gradients(self, microbatch: Microbatch) -> float:
+        stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
+        return stage.weight_gradients(microbatch.phase).of(
+            self.batch.load(microbatch.phase, microbatch.members)
+        )
 
     def _products(self, microbatch: Microbatch) -> float:
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
@@ -81,14 +89,14 @@ class ClusterTiming(Timing):
         if phase.sharded:
             size = phase.stages[action.microbatch.stage].sizes[name]
             widths = {
-                "weights": self.number_bytes,
-                "gradients": FP32_BYTES * (learns and isinstance(action, Backward)),
+                "weights": self.number_bytes * size.parameters,
+                "gradients": FP32_BYTES
+                * size.learning_parameters
+                * (learns and isinstance(action, Backward)),
             }
             moving = {
                 cause: size.blocks
-                * self.cluster.ring_seconds(
-                    width * size.parameters / (size.blocks * phase.tp), phase.copies(rank)
-                )
+                * self.cluster.ring_seconds(width / (size.blocks * phase.tp), phase.copies(rank))
                 for cause, width in widths.items()
                 if width
             }
@@ -168,4 +176,4 @@ class ClusterTiming(Timing):
         return sum(map(rows.item, members)) * width * self.number_bytes
 
     def _parameters(self, part: str, rank: int) -> float:
-        return self.plan.phases[phase_of(part)].parameters_on(rank).get(part, 0)
+        return self.plan.phases[phase_of(part)].parameters_on(rank, learning=True).get(part, 0)

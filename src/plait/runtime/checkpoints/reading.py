@@ -65,8 +65,12 @@ class Checkpoint:
                     f"{self.folder} has {name} of shape {entry['shape']}, which this model lacks; "
                     "use the model, and the version of transformers, that the run began with"
                 )
-        saved = {parameters[name]: self._tensor(WEIGHTS, name) for name in self._index}
+        saved = {parameters[name]: tensor for name, tensor in self.weights.items()}
         return replace(skeleton, stored=skeleton.stored | saved)
+
+    @property
+    def weights(self) -> dict[str, SavedTensor]:
+        return {name: self._tensor(WEIGHTS, name) for name in self._index}
 
     def restore(self, optimizer: ShardedOptimizer) -> None:
         """Its weights were read through `over`."""

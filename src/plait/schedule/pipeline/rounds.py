@@ -77,8 +77,10 @@ class Team:
 
     def weight_work(self, microbatch: Microbatch) -> float:
         """Of a backbone's backward pass: what the gradients of its blocks' matrices take."""
-        return self.plan.backbone.stages[microbatch.stage].products.of(
-            self.batch.load(BACKBONE, microbatch.members)
+        return (
+            self.plan.backbone.stages[microbatch.stage]
+            .weight_gradients(BACKBONE)
+            .of(self.batch.load(BACKBONE, microbatch.members))
         )
 
     def gaps(self, action: Forward | Backward) -> tuple[int, float]:
