@@ -14,6 +14,12 @@ from pathlib import Path
 from benchmarks.running import Running, prepare
 
 STEPS, BATCH, WIDTH = 20, 32, 256
+# docs/nodes.md says why the last is needed.
+_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "wire",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
 
 
 def _ip(*arguments: object) -> str:
@@ -64,7 +70,7 @@ class TwoNodes:
         }
         command = ["ip", "netns", "exec", self.names[node], sys.executable, "-m", "torch.distributed.run"]
         command += [f"--{key}={value}" for key, value in options.items()]
-        return Running([*command, "-m", "plait", *arguments], GLOO_SOCKET_IFNAME="wire", OMP_NUM_THREADS="1")
+        return Running([*command, "-m", "plait", *arguments], **_ENVIRONMENT)
 
     def unplug(self, node: int) -> None:
         """Its packets vanish, as when a machine loses power: no peer is told."""
