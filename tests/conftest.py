@@ -9,6 +9,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="plait-cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["PLAIT_CACHE"] = cache.name
+    # Tests run side by side, and threads that spin while they wait would slow each other tenfold.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")

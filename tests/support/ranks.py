@@ -115,11 +115,14 @@ def train_until(recipe, last=None):
 
 
 if __name__ == "__main__":
-    import torch.distributed as dist
+    from plait.core.garbage import kept_for_good
 
-    from plait.core import plan
-    from plait.models import saving, tensor_files
-    from plait.runtime import loss, sharding
+    with kept_for_good():
+        import torch.distributed as dist
+
+        from plait.core import plan
+        from plait.models import saving, tensor_files
+        from plait.runtime import loss, sharding, training  # noqa: F401
 
     # Small enough for a tiny model to fill several buckets, chunks and files, as a real one does.
     sharding._BUCKET_NUMBERS.update(cpu=5000, cuda=5000)

@@ -1,5 +1,7 @@
 """The commands and their flags."""
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -199,6 +201,7 @@ def check(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # Searching torch's objects for cycles would delay the exit by a second.
     # As an exception, so that the ranks are stopped and the scratch folder is removed.
     if not (seat := find_seat()):
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -1,12 +1,11 @@
 """A run as the simulator predicts it."""
 
-import gc
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from plait.core.errors import PlaitError
+from plait.core.garbage import uncollected
 from plait.core.parts import PartSize
 from plait.core.plan import Plan
 from plait.core.program import RankProgram
@@ -26,18 +25,6 @@ PLAYED_RANKS = 64
 """Of a larger cluster, only about so many of the busiest are played."""
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """A simulation makes a million objects and hardly a cycle, so looking for those only slows it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 @dataclass(frozen=True)
 class Prediction:
     recipe: Recipe
@@ -53,7 +40,7 @@ class Prediction:
     actions: int
     """How many were played, which is what a prediction costs."""
 
-    @_uncollected()
+    @uncollected()
     def with_room_for(self, heavy: BatchShape, cluster: Cluster) -> "Prediction":
         programs, _ = compile_busiest(heavy, self.plan, PLAYED_RANKS, for_memory=True)
         return replace(self, peak_bytes=max(self.peak_bytes, _fullest(programs, heavy, self.plan, cluster)))
@@ -101,7 +88,7 @@ def _fullest(programs: Mapping[int, RankProgram], batch: BatchShape, plan: Plan,
     return max(peak_bytes(rank, actions, batch, plan, cluster.gpu.kind) for rank, actions in programs.items())
 
 
-@_uncollected()
+@uncollected()
 def predict(
     recipe: Recipe,
     sizes: Mapping[str, PartSize],

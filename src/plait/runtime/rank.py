@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pkgutil
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from plait.core.errors import Failure
+from plait.core.garbage import kept_for_good
 from plait.runtime.failures import explain
 
 
@@ -31,6 +33,8 @@ def main() -> None:
             os._exit(1)
 
     try:
+        with kept_for_good():
+            pkgutil.resolve_name(job.function)
         job.run(send, file.with_name("rendezvous"))
     except Failure as error:
         send(error)

@@ -1,0 +1,25 @@
+"""Keeps Python's collector from searching where there is nothing to find."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For work that makes a million objects and hardly a cycle."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
+def kept_for_good() -> Iterator[None]:
+    """Takes a quarter off importing torch and transformers. Only for processes of our own."""
+    with uncollected():
+        yield
+        gc.freeze()
