@@ -60,7 +60,7 @@ def first_step(recipe):
                     "noise_seeds": [
                         int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]) for key in keys
                     ],
-                    **source.forward_arguments(items),
+                    **source.forward_arguments(sample, items),
                 }
             )
     return arguments

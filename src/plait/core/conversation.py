@@ -30,7 +30,12 @@ class AudioSlot:
     """The same for an audio clip."""
 
 
-Slot = ImageSlot | AudioSlot
+@dataclass(frozen=True)
+class VideoSlot:
+    """The same for a video."""
+
+
+Slot = ImageSlot | AudioSlot | VideoSlot
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Conversation:
     turns: tuple[Turn, ...]
     images: tuple[MediaSource, ...] = ()
     audios: tuple[MediaSource, ...] = ()
+    videos: tuple[MediaSource, ...] = ()
 
     @property
     def is_document(self) -> bool:

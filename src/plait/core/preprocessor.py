@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.core.conversation import Turn
+from plait.core.footage import Footage
 from plait.core.shapes import Ints, SampleShape
 
 if TYPE_CHECKING:
@@ -28,12 +29,16 @@ class Item:
     """The least work of an encoder or generator that can move alone, and its place in the sample."""
 
     source: int
-    """Which of the row's images it comes from, or in the audio phase which of its clips."""
+    """Which of the row's images it comes from, or of its clips in the audio phase, or of its videos."""
     piece: int
-    """Which of that image's tiles, or that clip's windows, it is."""
+    """Which of that image's tiles, that clip's windows, or that video's groups of frames it is."""
     tokens: int
     start: int
     backbone_tokens: int
+    footage: Footage | None = None
+    """If it comes from a video."""
+    note: tuple[int, ...] = ()
+    """What else its encoder must know of it, such as its image's size."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +52,8 @@ class Sample:
     """The start and stop of each whole image and clip, with the tokens that wrap it."""
     continues: bool = False
     """Whether it comes from the same row as the sample before it."""
+    positions: Ints | None = None
+    """(axes, tokens), in a model whose positions do not simply count its tokens."""
 
     @property
     def shape(self) -> SampleShape:
@@ -67,6 +74,8 @@ class Preprocessor(Protocol):
     """The model's encoders and generators."""
     sampling_rate: int
     """Of the audio encoder, or 0 without one."""
+    frames_per_item: int
+    """Of a video."""
     opening_token: int
     """Opens each later part of a split row, so that the token after it is predicted."""
 
@@ -75,6 +84,7 @@ class Preprocessor(Protocol):
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int] = (),
+        videos: Sequence[Footage] = (),
         *,
         as_prompt: bool = False,
         supervise_all: bool = False,
@@ -87,6 +97,12 @@ class Preprocessor(Protocol):
 
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:
         """An upright RGB image, or a clip, as its items in this phase."""
+
+    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
+        """At least one, at most `most`, and otherwise about `fps` a second."""
+
+    def cut_frames(self, footage: Footage, frames: Sequence[Image]) -> Payload:
+        """One item of a video, from its `frames_per_item` frames, which have the footage's size."""
 
     def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
         """The (width, height) at which `cut` takes its items from an image of this size."""

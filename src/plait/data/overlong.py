@@ -101,6 +101,10 @@ def _no_room(sample: Sample, start: int, most: int) -> str:
 
 def _part(sample: Sample, start: int, stop: int, opening: Sequence[int] = ()) -> Sample:
     shift, lead = len(opening) - start, np.array(opening, np.int64)
+    if (positions := sample.positions) is not None:
+        # A part begins outside any image, where all axes agree.
+        kept = positions[:, start:stop] - positions[0, start] + len(opening)
+        positions = np.hstack([np.tile(np.arange(len(opening)), (len(kept), 1)), kept])
     return Sample(
         np.concatenate([lead, sample.input_ids[start:stop]]),
         np.concatenate([np.full_like(lead, UNSUPERVISED), sample.labels[start:stop]]),
@@ -109,4 +113,5 @@ def _part(sample: Sample, start: int, stop: int, opening: Sequence[int] = ()) ->
             for phase, items in sample.items.items()
         },
         [(first + shift, last + shift) for first, last in sample.media if start <= first < stop],
+        positions=positions,
     )

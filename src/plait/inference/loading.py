@@ -69,7 +69,7 @@ class Preparer:
             "input_ids": input_ids,
             "attention_mask": torch.ones_like(input_ids),
             **labels,
-            **self.source.forward_arguments(items),
+            **self.source.forward_arguments(sample, items),
         }
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Preprocessor
+from plait.core.preprocessor import Preprocessor, Sample
 from plait.models.skeleton import Skeleton
 from plait.recipe import ModelSettings
 
@@ -120,7 +120,7 @@ class Source(Protocol):
 
     def split(self, module: Any) -> Model: ...
 
-    def forward_arguments(self, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
+    def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
         """Each phase's payloads for one sample, as the module's own `forward` takes them."""
 
     def save_processor(self, folder: Path) -> None: ...

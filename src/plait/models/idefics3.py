@@ -67,7 +67,9 @@ class Idefics3(Pretrained):
         }
         return Model(parts, vocabulary=module.lm_head)
 
-    def forward_arguments(self, items: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, Any]:
+    def forward_arguments(
+        self, sample: Sample, items: Mapping[str, Sequence[torch.Tensor]]
+    ) -> dict[str, Any]:
         if not items[VISION]:
             return {}
         scale, mean, deviation = _normalisation(self.processor.image_processor)
@@ -165,6 +167,7 @@ class TilePreprocessor:
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int] = (),
+        videos: Sequence[Any] = (),
         *,
         as_prompt: bool = False,
         supervise_all: bool = False,

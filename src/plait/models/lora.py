@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Preprocessor
+from plait.core.preprocessor import Preprocessor, Sample
 from plait.models.adapted import ADAPTER
 from plait.models.composed.projector import seeded
 from plait.models.family import Model, Part, Source
@@ -46,8 +46,8 @@ class Adapted:
     def preprocessor(self) -> Preprocessor:
         return self.base.preprocessor()
 
-    def forward_arguments(self, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
-        return self.base.forward_arguments(items)
+    def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
+        return self.base.forward_arguments(sample, items)
 
     def save_processor(self, folder: Path) -> None:
         self.base.save_processor(folder)

@@ -53,7 +53,9 @@ class Budgets:
                 moments(self.recipe),
                 replicas,
                 -(-size.blocks // layout.pp),
-                learns=(part not in self.recipe.model.frozen) * size.learning_parameters / size.parameters,
+                learns=(part not in self.recipe.model.frozen)
+                * size.learning_parameters
+                / (size.parameters or 1),
                 sharded=own and layout.sharding == "full" and replicas > 1,
             )
             total += size.parameters * each / (layout.tp * layout.pp if own else 1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from plait.core.errors import PlaitError
 from plait.core.parts import AUDIO, BACKBONE, GENERATORS, IMAGE_GENERATOR, VISION, PartSize, projector_of
+from plait.core.preprocessor import Sample
 from plait.models.composed.config import ComposedConfig
 from plait.models.composed.model import ARGUMENT_OF_PHASE, ComposedModel, make_projectors
 from plait.models.composed.preprocessor import ComposedPreprocessor, chat_tokenizer
@@ -180,7 +181,7 @@ class Composition:
         weight = sum(generator.loss_weight for generator in self.generators.values())
         return Model(parts, vocabulary=backbone.lm_head, generator_weight=weight)
 
-    def forward_arguments(self, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
+    def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
         return {ARGUMENT_OF_PHASE[phase]: list(listed) for phase, listed in items.items() if listed}
 
     def save_processor(self, folder: Path) -> None:

@@ -1,0 +1,36 @@
+"""A video as its header describes it, and which of its frames a model is shown."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Footage:
+    size: tuple[int, int]
+    """A frame's upright (width, height), within `data.video.max_pixels`."""
+    length: int
+    """In frames."""
+    rate: float
+    """Frames a second."""
+    frames: tuple[int, ...] = ()
+    """The numbers of those that are shown, ascending."""
+
+    @property
+    def seconds(self) -> float:
+        return self.length / self.rate
+
+    @property
+    def sampled_rate(self) -> float:
+        """Frames shown a second. Time positions follow this, whatever rate was asked for."""
+        return len(self.frames) / self.length * self.rate
+
+    def groups(self, size: int) -> list[Sequence[int]]:
+        """The frames of each item. The last frame is repeated to fill the last."""
+        padded = self.frames + self.frames[-1:] * (-len(self.frames) % size)
+        return [padded[first : first + size] for first in range(0, len(padded), size)]
+
+
+def evenly(footage: Footage, fps: float, most: int) -> list[int]:
+    """From the first frame to the last."""
+    count = max(1, min(round(fps * footage.seconds), most, footage.length))
+    return [(footage.length - 1) * at // max(1, count - 1) for at in range(count)]
