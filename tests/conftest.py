@@ -39,3 +39,15 @@ def omni(tmp_path_factory):
     save_pieces(folder)
     save_data(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with a small model of each released family, and the files that `families.save_data` lists."""
+    from tests.support.families import FAMILIES, save_data, save_family
+
+    folder = tmp_path_factory.mktemp("released")
+    for name in FAMILIES:
+        save_family(folder / name, name)
+    save_data(folder)
+    return folder

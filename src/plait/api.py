@@ -135,6 +135,7 @@ def generate(
     *,
     images: Sequence[str | os.PathLike[str]] = (),
     audios: Sequence[str | os.PathLike[str]] = (),
+    videos: Sequence[str | os.PathLike[str]] = (),
     draw: str | os.PathLike[str] | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
     steps: int | None = None,
@@ -147,7 +148,8 @@ def generate(
     """
     from plait.inference.asking import ask
 
-    return ask(model, prompt, images, audios, draw, max_new_tokens, steps=steps, guidance=guidance, seed=seed)
+    media = {"images": images, "audios": audios, "videos": videos}
+    return ask(model, prompt, media, draw, max_new_tokens, steps=steps, guidance=guidance, seed=seed)
 
 
 def demo(folder: str | os.PathLike[str] = DEMO_FOLDER) -> None:

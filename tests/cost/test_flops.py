@@ -11,6 +11,7 @@ from plait.data.samples import SampleReader
 from plait.models.sources import open_model
 from plait.planner.plan import make_plan
 from tests.support import reference
+from tests.support.families import stock_processor
 from tests.support.cases import Case
 from tests.support.clusters import cores
 from tests.support.tiny import read_lines
@@ -35,7 +36,7 @@ def test_flops_equal_pytorchs_count(tiny, frozen):
     unused = 0
     with FlopCounterMode(display=False) as counter:
         for row in read_lines(recipe.data.path):
-            inputs = reference.encode(pretrained.processor, row, tiny)
+            inputs = reference.encode(stock_processor(tiny / "untied"), row, tiny)
             supervised = torch.nonzero(inputs.pop("labels")[0] != -100).flatten() - 1
             logits = model(**inputs, logits_to_keep=supervised).logits
             if logits.requires_grad:

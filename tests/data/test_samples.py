@@ -27,7 +27,9 @@ class ColumnPreprocessor:
     sampling_rate: int = 16_000
     cuts: list = field(default_factory=list)
 
-    def tokenize(self, turns, image_sizes, clip_lengths=(), *, as_prompt=False, supervise_all=False):
+    def tokenize(
+        self, turns, image_sizes, clip_lengths=(), videos=(), *, as_prompt=False, supervise_all=False
+    ):
         ids, labels, items = [], [], {phase: [] for phase in self.phases}
         counts = {IMAGE: enumerate(width for width, _ in image_sizes), CLIP: enumerate(clip_lengths)}
         for turn in turns:

@@ -13,6 +13,7 @@ from plait.core.errors import PlaitError
 from plait.models.attention import Packing
 from plait.models.sources import open_model
 from plait.recipe import ModelSettings
+from tests.support.families import stock_processor
 
 TURNS = [Turn("user", (ImageSlot(), "goat")), Turn("assistant", ("kite",))]
 PROMPT = "<|start|>User:<image>goat<end_of_utterance>\nAssistant: kite<end_of_utterance>\n"
@@ -39,10 +40,10 @@ def opened(tiny, **processor):
 def test_tokens_from_sizes_and_pixels_equal_the_processors(tiny, settings):
     pretrained = opened(tiny, **settings)
     preprocessor = pickle.loads(pickle.dumps(pretrained.preprocessor()))
-    rng = np.random.default_rng(0)
+    rng, processor = np.random.default_rng(0), stock_processor(tiny / "untied", **settings)
     for width, height in SIZES:
         image = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
-        expected = pretrained.processor(text=PROMPT, images=[image], return_tensors="np")
+        expected = processor(text=PROMPT, images=[image], return_tensors="np")
         sample = preprocessor.tokenize(TURNS, [image.size])
         assert sample.input_ids.tolist() == expected["input_ids"][0].tolist(), image.size
         tiles = np.stack(preprocessor.cut("vision", image))

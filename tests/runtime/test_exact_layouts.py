@@ -10,7 +10,7 @@ from tests.support.ranks import run_recipes
 
 # Ranks, with the numbers of seeded layouts that have a fixed order, and of those that are woven.
 SEEDED = {2: (8, 6), 3: (6, 2), 4: (12, 8), 6: (12, 2), 8: (14, 4)}
-QUICK = [(2, "chosen"), (4, "chosen")]
+QUICK = [(2, "chosen"), (4, "chosen"), (2, "families")]
 TABLE = {
     (ranks, "chosen"): cases for ranks, cases in layouts.CHOSEN.items() if (ranks, "chosen") in QUICK
 } | {
@@ -21,6 +21,7 @@ TABLE = {
     ]
     for ranks, (fixed, woven) in SEEDED.items()
 }
+TABLE |= {(ranks, "families"): layouts.family_rows(ranks) for ranks in (2, 4, 8)}
 ROWS = [
     pytest.param(
         key, index, id=f"{key[0]} ranks, {key[1]} {index}", marks=[pytest.mark.slow] * (key not in QUICK)
@@ -31,14 +32,12 @@ ROWS = [
 
 
 @pytest.fixture(scope="module")
-def runs(tiny, omni, tmp_path_factory):
+def runs(tiny, omni, released, tmp_path_factory):
     @cache
     def run(key):
         folder, cases = tmp_path_factory.mktemp("layouts"), TABLE[key]
-        recipes = [
-            case.recipe(omni if isinstance(case, ComposedCase) else tiny, folder / str(index))
-            for index, case in enumerate(cases)
-        ]
+        models = {ComposedCase: omni, layouts.FamilyCase: released}
+        recipes = [case.recipe(models.get(type(case), tiny), folder / str(at)) for at, case in enumerate(cases)]
         jobs = [(recipe, case.conditions) for recipe, case in zip(recipes, cases, strict=True)]
         # Returned, so that it is cached, or each row would start the ranks again.
         try:

@@ -2,6 +2,7 @@
 
 import random
 
+from tests.support.families import FAMILIES
 from tests.support.cases import EPOCH, PIECES, PROJECTORS, SMALL, Case, ComposedCase, training_only
 
 # A backbone has 4 blocks and 4 heads here, with 2 key heads. An encoder has 2 blocks and at least 2 heads.
@@ -81,6 +82,38 @@ CHOSEN = {
     6: [Case(keys_of(backbone="tp=6 sequence_parallel=false", vision="tp=2"), model="odd")],
     8: [ComposedCase(f"{keys_of(backbone='tp=2 pp=2 sharding=full')} {SMALL}")],
 }
+
+
+class FamilyCase(Case):
+    """Its model is one of the `released` fixture's."""
+
+
+def family_rows(ranks):
+    """Every released family under `auto` and `disttrain`: on 2 ranks with `tp` or `pp`, on more with both."""
+    rows = []
+    for name in FAMILIES:
+        encoder, data = ("audio", "heard") if name == "qwen2_audio" else ("vision", "seen")
+        auto, apart = "parallel.strategy=auto parallel.schedule.overlap=false", "parallel.strategy=disttrain"
+        lora = f"model.lora.parts=[backbone,{encoder}] model.lora.rank=2"
+        lora += " model.lora.also_train=[vision_projector]" * (name not in ("qwen2_audio", "llava_onevision"))
+        choices = {
+            2: [(auto, "pp=2", ""), ("parallel.strategy=orchmllm", "tp=2", "tp=2")],
+            4: [
+                (auto, "tp=2 pp=2", ""),
+                (f"{auto} {lora}", "tp=2 pp=2 recompute=selective", "tp=2 recompute=selective"),
+                (f"{_MONOLITHIC} model.freeze=[{encoder}]", "pp=2 virtual_stages=2 sharding=full", ""),
+                ("parallel.strategy=orchmllm", "sharding=full recompute=full", "tp=2 sharding=full"),
+                (f"{apart} train.precision=bf16", "dp=1 pp=2", "dp=1 pp=2"),
+            ],
+            8: [
+                (apart, "dp=1 tp=2 pp=2", "dp=1 tp=2 pp=2"),
+                (apart, "dp=1 tp=2 pp=2 sequence_parallel=false", "dp=1 tp=2 pp=2 sequence_parallel=false"),
+            ],
+        }
+        for keys, backbone, tower in choices[ranks]:
+            layout = keys_of(backbone=backbone, **{encoder: tower})
+            rows.append(FamilyCase(f"{keys} {layout} {SMALL} parallel.schedule.stage_split=even", data, name))
+    return rows
 
 
 def woven_sample(ranks, count):

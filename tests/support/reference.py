@@ -2,18 +2,26 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2AudioForConditionalGeneration
 
 import plait
 from plait.core.parts import PART_NAMES
 from plait.inference.loading import Preparer
 from plait.models.sources import open_model
 
-PREFIXES = {"vision": "model.vision_model.", "vision_projector": "model.connector."}
+PREFIXES = {
+    "vision_projector": (
+        *("model.connector.", "model.multi_modal_projector.", "model.image_newline"),
+        *("model.visual.merger.", "model.visual.deepstack"),
+    ),
+    "vision": ("model.vision_model.", "model.vision_tower.", "model.visual."),
+    "audio": ("model.audio_tower.",),
+}
 
 
 def part_of(name):
@@ -115,6 +123,29 @@ class Composed:
         return {"loss": text + weight * generator, "text_loss": text, "generator_loss": generator}
 
 
+class Released:
+    """The unmodified class. Its inputs are plait's, which tests/models/test_families.py holds to the processor's."""
+
+    def __init__(self, recipe):
+        self.model = _load(Path(recipe.model.pretrained), attn_implementation="eager")
+        self.prepare, self.root = Preparer(open_model(replace(recipe.model, lora=None))), recipe.data.path.parent
+
+    def encode(self, row, step, index):
+        try:
+            return self.prepare(row, self.root)
+        except plait.PlaitError:
+            return None
+
+    def losses(self, samples):
+        return {"loss": mean_loss(self.model, samples)}
+
+
+def oracle_of(recipe):
+    if recipe.model.backbone:
+        return Composed(recipe)
+    return (Native if _model_type(Path(recipe.model.pretrained)) == "idefics3" else Released)(recipe)
+
+
 @torch.no_grad()
 def validation_loss(oracle, file):
     """Over all rows at once, each with the noise of a first step."""
@@ -125,7 +156,7 @@ def validation_loss(oracle, file):
 
 def train(recipe):
     """Weights before and after an epoch in file order at a constant rate, and each step's loss and norm."""
-    settings, oracle = recipe.train, Composed(recipe) if recipe.model.backbone else Native(recipe)
+    settings, oracle = recipe.train, oracle_of(recipe)
     model = oracle.model
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     if recipe.model.lora:
@@ -198,12 +229,18 @@ def _learns(name, recipe):
     if recipe.model.lora and part_of(name) in recipe.model.lora.parts:
         return "lora_" in name
     # Whisper's positions are a table of sinusoids.
-    return part_of(name) not in recipe.model.frozen and name != "audio.embed_positions.weight"
+    return part_of(name) not in recipe.model.frozen and not name.endswith(".embed_positions.weight")
 
 
-def _load(folder):
-    composed = json.loads((folder / "config.json").read_text())["model_type"] == "plait_composed"
-    return plait.load(folder) if composed else AutoModelForImageTextToText.from_pretrained(folder)
+def _model_type(folder):
+    return json.loads((folder / "config.json").read_text())["model_type"]
+
+
+def _load(folder, **options):
+    if (kind := _model_type(folder)) == "plait_composed":
+        return plait.load(folder)
+    loader = Qwen2AudioForConditionalGeneration if kind == "qwen2_audio" else AutoModelForImageTextToText
+    return loader.from_pretrained(folder, **options)
 
 
 def worst_error(before, expected, folder, skip=(), rounded=False):

@@ -1,4 +1,4 @@
-"""Where the bytes of an image or an audio clip are."""
+"""Where the bytes of an image, an audio clip or a video are."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +40,20 @@ class Capped:
     max_pixels: int
 
 
-MediaSource = Stored | Segment | Capped
+@dataclass(frozen=True)
+class Stills:
+    """A video that is given as an image for each frame."""
+
+    images: tuple[Stored, ...]
+    rate: float | None = None
+    """Frames a second. None takes them to have been sampled at `data.video.fps`."""
+
+
+MediaSource = Stored | Segment | Capped | Stills
 
 
 def stored(source: MediaSource) -> Stored:
+    """Its file, or the first of them."""
+    if isinstance(source, Stills):
+        return source.images[0]
     return source.whole if isinstance(source, Segment | Capped) else source

@@ -59,6 +59,11 @@ class PartSize:
     """The products and convolutions in a block."""
     width: int = 0
     """Numbers per token between blocks."""
+    beside: tuple[range, ...] = ()
+    """For each further tensor of that width, the blocks that it must be carried to.
+
+    The backbone's come from an encoder, whose rows are wider by as many.
+    """
     vocabulary: int = 0
     """Numbers in the embedding, and again in the head."""
     tied: bool = False

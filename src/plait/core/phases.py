@@ -94,6 +94,8 @@ class Phase:
     """Tokens whose activations a rank can hold at once. Without a pipeline, work beyond it is recomputed."""
     width: int = 0
     """Numbers per token between its stages."""
+    beside: tuple[range, ...] = ()
+    """As in `PartSize`."""
     tp: int = 1
     key_heads: int = 1
     sequence_parallel: bool = True
@@ -107,6 +109,15 @@ class Phase:
     @property
     def trainable(self) -> tuple[str, ...]:
         return self.stages[-1].trainable
+
+    def width_into(self, stage: int) -> int:
+        """Of the rows that a stage takes from the one before."""
+        return self.width * (1 + sum(self.stages[stage].blocks.start in blocks for blocks in self.beside))
+
+    @property
+    def traded_width(self) -> int:
+        """Of the rows that the backbone trades with the other phases."""
+        return self.width * (1 + len(self.beside))
 
     @property
     def computes_jointly(self) -> bool:

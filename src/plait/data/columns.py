@@ -24,6 +24,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "system": ("system_prompt",),
     **dict.fromkeys(("history", "tools", "objects", "offset", "duration", "texts", "text_list"), ()),
     **dict.fromkeys(("audio_start", "audio_end", "image_info", "chosen", "rejected", "kto_tag"), ()),
+    **dict.fromkeys(("video_start", "video_end"), ()),
 }
 # LLaMA-Factory's names for what lies inside the turns.
 SPEAKER_TAGS = {
@@ -34,7 +35,7 @@ SPEAKER_TAGS = {
     "function_tag": "function_call",
 }
 TAGS = ("role_tag", "content_tag", *SPEAKER_TAGS)
-_LISTS_OF_FILES = ("images", "audios", FILES)
+_LISTS_OF_FILES = ("images", "videos", "audios", FILES)
 ABSENT = object()
 
 

@@ -17,7 +17,7 @@ from plait.data.finding.found import Found
 from plait.data.finding.media_roots import likely_root
 from plait.data.layouts.context import Context
 from plait.data.naming import Unclear
-from plait.data.references import MediaRoot
+from plait.data.references import MediaRoot, media_of
 from plait.data.rows import Row, Rows, brief
 from plait.recipe import SourceSettings
 
@@ -111,5 +111,5 @@ def _media_paths(sample: Sequence[Row], reading: Reading, home: Path) -> list[Pa
         with suppress(RowError):
             # Boxes may need an image's size, and so its place.
             conversation = reading.read({**row, "objects": None}, Context(home))
-            paths += [stored(source) for source in (*conversation.images, *conversation.audios)]
+            paths += [stored(source) for sources in media_of(conversation).values() for source in sources]
     return [path for path in paths if isinstance(path, Path)]

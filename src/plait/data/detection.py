@@ -22,7 +22,7 @@ from plait.data.naming import (
     media_columns,
     segment_columns,
 )
-from plait.data.references import has_media
+from plait.data.references import has_media, media_of
 from plait.data.rows import OWN_TEXT, Row, Rows, first_key, name_keys, with_plain_keys
 from plait.recipe import SourceSettings
 
@@ -141,7 +141,7 @@ def _kinds_present(rows: Sequence[Row], context: Context) -> set[str]:
     for row in filter(chat.matches, rows):
         with suppress(RowError):
             found = chat.read({key: row[key] for key in chat.TURN_LISTS if key in row}, context)
-            kinds |= {kind for kind, held in (("image", found.images), ("audio", found.audios)) if held}
+            kinds |= {kind for kind, held in media_of(found).items() if held}
     return kinds
 
 

@@ -3,8 +3,10 @@
 MIB = 1 << 20
 
 PIXELS = 178_956_970
-"""Of one image. Pillow's own bound, which another library in the process may have lifted."""
+"""Of one image or frame. Pillow's own bound, which another library in the process may have lifted."""
 CLIP_SECONDS = 2 * 3600
+VIDEO_FRAMES = 3_000_000
+"""A day at 30 a second."""
 ROW_BYTES = 64 * MIB
 """Of a row of text: JSON, CSV or plain."""
 NESTING = 64

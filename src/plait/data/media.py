@@ -1,4 +1,4 @@
-"""What images and audio clips share: how they are told apart and opened, and how a rejection names them."""
+"""What all media share: how they are told apart and opened, and how a rejection names them."""
 
 import io
 import stat
@@ -11,37 +11,38 @@ from plait.data.downloads import fetch_media
 from plait.data.files import open_bytes
 from plait.data.rows import brief
 
-Kind = Literal["image", "audio"]
-KINDS: tuple[Kind, ...] = ("image", "audio")
-FileKind = Literal["image", "audio", "video"]
+Kind = Literal["image", "video", "audio"]
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 
 MEDIA_ROOT_ADVICE = "; set data.media_root to the folder that the rows' paths start at"
 MISSING = f"does not exist{MEDIA_ROOT_ADVICE}"
 
 # Formats that cannot be decoded are here too, so that such a file is rejected and never overlooked.
-_SUFFIXES: dict[FileKind, str] = {
+_SUFFIXES: dict[str] = {
     "image": "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif heic heif jxl tga",
     "audio": "wav wave flac mp3 ogg oga opus m4a aac wma amr aif aiff sph caf pcm",
-    "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv",
+    "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv 3gp m2ts",
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 # What a file is, by the bytes at an offset.
-_SIGNATURES: tuple[tuple[FileKind, int, tuple[bytes, ...]], ...] = (
+_SIGNATURES: tuple[tuple[int, tuple[bytes, ...]], ...] = (
     ("image", 0, (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")),
     ("image", 8, (b"WEBP", b"avif", b"heic")),
     ("audio", 0, (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")),
     ("audio", 8, (b"WAVE", b"M4A ")),
     ("video", 4, (b"ftyp",)),
+    ("video", 0, (b"\x1a\x45\xdf\xa3", b"FLV\x01", b"\0\0\x01\xba")),
+    ("video", 8, (b"AVI ",)),
 )
 
 
-def kind_by_name(name: str) -> FileKind | None:
+def kind_by_name(name: str) -> Kind | None:
     """By the suffix of a path or a URL."""
     _, dot, suffix = (name.partition("?")[0] if "://" in name else name).rpartition(".")
     return _KIND_OF_SUFFIX.get(suffix.strip().lower()) if dot else None
 
 
-def kind_of_source(source: MediaSource) -> FileKind | None:
+def kind_of_source(source: MediaSource) -> Kind | None:
     """By its name, or else by its first bytes. A URL is not fetched for this."""
     if not isinstance(source := stored(source), bytes) and (kind := kind_by_name(_name(source))):
         return kind

@@ -1,4 +1,4 @@
-"""What each of a row's images is for, and whether a model has a part for it and for each clip."""
+"""What each of a row's images is for, and whether a model has a part for it and for each other medium."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -42,6 +42,8 @@ def require_phases(conversation: Conversation, phases: Collection[str]) -> None:
     seen = roles_of_images(conversation, VISION, phases)
     if seen and VISION not in phases:
         lacking[VISION] = "an image outside the answers" if draws and "assistant" not in seen else "an image"
+    elif conversation.videos and VISION not in phases:
+        lacking[VISION] = "a video"
     if conversation.audios and AUDIO not in phases:
         lacking[AUDIO] = "audio"
     if not lacking:
@@ -49,7 +51,7 @@ def require_phases(conversation: Conversation, phases: Collection[str]) -> None:
     remedy = "add " + " and ".join(f"model.encoders.{phase}" for phase in lacking)
     if VISION in lacking and not draws and "assistant" in seen:
         remedy += ", or model.generators.image to draw the images in answers"
-    elif VISION in lacking and draws:
+    elif VISION in lacking and draws and seen:
         remedy += ", or give its source images: target"
     raise RowError(
         f"the row has {' and '.join(lacking.values())}, but this model takes only {_taken(phases)}; {remedy}"
@@ -68,7 +70,9 @@ def roles_of_images(conversation: Conversation, phase: str, phases: Collection[s
 
 
 def _is_captioned_picture(conversation: Conversation) -> bool:
-    if [turn.role for turn in conversation.turns] != ["user", "assistant"] or conversation.audios:
+    if [turn.role for turn in conversation.turns] != ["user", "assistant"]:
+        return False
+    if conversation.audios or conversation.videos:
         return False
     question, answer = conversation.turns
     shown = sum(isinstance(piece, ImageSlot) for piece in question.content)

@@ -5,21 +5,22 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from plait.core.errors import RowError
 from plait.data.columns import ABSENT, NAMES, TAGS, Columns, look_up
 from plait.data.layouts import alpaca, captions, chat
-from plait.data.media import KINDS, FileKind, kind_by_name, kind_of_source
+from plait.data.media import KINDS, Kind, kind_by_name, kind_of_source
 from plait.data.references import (
-    AUDIO_LIKE_KEY,
     FILE_LIKE_KEY,
     FILES,
-    IMAGE_LIKE_KEY,
+    MEDIA_LIKE_KEYS,
     MediaRoot,
     media_source,
 )
 from plait.data.rows import OWN_TEXT, Row, as_list, first_filled, is_filled, name_keys
+from plait.data.segments import SPAN_KEYS
 
 _SYNONYMS = {
     **{other: name for name, others in NAMES.items() for other in others},
@@ -30,7 +31,7 @@ _SYNONYMS = {
 _SPEAKERS = {"user": "user_tag", "human": "user_tag", "assistant": "assistant_tag", "gpt": "assistant_tag"}
 _PLACE_KEY = re.compile(r"(file_?)?path|file|ur[il]|link|src")
 _MEDIA_WORD = re.compile("image|img|picture|photo|screenshot|audio|speech|wav|video|clip")
-_SPAN_KEYS = [(f"{start}{unit}", f"end{unit}") for start in ("start", "begin") for unit in ("", "_time")]
+_RECORDINGS = {"audio": ("audios", "audio", "audio_filepath"), "video": ("videos", "video")}
 _NUMBER = re.compile(r"[_ -]?\d+\Z")
 _BY_CONTENT = 6
 """The rank of a column that only its values show to be media. It counts where there is no other."""
@@ -84,7 +85,7 @@ def given_columns(given: Mapping[str, str | None], sample: Sequence[Row], *, str
 
 
 def media_columns(sample: Sequence[Row], root: MediaRoot, present: Collection[str]) -> dict[str, list[str]]:
-    """The columns with images or clips under other names, for the kinds that are not `present`."""
+    """The columns with media under other names, for the kinds that are not `present`."""
     found: dict[str | None, dict[int, list[str]]] = {}
     columns = list(dict.fromkeys(key for row in sample for key in row))
     is_pictured = "caption" in columns or {"width", "height"} <= {*columns}
@@ -114,16 +115,17 @@ def media_columns(sample: Sequence[Row], root: MediaRoot, present: Collection[st
 
 def segment_columns(sample: Sequence[Row]) -> dict[str, list[str]]:
     """`start` and `end` may tell where a clip was once cut from. Rows that share a file show otherwise."""
-    for start, end in _SPAN_KEYS:
+    taken: dict[str, list[str]] = {}
+    for (kind, keys), (start, end) in product(_RECORDINGS.items(), SPAN_KEYS):
         spans = {
             (file, str(row[start]))
             for row in sample
-            for file in as_list(first_filled(row, ("audios", "audio", "audio_filepath", FILES)))
+            for file in as_list(first_filled(row, (*keys, FILES)))
             if isinstance(file, str) and start in row and end in row and "offset" not in row
         }
         if len(spans) > len(dict(spans)):
-            return {"audio_start": [start], "audio_end": [end]}
-    return {}
+            taken = {f"{kind}_start": [start], f"{kind}_end": [end]} | taken
+    return taken
 
 
 def caption_columns(sample: Sequence[Row]) -> list[str]:
@@ -151,8 +153,8 @@ def caption_columns(sample: Sequence[Row]) -> list[str]:
 
 def kinds_listed(sample: Sequence[Row]) -> set[str]:
     if _is_filled_in(sample, FILES):
-        return {*KINDS, "video"}
-    return {kind for kind in (*KINDS, "video") for key in (kind, f"{kind}s") if _is_filled_in(sample, key)}
+        return {*KINDS}
+    return {kind for kind in KINDS for key in (kind, f"{kind}s") if _is_filled_in(sample, key)}
 
 
 def _as_media(
@@ -160,7 +162,7 @@ def _as_media(
 ) -> tuple[int, str | None]:
     """How sure a sign of media the column is, from 0, and of which kind."""
     stem = key if key.endswith("base64") else _NUMBER.sub("", key)
-    named = "image" if IMAGE_LIKE_KEY.fullmatch(stem) else "audio" if AUDIO_LIKE_KEY.fullmatch(stem) else None
+    named = next((kind for kind, pattern in MEDIA_LIKE_KEYS.items() if pattern.fullmatch(stem)), None)
     is_held = isinstance(first := values[0], bytes) or (isinstance(first, dict) and "bytes" in first)
     if not (named or is_held or FILE_LIKE_KEY.fullmatch(key) or _PLACE_KEY.fullmatch(key)):
         return _BY_CONTENT, _kind_named(key, values[:8], root)
@@ -175,7 +177,7 @@ def _as_media(
     return 4 + is_url, shown or ("image" if is_url and is_pictured else None)
 
 
-def _kind_named(key: str, values: Sequence[object], root: MediaRoot) -> FileKind | None:
+def _kind_named(key: str, values: Sequence[object], root: MediaRoot) -> Kind | None:
     """Text may only mention a file, so either its key speaks of media or the file is there."""
     names = [value for value in values if isinstance(value, str)]
     kinds = set(map(kind_by_name, names))
@@ -189,7 +191,7 @@ def _in_order(keys: Sequence[str]) -> list[str]:
     return sorted(keys, key=lambda key: (len(key), key))
 
 
-def _kind(reference: object, root: MediaRoot) -> FileKind | None:
+def _kind(reference: object, root: MediaRoot) -> Kind | None:
     with suppress(RowError):
         return kind_of_source(media_source(reference, "image", root))
     return None

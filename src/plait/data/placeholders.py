@@ -1,10 +1,10 @@
-"""Pairs a row's images and clips with their places in its turns. Every layout ends here."""
+"""Pairs a row's media with their places in its turns. Every layout ends here."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Role, Slot, Turn
+from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Role, Slot, Turn, VideoSlot
 from plait.core.errors import RowError
 from plait.core.media_source import MediaSource
 from plait.data.media import KINDS, Kind
@@ -29,10 +29,13 @@ class Draft:
     pieces: Sequence[Piece]
 
 
-_SLOTS: dict[Kind, Slot] = {"image": ImageSlot(), "audio": AudioSlot()}
-_PLURALS = {"image": "images", "audio": "clips"}
+_SLOTS: dict[Kind, Slot] = {"image": ImageSlot(), "video": VideoSlot(), "audio": AudioSlot()}
+_PLURALS = {"image": "images", "video": "videos", "audio": "clips"}
 _TAGS = {f"<{kind}>": kind for kind in KINDS}
-_ANY_TAG = re.compile(f"<img>(?P<image>[^<>]+)</img>|<audio>(?P<audio>[^<>]+)</audio>|{'|'.join(_TAGS)}")
+_ANY_TAG = re.compile(
+    "<img>(?P<image>[^<>]+)</img>|<video>(?P<video>[^<>]+)</video>|<audio>(?P<audio>[^<>]+)</audio>|"
+    + "|".join(_TAGS)
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -44,7 +47,7 @@ def as_typed(text: str) -> list[Piece]:
 
 
 def split_at_tags(text: str, media_root: MediaRoot, kinds: Collection[Kind] = KINDS) -> list[Piece]:
-    """Qwen's tags, `<img>path</img>` and `<audio>path</audio>`, hold their own file."""
+    """Qwen's tags, such as `<img>path</img>` and `<video>path</video>`, hold their own file."""
     pieces, at = [], 0
     for tag in _ANY_TAG.finditer(text):
         kind = _TAGS[f"<{tag.lastgroup}>" if tag.lastgroup else tag[0]]
@@ -85,9 +88,8 @@ def place_media(drafts: Sequence[Draft], listed: Mapping[Kind, Sequence[MediaSou
         )
         for draft in drafts
     )
-    return Conversation(
-        turns, _fill(drafts, "image", listed["image"]), _fill(drafts, "audio", listed["audio"])
-    )
+    media = {kind: _fill(drafts, kind, listed[kind]) for kind in KINDS}
+    return Conversation(turns, media["image"], media["audio"], media["video"])
 
 
 def _places(drafts: Sequence[Draft], kind: Kind) -> list[Place]:

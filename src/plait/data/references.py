@@ -1,49 +1,65 @@
-"""The ways in which a row refers to an image or an audio clip."""
+"""The ways in which a row refers to an image, a video or an audio clip."""
 
 import base64
 import os.path
 import re
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
-from plait.core.media_source import MediaSource, Member, Segment, Url, stored
+from plait.core.media_source import MediaSource, Member, Segment, Stills, Url, stored
 from plait.data.archives import Archives
 from plait.data.audio import as_wav
-from plait.data.media import KINDS, Kind, kind_of_source
+from plait.data.media import KINDS, Kind, kind_by_name, kind_of_source
 from plait.data.rows import Row, as_list, brief, first_filled, is_filled, kind_of, name_keys, with_plain_keys
+from plait.data.segments import refuse_unclear_segment, span_of, with_segment
 from plait.data.storage import is_object
 
 MediaRoot = Path | Url | Archives
 """Where relative paths start."""
 
 FILES = "__files__"
-"""The key of files whose column does not say whether they are images or clips."""
+"""The key of files whose column does not say which kind of medium they are."""
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
 _DATA_URI = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
-# How a JPEG, PNG, GIF, WebP or WAV, FLAC, Ogg and MP3 file begin.
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|ZkxhQ|T2dnU|SUQz)[A-Za-z0-9+/=\s]{40,}")
+# How a JPEG, PNG, GIF, WebP, WAV or AVI, FLAC, Ogg, MP3, MP4 and WebM file begin.
+_BARE_BASE64 = re.compile(
+    r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|ZkxhQ|T2dnU|SUQz|AAAA\wGZ0eX|GkXfo)[A-Za-z0-9+/=\s]{40,}"
+)
 _KEY_ENDING = r"s?([_ -]?(path|file|url|file_?name|file_?path|name|list|base64))?s?"
-IMAGE_LIKE_KEY = re.compile(f"(image|img|picture|photo){_KEY_ENDING}")
-AUDIO_LIKE_KEY = re.compile(f"(audio|speech|sound|wav){_KEY_ENDING}")
+MEDIA_LIKE_KEYS: dict[Kind, re.Pattern[str]] = {
+    "image": re.compile(f"(image|img|picture|photo){_KEY_ENDING}"),
+    "video": re.compile(f"video{_KEY_ENDING}"),
+    "audio": re.compile(f"(audio|speech|sound|wav){_KEY_ENDING}"),
+}
 FILE_LIKE_KEY = re.compile("(.+_)?file[_ -]?names?")
-_NOUNS = {"image": "an image", "audio": "an audio clip"}
-_MOST_SECONDS = 1e9
+_NOUNS = {"image": "an image", "video": "a video", "audio": "an audio clip"}
+_START_KEYS = {"video": "video_start", "audio": "offset"}
+_RATE_KEYS = ("sample_fps", "fps")
+# With these, Qwen's rows each choose their own frames.
+_SAMPLING_KEYS = (
+    *("nframes", "num_frames", "min_frames", "max_frames"),
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+)
 
 
 def has_media(row: Row) -> bool:
-    keys = (FILES, *(kind + plural for kind in (*KINDS, "video") for plural in ("", "s")))
+    keys = (FILES, *(kind + plural for kind in KINDS for plural in ("", "s")))
     return any(as_list(row.get(key)) for key in keys)
 
 
+def media_of(conversation: Conversation) -> dict[Kind, tuple[MediaSource, ...]]:
+    return {"image": conversation.images, "video": conversation.videos, "audio": conversation.audios}
+
+
 def listed_media(row: Row, kind: Kind, media_root: MediaRoot) -> list[MediaSource]:
-    """What the row lists under `image` or `images`, or under `audio` or `audios`."""
+    """What the row lists under `image` or `images`, and likewise for the other kinds."""
     columns = [
-        [media_source(reference, kind, media_root) for reference in as_list(value)]
+        [media_source(reference, kind, media_root) for reference in _references(value, kind)]
         for value in (row.get(f"{kind}s"), row.get(kind))
         if is_filled(value)
     ]
@@ -51,37 +67,47 @@ def listed_media(row: Row, kind: Kind, media_root: MediaRoot) -> list[MediaSourc
         raise RowError(f"the row has both '{kind}' and '{kind}s', and they differ; keep one")
     files = [media_source(reference, "image", media_root) for reference in as_list(row.get(FILES))]
     sources = [*(columns[0] if columns else ()), *(file for file in files if _kind(file) == kind)]
-    if kind == "audio" and sources and (span := _span(row)):
+    if sources and span_of(kind, row):
         if len(sources) > 1 or isinstance(sources[0], Segment):
-            raise RowError("the row gives one segment for several clips; give each clip its own 'offset'")
-        return [Segment(stored(sources[0]), *span)]
+            raise RowError(
+                f"the row gives one segment for several clips; give each clip its own '{_START_KEYS[kind]}'"
+            )
+        return [with_segment(sources[0], kind, row)]
     return sources
 
 
 def refuse_misnamed_media(row: Row, found: Conversation) -> None:
-    """A row must not train without its image or its clip because it names it under another key."""
+    """A row must not train without a medium, or on the whole of one, because it uses another key."""
+    media = media_of(found)
     suspects = (
-        (IMAGE_LIKE_KEY, found.images, _NOUNS["image"], "'image'"),
-        (AUDIO_LIKE_KEY, found.audios, _NOUNS["audio"], "'audio'"),
+        *((MEDIA_LIKE_KEYS[kind], bool(media[kind]), _NOUNS[kind], f"'{kind}'") for kind in KINDS),
         # A document often names the file that its text came from.
-        (FILE_LIKE_KEY, found.images or found.audios or found.is_document, "a file", "'image' or 'audio'"),
+        (FILE_LIKE_KEY, any(media.values()) or found.is_document, "a file", "'image', 'video' or 'audio'"),
     )
-    for pattern, sources, noun, name in suspects:
+    for pattern, is_found, noun, name in suspects:
         for key, value in row.items():
-            if not sources and pattern.fullmatch(key) and as_list(value):
+            if not is_found and pattern.fullmatch(key) and as_list(value):
                 raise RowError(
                     f"the key {brief(key)} seems to name {noun}; rename it to {name} in data.columns, "
                     "or set it to null there"
                 )
-    if found.audios and _span(row) and not isinstance(found.audios[0], Segment):
-        raise RowError("the row gives a segment for a clip inside a turn; put 'offset' in the clip's part")
+    for kind, sources in media.items():
+        if sources and span_of(kind, row) and not all(isinstance(each, Segment) for each in sources):
+            raise RowError(
+                "the row gives a segment for a clip inside a turn; "
+                f"put '{_START_KEYS[kind]}' in the clip's part"
+            )
+    if found.videos:
+        refuse_unclear_segment(row, has_audio=bool(found.audios))
 
 
 def media_source(reference: object, kind: Kind, media_root: MediaRoot) -> MediaSource:
     noun = _NOUNS[kind]
     if isinstance(reference, dict):
         source = _held_source(reference := with_plain_keys(reference), kind, media_root)
-        return with_segment(source, reference) if kind == "audio" else source
+        return as_qualified(source, kind, reference)
+    if kind == "video" and isinstance(reference, list) and reference:
+        return Stills(tuple(stored(media_source(frame, "image", media_root)) for frame in reference))
     if isinstance(reference, bytes | Member):
         return reference
     if isinstance(reference, os.PathLike):
@@ -102,10 +128,32 @@ def media_source(reference: object, kind: Kind, media_root: MediaRoot) -> MediaS
     return _below(media_root, reference.replace("\\", "/").strip(), reference)
 
 
-def with_segment(source: MediaSource, fields: Row) -> MediaSource:
-    """Ignoring these fields would pair a whole recording with the text of a part of it."""
-    span = _span(fields)
-    return Segment(stored(source), *span) if span else source
+def as_qualified(source: MediaSource, kind: Kind, fields: Row) -> MediaSource:
+    """The source as the keys beside its path describe it."""
+    if kind == "video":
+        refuse_video_keys(fields, allowed=_RATE_KEYS if isinstance(source, Stills) else ())
+        if isinstance(source, Stills) and (rate := first_filled(fields, _RATE_KEYS)) is not None:
+            if type(rate) not in (int, float) or not 1e-6 < rate < 1e6:
+                raise RowError(f"the 'fps' of a list of frames is {brief(str(rate))}, not a rate")
+            source = Stills(source.images, float(rate))
+    return with_segment(source, kind, fields)
+
+
+def refuse_video_keys(fields: Row, allowed: Collection[str] = ()) -> None:
+    refuse_unclear_segment(fields)
+    for key in (*_RATE_KEYS, *_SAMPLING_KEYS):
+        if key not in allowed and is_filled(fields.get(key)):
+            raise RowError(f"a video's own '{key}' is not supported; remove it, and set data.video instead")
+
+
+def _references(column: object, kind: Kind) -> list[object]:
+    """Still images in a column of videos are the frames of one. A GIF may move."""
+    listed = as_list(column)
+    are_frames = kind == "video" and all(
+        isinstance(name, str) and kind_by_name(name) == "image" and ".gif" not in name.lower()
+        for name in listed
+    )
+    return [listed] if listed and are_frames else listed
 
 
 def _held_source(holder: Row, kind: Kind, media_root: MediaRoot) -> MediaSource:
@@ -123,31 +171,7 @@ def _held_source(holder: Row, kind: Kind, media_root: MediaRoot) -> MediaSource:
 
 
 def _kind(file: MediaSource) -> Kind:
-    if (kind := kind_of_source(file)) == "video":
-        raise RowError("video is not supported (one of the row's files is a video)")
-    return kind or "image"
-
-
-def _span(fields: Row) -> tuple[float, float | None] | None:
-    """A start and a length. `duration` alone only describes a clip."""
-    if (offset := _seconds(fields, "offset")) is not None:
-        span = offset, _seconds(fields, "duration") or None
-    else:
-        start, end = _seconds(fields, "audio_start") or 0.0, _seconds(fields, "audio_end")
-        if end is not None and end <= start:
-            raise RowError("the segment's 'audio_end' is not after its 'audio_start'")
-        span = start, None if end is None else end - start
-    return span if any(span) else None
-
-
-def _seconds(fields: Row, key: str) -> float | None:
-    if not is_filled(value := fields.get(key)):
-        return None
-    # A CSV file holds numbers as text.
-    with suppress(ValueError, TypeError, OverflowError):
-        if not isinstance(value, bool) and 0 <= (seconds := float(fields[key])) < _MOST_SECONDS:
-            return seconds
-    raise RowError(f"'{key}' is {brief(str(value))}, not a number of seconds")
+    return kind_of_source(file) or "image"
 
 
 def _below(media_root: MediaRoot, tidied: str, written: str) -> Path | Url | Member:

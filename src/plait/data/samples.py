@@ -1,8 +1,9 @@
 """Rows as samples: first their shapes, from text and headers, and later their pixels and sound."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Self
 
 from PIL.Image import Image
@@ -10,6 +11,7 @@ from PIL.Image import Image
 from plait.core.batches import Batches
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
+from plait.core.footage import Footage
 from plait.core.media_source import MediaSource
 from plait.core.mix import Mix
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
@@ -21,7 +23,11 @@ from plait.data.images import image_size, load_image
 from plait.data.media import Kind, describe
 from plait.data.modalities import check_image_use, require_phases, roles_of_images, with_image_use
 from plait.data.overlong import Overlong, split, teaches, truncate
-from plait.recipe import DataSettings
+from plait.data.thinning import thinned
+from plait.data.video import load_frames, read_footage
+from plait.recipe import DataSettings, VideoSettings
+
+_USUAL = DataSettings()
 
 
 def lay_out(
@@ -30,14 +36,24 @@ def lay_out(
     *,
     as_prompt: bool = False,
     supervise_all: bool = False,
+    video: VideoSettings = _USUAL.video,
+    max_length: int = _USUAL.max_length,
 ) -> Sample:
-    """Tokens and items, from the text and the media's headers. Raises `RowError`."""
+    """Tokens and items, from the text and the media's headers, with videos thinned to `max_length`.
+
+    Raises `RowError`.
+    """
     require_phases(conversation, preprocessor.phases)
     sizes = [image_size(source) for source in conversation.images]
     lengths = [clip_length(source, preprocessor.sampling_rate) for source in conversation.audios]
-    return preprocessor.tokenize(
-        conversation.turns, sizes, lengths, as_prompt=as_prompt, supervise_all=supervise_all
-    )
+    videos = [read_footage(source, video) for source in conversation.videos]
+
+    def tokenize(shown: Sequence[Footage]) -> Sample:
+        return preprocessor.tokenize(
+            conversation.turns, sizes, lengths, shown, as_prompt=as_prompt, supervise_all=supervise_all
+        )
+
+    return thinned(videos, tokenize, preprocessor, video, max_length)
 
 
 def payloads(
@@ -48,13 +64,17 @@ def payloads(
     reduced: bool = False,
 ) -> list[Payload]:
     """What each (phase, item) is computed from, in that order. Raises `RowError`."""
-    uses: dict[tuple[Kind, MediaSource], list[int]] = {}
+    uses: dict[tuple[Kind, MediaSource, Footage | None], list[int]] = {}
     for position, (phase, item) in enumerate(wanted):
-        uses.setdefault(_origin(conversation, phase, item), []).append(position)
+        uses.setdefault((*_origin(conversation, phase, item), item.footage), []).append(position)
     found: dict[int, Payload] = {}
     # A file at a time, so that a row of many photographs never holds them all at full size.
-    for (kind, source), positions in uses.items():
-        cut = _payloads_of(kind, source, preprocessor, [wanted[at] for at in positions], reduced)
+    for (kind, source, footage), positions in uses.items():
+        own = [wanted[at] for at in positions]
+        if footage:
+            cut = _payloads_of_video(source, footage, preprocessor, [item.piece for _, item in own])
+        else:
+            cut = _payloads_of(kind, source, preprocessor, own, reduced)
         found.update(zip(positions, cut, strict=True))
     return [found[position] for position in range(len(wanted))]
 
@@ -79,10 +99,12 @@ class SampleReader:
     overlong: Overlong = "reject"
     reduced: bool = False
     """Whether images are decoded straight to the size that the model needs."""
+    video: VideoSettings = _USUAL.video
 
     @classmethod
     def of(cls, dataset: Dataset, preprocessor: Preprocessor, data: DataSettings) -> Self:
-        return cls(dataset, preprocessor, data.max_length, data.overlong, data.image.decode == "reduced")
+        reduced = data.image.decode == "reduced"
+        return cls(dataset, preprocessor, data.max_length, data.overlong, reduced, data.video)
 
     def __post_init__(self) -> None:
         for source in self.dataset.sources:
@@ -143,7 +165,13 @@ class SampleReader:
             )
         supervise_all = conversation.is_document or supervise == "all"
         _require_something_to_learn(conversation, self.preprocessor.phases, supervise_all)
-        sample = lay_out(conversation, self.preprocessor, supervise_all=supervise_all)
+        sample = lay_out(
+            conversation,
+            self.preprocessor,
+            supervise_all=supervise_all,
+            video=self.video,
+            max_length=self.max_length,
+        )
         if not teaches(sample):
             raise RowError("no token is supervised: the chat template leaves nothing of the answers")
         shape = sample.shape
@@ -155,7 +183,11 @@ class SampleReader:
             return split(
                 sample, self.max_length, self.preprocessor.opening_token, supervise_all=supervise_all
             )
-        listed = {"images": conversation.images, "audio": conversation.audios}
+        listed = {
+            "images": conversation.images,
+            "video at its fewest frames": conversation.videos,
+            "audio": conversation.audios,
+        }
         media = " and ".join(name for name, sources in listed.items() if sources)
         share = f" ({shape.tokens - shape.text} of them for {media})" if media else ""
         raise RowError(
@@ -167,6 +199,8 @@ class SampleReader:
 def _origin(conversation: Conversation, phase: str, item: Item) -> tuple[Kind, MediaSource]:
     if phase == AUDIO:
         return "audio", conversation.audios[item.source]
+    if item.footage:
+        return "video", conversation.videos[item.source]
     return "image", conversation.images[item.source]
 
 
@@ -191,6 +225,23 @@ def _payloads_of(
                 f"where its header promised at least {item.piece + 1}"
             )
     return [pieces[phase][item.piece] for phase, item in wanted]
+
+
+def _payloads_of_video(
+    source: MediaSource, footage: Footage, preprocessor: Preprocessor, pieces: Sequence[int]
+) -> list[Payload]:
+    """Only these items' frames are decoded, and only one item's are held at a time."""
+    groups = footage.groups(preprocessor.frames_per_item)
+    numbers = sorted({number for piece in pieces for number in groups[piece]})
+    cut, held = {}, dict[int, Image]()
+    with closing(load_frames(source, footage.size, numbers)) as frames:
+        numbered = zip(numbers, frames, strict=True)
+        for piece in sorted(set(pieces)):
+            group = groups[piece]
+            held = {number: frame for number, frame in held.items() if number in group}
+            held.update(islice(numbered, len(set(group)) - len(held)))
+            cut[piece] = preprocessor.cut_frames(footage, [held[number] for number in group])
+    return [cut[piece] for piece in pieces]
 
 
 def _require_something_to_learn(

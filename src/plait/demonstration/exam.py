@@ -43,8 +43,7 @@ def examine(console: Console, folder: Path, pictures: Sequence[Example], sounds:
 
 
 def _name(model: Any, example: Example) -> str:
-    images, audios = ([example.path] * (example.kind == kind) for kind in ("image", "audio"))
-    return ask(model, QUESTION, images, audios, None, _LONGEST_ANSWER)
+    return ask(model, QUESTION, {example.kind: [example.path]}, None, _LONGEST_ANSWER)
 
 
 def _thumbnail(path: Path, edge: int = 14) -> Text:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,14 +35,14 @@ class _Reply:
 def ask(
     model: Any,
     prompt: str,
-    images: Sequence[File],
-    audios: Sequence[File],
+    media: Mapping[str, Sequence[File]],
     draw: File | None,
     max_new_tokens: int,
     **sampling: Any,
 ) -> str:
-    media = {"images": _listed(images), "audios": _listed(audios)}
-    asked = read_row({"messages": [{"role": "user", "content": prompt}], **media}, Path.cwd())
+    """`media` are the files under each of a row's keys, such as `images`."""
+    listed = {key: _listed(files) for key, files in media.items()}
+    asked = read_row({"messages": [{"role": "user", "content": prompt}], **listed}, Path.cwd())
     if isinstance(model, str | os.PathLike):
         model = load_model(model).to("cuda" if torch.cuda.is_available() else "cpu")
     if draw is not None:

@@ -1,6 +1,7 @@
 """Attention over a packed sequence, in which each sample or item sees only itself."""
 
 import inspect
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -25,6 +26,8 @@ class Packing:
     boundaries: Tensor
     """Their running sum from 0, as int32 on the device."""
     causal: bool
+    mutual: Sequence[tuple[int, int]] = ()
+    """The start and stop of each run of tokens that also see the later ones of their run."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, *, causal: bool) -> Self:
@@ -48,26 +51,66 @@ def packed_attention(
     value: Tensor,
     attention_mask: Packing,
     *,
+    packing: Packing | None = None,
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width), as transformers expects."""
-    packing = attention_mask
+    """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width), as transformers expects.
+
+    `packing` is for attention that hands on its keywords, but no mask.
+    """
+    packing = packing or attention_mask
     if dropout == 0 and _has_flash(query.device, query.dtype, query.shape[-1]):
-        return _flash(query, key, value, packing, scaling, sliding_window), None
+        output = _flash(query, key, value, packing, scaling, sliding_window)
+    else:
+        output = _one_by_one(query, key, value, packing, scaling, dropout, sliding_window)
+    if packing.mutual:
+        output = _with_mutual(output, query, key, value, packing, scaling, dropout, sliding_window)
+    return output, None
+
+
+def _one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scaling: float, dropout: float, window: int | None
+) -> Tensor:
     if query.is_cuda:
         # The kernels that take groups here are flash and the one that holds every score.
         key, value = _ungrouped(query, key, value)
     outputs = []
     for q, k, v in zip(*(x.split(packing.lengths, dim=2) for x in (query, key, value)), strict=True):
-        mask = _window_mask(q, sliding_window)
+        mask = _window_mask(q, window)
         output = scaled_dot_product_attention(
             q, k, v, mask, dropout, packing.causal and mask is None, scale=scaling, enable_gqa=not q.is_cuda
         )
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1)
+
+
+def _with_mutual(
+    causal: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scaling: float,
+    dropout: float,
+    window: int | None,
+) -> Tensor:
+    """Only the mutual runs are computed again, so that all else keeps the kernels that take no mask."""
+    firsts, pieces, done = [0, *accumulate(packing.lengths)], [], 0
+    key, value = _ungrouped(query, key, value)
+    for start, stop in sorted(packing.mutual):
+        seen = max(firsts[bisect_right(firsts, start) - 1], start - window + 1 if window else 0)
+        mask = None
+        if window and stop - seen > window:
+            mask = query.new_ones((stop - start, stop - seen), dtype=torch.bool).triu_(start - seen - window + 1)
+        output = scaled_dot_product_attention(
+            query[:, :, start:stop], key[:, :, seen:stop], value[:, :, seen:stop], mask, dropout, scale=scaling
+        )
+        pieces += [causal[:, done:start], output.transpose(1, 2)]
+        done = stop
+    return torch.cat([*pieces, causal[:, done:]], dim=1)
 
 
 def _window_mask(query: Tensor, window: int | None) -> Tensor | None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from plait.core.conversation import Slot, Turn
+from plait.core.conversation import AudioSlot, ImageSlot, Slot, Turn, VideoSlot
 from plait.core.errors import RowError
 from plait.core.preprocessor import UNSUPERVISED
 from plait.core.shapes import Ints
@@ -62,15 +62,18 @@ class ChatTokenizer:
         slot_token: str,
         *,
         strings_only: bool = False,
+        video_token: str | None = None,
     ) -> None:
-        """`slot_token` is what stands for an image or a clip in the template's output."""
-        self._template = ChatTemplate(template, tokenizer.special_tokens_map, slot_token, strings_only)
-        self._slot_token = slot_token
-        self._reserved_text = template + slot_token
+        """`slot_token` is what stands for a medium in the template's output, unless `video_token` does."""
+        self._tokens: dict[type, str] = {ImageSlot: slot_token, AudioSlot: slot_token}
+        self._tokens[VideoSlot] = video_token or slot_token
+        self._template = ChatTemplate(template, tokenizer.special_tokens_map, self._tokens, strings_only)
+        self._slot = re.compile(f"({_any_of(self._tokens.values())})")
+        self._reserved_text = template + "".join(self._tokens.values())
 
         backend = tokenizer.backend_tokenizer
         added = [token for token in backend.get_added_tokens_decoder().values() if token.content.strip()]
-        controls = {slot_token, *(token.content for token in added if token.special)}
+        controls = {*self._tokens.values(), *(token.content for token in added if token.special)}
         self._ending: re.Pattern[str] | None = None
         self.end_token: str | None = None
         after_answer = self._template.after_answer
@@ -171,23 +174,25 @@ class ChatTokenizer:
             if intact := [note for note in pieces[1::2] if note != _LITERAL] == expected:
                 break
 
-        written = rendered.count(self._slot_token)
-        if written != len(media_prompts):
+        written = self._slot.findall(rendered)
+        wanted = [self._tokens[type(part)] for turn in turns for part in turn.content if not isinstance(part, str)]
+        if sorted(written) != sorted(wanted):
             raise RowError(
-                f"the chat template wrote {written} placeholders for {len(media_prompts)} images and clips"
+                f"the chat template wrote {len(written)} placeholders for {len(wanted)} images and clips"
             )
         if not intact:
             raise RowError("the chat template drops, repeats or rewrites an answer")
 
-        text, prompts = "", iter(media_prompts)
-        ends, media, literals = [], [], []
+        # A template may write a turn's images before its videos.
+        waiting = {token: iter([at for at, each in enumerate(wanted) if each == token]) for token in set(wanted)}
+        text, ends, media, literals = "", [], [(0, 0)] * len(wanted), []
         for piece, note in zip(pieces[::2], [*pieces[1::2], None], strict=False):
-            head, *after_slots = piece.split(self._slot_token)
+            head, *after_slots = self._slot.split(piece)
             text += head
-            for following in after_slots:
-                prompt = next(prompts)
-                media.append((len(text), len(text) + len(prompt)))
-                text += prompt + following
+            for token, following in zip(after_slots[::2], after_slots[1::2], strict=True):
+                at = next(waiting[token])
+                media[at] = len(text), len(text) + len(media_prompts[at])
+                text += media_prompts[at] + following
             if note == _LITERAL:
                 literals.append(len(text) - 1)
             elif note:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from plait.core.conversation import Role, Turn
+from plait.core.conversation import AudioSlot, Role, Slot, Turn, VideoSlot
 from plait.core.errors import PlaitError, RowError
 
 _SYSTEM = Turn("system", ("Reply as a zoologist would.",))
@@ -15,6 +15,7 @@ _QUESTION = Turn("user", ("Which animal grazes here?",))
 _ANSWER = Turn("assistant", ("Surely a goat.",))
 _CALL = Turn("assistant", ("Let me look.",))
 _RESULT = Turn("tool", ("Hooves and horns",))
+_PARTS: dict[type, dict[str, str]] = {AudioSlot: {"type": "audio", "audio_url": ""}, VideoSlot: {"type": "video"}}
 _PRINTED_PART = re.compile(r"""['"]text['"]: ['"](Reply as|Which animal|Surely a|Hooves and)""")
 
 
@@ -22,15 +23,16 @@ class ChatTemplate:
     """Renders turns as transformers does, giving strings to a template that cannot take lists of parts."""
 
     def __init__(
-        self, source: str, variables: Mapping[str, Any], slot_token: str, strings_only: bool
+        self, source: str, variables: Mapping[str, Any], tokens: Mapping[type, str], strings_only: bool
     ) -> None:
         self._source = source
         self._variables = dict(variables)
-        self._slot_token = slot_token
+        self._tokens, self._unknown_slots = tokens, set[type]()
         try:
             self._string_roles = self._find_string_roles(strings_only)
             if strings_only or self._fault([_QUESTION, _CALL, _RESULT, _ANSWER], self._string_roles):
                 self._string_roles += ("tool",)
+            self._unknown_slots = {type(slot) for slot in (AudioSlot(), VideoSlot()) if not self._writes(slot)}
             self._knows_tools = self._has_tool_role()
             self.before_answer, self.after_answer = self._find_frame()
         except RowError as error:
@@ -56,13 +58,20 @@ class ChatTemplate:
 
     def _message(self, turn: Turn, as_string: bool) -> dict[str, Any]:
         if as_string:
-            text = "".join(part if isinstance(part, str) else self._slot_token for part in turn.content)
+            text = "".join(part if isinstance(part, str) else self._tokens[type(part)] for part in turn.content)
             return {"role": turn.role, "content": text}
-        parts = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-            for part in turn.content
-        ]
-        return {"role": turn.role, "content": parts}
+        return {"role": turn.role, "content": list(map(self._part, turn.content))}
+
+    def _part(self, part: str | Slot) -> dict[str, str]:
+        if isinstance(part, str) or type(part) in self._unknown_slots:
+            return {"type": "text", "text": part if isinstance(part, str) else self._tokens[type(part)]}
+        return _PARTS.get(type(part), {"type": "image"})
+
+    def _writes(self, slot: Slot) -> bool:
+        try:
+            return self._tokens[type(slot)] in self._render([Turn("user", (slot,))], self._string_roles)
+        except RowError:
+            return False
 
     def _find_string_roles(self, strings_only: bool) -> tuple[Role, ...]:
         """Some templates take parts from the user, but only strings from the other roles."""

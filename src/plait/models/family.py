@@ -21,12 +21,15 @@ Bundle = dict[str, Any]
 class Part(ABC):
     """A stem, a list of blocks and a head, over the modules of an unmodified Hugging Face model.
 
-    An encoder is given `items`, a list of their payloads as tensors, with their `lengths`, and gives
-    `hidden`. Its projector turns that into `hidden` with one row per backbone token, item after item.
+    An encoder is given `items`, a list of their payloads as tensors, with their `lengths`, `notes` and
+    backbone `rows`, and gives `hidden`. Its projector turns that into `hidden` with one row per backbone
+    token, item after item.
 
     The backbone is given one packed sequence: `input_ids`, `positions`, `packing`, `read` (the positions
-    whose state is needed), and, where it has encoded items, `features` with their `slots`. It gives
-    `hidden` for the positions read.
+    whose state is needed), and, where it has encoded items, `features` with their `slots`. `spans` has each
+    item's start and stop. It gives `hidden` for the positions read.
+
+    Between blocks, a list of tensors of `hidden`'s shape may go `beside` it, as `PartSize.beside` says.
 
     A generator's projector is given `hidden`, the backbone's rows at its items' queries, with `items` and
     their `seeds`. The generator turns its result into a `hidden` that is each item's loss.
@@ -56,8 +59,11 @@ class Part(ABC):
         """At a later stage: what the stem would give, around the (tokens, width) of the stage before."""
         raise NotImplementedError(f"{type(self).__name__} has no blocks")
 
-    def run_block(self, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
-        return {**bundle, "hidden": block(bundle["hidden"], **bundle["block_arguments"])}
+    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
+        """`block_arguments` are the same for all blocks, or a list of each one's."""
+        arguments = bundle["block_arguments"]
+        arguments = arguments[number] if isinstance(arguments, list) else arguments
+        return {**bundle, "hidden": block(bundle["hidden"], **arguments)}
 
     def head(self, bundle: Bundle) -> Bundle:
         return bundle
@@ -68,8 +74,8 @@ class Part(ABC):
 
     def __call__(self, inputs: Bundle) -> Bundle:
         bundle = self.stem(inputs)
-        for block in self.blocks:
-            bundle = self.run_block(block, bundle)
+        for number, block in enumerate(self.blocks):
+            bundle = self.run_block(number, block, bundle)
         return self.head(bundle)
 
     def stem_modules(self) -> list[nn.Module]:

@@ -1,9 +1,11 @@
 """Reading Hugging Face models by name or folder, with errors that name the recipe's key."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,7 +52,21 @@ class Origin:
                 f"{self.key}: cannot load the {what} of {self.name} ({cause}). {advice}"
             ) from error
 
+    def json(self, filename: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = cached_file(
+            self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False
+        )
+        return dict(json.loads(Path(path).read_bytes())) if path else {}
+
     def config(self) -> Any:
+        with self.reading("config"):
+            saved = self.json("config.json")
+        if "auto_map" in saved and saved.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise self.mistake(
+                "needs code from its repository, which plait never runs; "
+                "choose a copy in transformers' own format, whose name often ends in -hf"
+            )
         with self.reading("config"):
             return transformers.AutoConfig.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=False

@@ -15,17 +15,28 @@ BACKBONE_TYPES = ("llama", "qwen2", "qwen3", "mistral")
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
-def check_backbone(config: Any, origin: Origin) -> None:
-    if config.model_type not in BACKBONE_TYPES:
+def refuse_experts(config: Any, origin: Origin) -> None:
+    text = config.get_text_config()
+    if any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
         raise origin.mistake(
-            f"has a {config.model_type} backbone; plait supports {', '.join(BACKBONE_TYPES)}"
+            f"is a mixture of experts ({text.model_type}), which plait does not train: the loss that balances "
+            "its routers would depend on which samples share a microbatch. Choose a dense model of its family."
         )
-    if (rope := config.rope_parameters["rope_type"]) in _LENGTH_DEPENDENT_ROPE:
-        raise origin.mistake(
-            f"uses {rope} rotary scaling, which is not exact when samples are packed; "
-            "choose a model with fixed scaling"
-        )
-    if getattr(config, "quantization_config", None):
+
+
+def check_backbone(text: Any, origin: Origin, types: Sequence[str] = BACKBONE_TYPES, whole: Any = None) -> None:
+    """`whole` is the config of a model around it."""
+    refuse_experts(text, origin)
+    if text.model_type not in types:
+        raise origin.mistake(f"has a {text.model_type} backbone; plait supports {', '.join(types)}")
+    # Some have rotary settings for each kind of layer.
+    for settings in (text.rope_parameters, *text.rope_parameters.values()):
+        if isinstance(settings, dict) and (rope := settings.get("rope_type")) in _LENGTH_DEPENDENT_ROPE:
+            raise origin.mistake(
+                f"uses {rope} rotary scaling, which is not exact when samples are packed; "
+                "choose a model with fixed scaling"
+            )
+    if any(getattr(each, "quantization_config", None) for each in (whole, text)):
         raise origin.mistake("is quantized; choose the model that it was made from")
 
 
@@ -66,25 +77,35 @@ class LlamaBackbone(Part):
     def layers(self) -> Sequence[nn.Module]:
         return self.decoder.layers
 
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.decoder.embed_tokens(input_ids)
+
     def stem(self, inputs: Bundle) -> Bundle:
-        hidden = self.decoder.embed_tokens(inputs["input_ids"])
+        hidden = self.embed(inputs["input_ids"])
         if "features" in inputs:
             hidden = hidden.index_copy(0, inputs["slots"], inputs["features"])
         return self.resume(inputs, hidden)
 
     def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        hidden = hidden.unsqueeze(0)
-        rotation = self.decoder.rotary_emb(hidden, inputs["positions"].unsqueeze(0))
-        return {
-            "hidden": hidden,
-            "read": inputs["read"],
-            "block_arguments": {"position_embeddings": rotation, "attention_mask": inputs["packing"]},
-        }
+        arguments = self.block_arguments(inputs, hidden[None])
+        return {"hidden": hidden[None], "read": inputs["read"], "block_arguments": arguments}
+
+    def rotation(self, hidden: Tensor, positions: Tensor) -> Any:
+        return self.decoder.rotary_emb(hidden, positions[None])
+
+    def block_arguments(self, inputs: Bundle, hidden: Tensor) -> list[dict[str, Any]]:
+        rotation = self.rotation(hidden, inputs["positions"])
+        return [{"position_embeddings": rotation, "attention_mask": inputs["packing"]}] * len(self.layers)
 
     def head(self, bundle: Bundle) -> Bundle:
-        """Holds the last block, since after its attention only the positions read matter."""
-        last, hidden = self.decoder.layers[-1], bundle["hidden"]
-        attended, _ = last.self_attn(last.input_layernorm(hidden), **bundle["block_arguments"])
-        hidden = (hidden + attended).squeeze(0).index_select(0, bundle["read"])
-        hidden = hidden + last.mlp(last.post_attention_layernorm(hidden))
-        return {"hidden": self.decoder.norm(hidden)}
+        return {"hidden": self.decoder.norm(self.last_block(bundle))}
+
+    def last_block(self, bundle: Bundle) -> Tensor:
+        """In the head, since after its attention only the positions read matter."""
+        last, hidden, read = self.decoder.layers[-1], bundle["hidden"], bundle["read"]
+        attended, _ = last.self_attn(last.input_layernorm(hidden), **bundle["block_arguments"][-1])
+        return self.after_attention(last, *(each.squeeze(0).index_select(0, read) for each in (hidden, attended)))
+
+    def after_attention(self, block: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + attended
+        return hidden + block.mlp(block.post_attention_layernorm(hidden))

@@ -61,7 +61,8 @@ class Adapted:
             part: [names[each] for each in _linears(model.parts[part], model.vocabulary)]
             for part in self.settings.parts
         }
-        whole = [names[each] for part in self.settings.also_train for each in model.parts[part].modules]
+        trained = (each for part in self.settings.also_train for each in model.parts[part].modules)
+        whole = [names[each] for each in trained if each in names]
         return LoraConfig(
             r=self.settings.rank,
             lora_alpha=self.settings.alpha,  # type: ignore[arg-type]
@@ -87,6 +88,10 @@ class Adapted:
         for part in (model.parts[name] for name in self.settings.parts):
             named = part.modules.named_parameters()
             part.fixed = [weight for name, weight in named if not name.endswith(adapter_names(""))]
+        # An adapter's file has no place for a weight outside the model's own modules.
+        own = set(module.modules())
+        for part in (model.parts[name] for name in self.settings.also_train):
+            part.fixed += [weight for each in part.modules if each not in own for weight in each.parameters()]
         return model
 
 

@@ -1,24 +1,38 @@
 """What the families that transformers ships whole have in common: a processor, loading and saving."""
 
-import difflib
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
+from torch import Tensor
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.parts import VISION
-from plait.core.preprocessor import Preprocessor
-from plait.models.hub import Origin, quiet_transformers
+from plait.core.parts import AUDIO, VISION, PartSize
+from plait.core.preprocessor import Preprocessor, Sample
+from plait.models.family import Model
+from plait.models.hub import Origin
+from plait.models.llama import BACKBONE_TYPES, check_backbone
+from plait.models.processor_files import ProcessorFiles
 from plait.models.skeleton import Skeleton
 from plait.recipe import PIECE_KEYS, ModelSettings
 
 
-class Pretrained(ABC):
+class Family(ABC):
+    """A model of one `model_type`, opened as far as its `config`."""
+
+    encoder: ClassVar[str] = VISION
+    processor_defaults: ClassVar[dict[str, Any]] = {}
+    """The settings of its processor that are not its image processor's."""
+    backbone_types: ClassVar[Sequence[str]] = BACKBONE_TYPES
+    """The language models that its `split` can take."""
+
     def __init__(self, origin: Origin, config: Any, settings: ModelSettings) -> None:
         if settings.pieces:
             key = PIECE_KEYS[next(iter(settings.pieces))]
@@ -26,11 +40,44 @@ class Pretrained(ABC):
                 f"is a whole {config.model_type} model, which takes no {key}; "
                 "remove that, or compose a model around model.backbone"
             )
-        self.origin, self.config, self.settings = origin, config, settings
+        check_backbone(config.get_text_config(), origin, self.backbone_types, whole=config)
+        self._origin, self.config, self._settings = origin, config, settings
+        if complaint := self.complaint():
+            raise origin.mistake(complaint)
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Mapping[str, PartSize]:
+        """From the config alone."""
+
+    @abstractmethod
+    def make_preprocessor(self) -> Preprocessor: ...
+
+    @abstractmethod
+    def split(self, module: Any) -> Model: ...
+
+    @abstractmethod
+    def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]: ...
+
+    def complaint(self) -> str | None:
+        """Why this config cannot be trained exactly, as the rest of a sentence about the model."""
+        return None
+
+    def model_class(self) -> Any:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)]
+
+    def default_template(self) -> str | None:
+        return None
 
     @cached_property
-    def processor(self) -> Any:
-        return _load_processor(self.origin, self.settings)
+    def processor(self) -> ProcessorFiles:
+        return ProcessorFiles(
+            self._origin,
+            self._settings,
+            self.processor_defaults,
+            hears=self.encoder == AUDIO,
+            template=self.default_template(),
+        )
 
     @property
     def tokenizer(self) -> Any:
@@ -39,44 +86,28 @@ class Pretrained(ABC):
     def resolved(self, settings: ModelSettings) -> ModelSettings:
         return settings
 
-    @abstractmethod
-    def _preprocessor(self) -> Preprocessor: ...
-
     def preprocessor(self) -> Preprocessor:
         # Tried once here, or a bad setting would show as every row being rejected.
         try:
-            preprocessor = self._preprocessor()
-            preprocessor.cut(VISION, Image.new("RGB", (64, 48)))
+            made = self.make_preprocessor()
+            hears = self.encoder == AUDIO
+            made.cut(self.encoder, np.zeros(made.sampling_rate, np.float32) if hears else Image.new("RGB", (64, 48)))
         except (RowError, TypeError, KeyError, AttributeError) as error:
-            raise PlaitError(f"model.processor: these settings fail on a plain picture ({error})") from error
-        return preprocessor
+            plain = "sound" if self.encoder == AUDIO else "picture"
+            raise PlaitError(f"model.processor: these settings fail on a plain {plain} ({error})") from error
+        return made
 
     def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:
-        model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)]
-        return self.origin.weights(model_class, self.config, dtype)
+        return self._origin.weights(self.model_class(), self.config, dtype)
 
     def save_processor(self, folder: Path) -> None:
-        with quiet_transformers():
-            self.processor.save_pretrained(folder)
+        """With the base's own config, since other tools may not know the form that transformers writes."""
+        self.processor.save(folder)
+        (folder / "config.json").write_text(json.dumps(_in_fp32(self._origin.json("config.json")), indent=2) + "\n")
 
 
-def _load_processor(origin: Origin, settings: ModelSettings) -> Any:
-    advice = "It must be a Hugging Face model's name or folder, and model.processor must suit it."
-    with origin.reading("processor", advice):
-        processor = transformers.AutoProcessor.from_pretrained(
-            origin.name, **{**settings.processor, "revision": origin.revision, "trust_remote_code": False}
-        )
-    if not hasattr(processor, "image_processor"):
-        raise origin.mistake("has no processor; save one beside the model")
-    # transformers drops settings that it does not know, without a word.
-    known = {*processor.image_processor.valid_kwargs.__annotations__, *processor.to_dict()}
-    if unknown := settings.processor.keys() - known:
-        key = min(unknown)
-        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-        raise PlaitError(f"model.processor.{key} is not a setting of this processor; did you mean {nearest}?")
-    processor.chat_template = (
-        settings.chat_template or processor.chat_template or processor.tokenizer.chat_template
-    )
-    if not processor.chat_template:
-        raise origin.mistake("has no chat template; set model.chat_template")
-    return processor
+def _in_fp32(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: "float32" if key in ("dtype", "torch_dtype") else _in_fp32(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+    }

@@ -8,11 +8,9 @@ from plait.models.composed.composition import Composition
 from plait.models.composed.config import ComposedConfig
 from plait.models.family import Source
 from plait.models.hub import Origin
-from plait.models.idefics3 import Idefics3
-from plait.models.llama import BACKBONE_TYPES
+from plait.models.families import families, load_family
+from plait.models.llama import BACKBONE_TYPES, refuse_experts
 from plait.recipe import ModelSettings
-
-FAMILIES = {"idefics3": Idefics3}
 
 
 def open_model(settings: ModelSettings, key: str = "model.pretrained") -> Source:
@@ -38,11 +36,12 @@ def _open_base(settings: ModelSettings, key: str) -> Source:
     config = origin.config()
     if isinstance(config, ComposedConfig):
         return Composition.continued(origin, config, settings)
-    if config.model_type in FAMILIES:
-        return FAMILIES[config.model_type](origin, config, settings)
+    if family := load_family(config.model_type):
+        return family(origin, config, settings)
+    refuse_experts(config, origin)
     advice = "; a language model goes in a recipe's model.backbone" * (config.model_type in BACKBONE_TYPES)
     raise origin.mistake(
-        f"is a {config.model_type} model; plait supports {', '.join(FAMILIES)}, such as "
+        f"is a {config.model_type} model; plait supports {', '.join(families())}, such as "
         f"HuggingFaceTB/SmolVLM-256M-Instruct, and the models that it has composed{advice}"
     )
 

@@ -70,6 +70,7 @@ def make_plan(
             microbatch_tokens=tokens,
             held_tokens=max(tokens, budgets.held_tokens(name, layouts, longest)),
             width=sizes[name].width,
+            beside=sizes[name].beside,
             tp=layout.tp,
             key_heads=sizes[name].key_heads,
             sequence_parallel=bool(layout.sequence_parallel),

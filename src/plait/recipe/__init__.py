@@ -1,7 +1,7 @@
 """The recipe: what to train, on what, and how."""
 
 from plait.recipe.conflicts import is_consistent
-from plait.recipe.data import DataSettings, ImageSettings, SourceSettings
+from plait.recipe.data import DataSettings, ImageSettings, SourceSettings, VideoSettings
 from plait.recipe.layouts import Layout, LayoutSettings
 from plait.recipe.loading import dump_recipe, load_recipe, plain_recipe
 from plait.recipe.lora import LoraSettings
@@ -49,6 +49,7 @@ __all__ = [
     "Strategy",
     "TrainSettings",
     "TransformerSettings",
+    "VideoSettings",
     "VisionSettings",
     "check_parts",
     "check_shapes",

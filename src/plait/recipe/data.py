@@ -58,6 +58,17 @@ class ImageSettings:
 
 
 @dataclass(frozen=True)
+class VideoSettings:
+    """Which frames of a video the model is shown."""
+
+    fps: Positive = 2.0
+    max_frames: Count = 64
+    """Of each video. A row that would exceed `data.max_length` gets fewer."""
+    max_pixels: Count | None = None
+    """A larger frame is scaled down to this many."""
+
+
+@dataclass(frozen=True)
 class DataSettings:
     """`media_root`, `format`, `columns` and `prompt` serve each source that does not give its own."""
 
@@ -73,6 +84,7 @@ class DataSettings:
     max_length: Count = 8192
     overlong: Literal["reject", "truncate", "split"] = "reject"
     image: ImageSettings = field(default_factory=ImageSettings)
+    video: VideoSettings = field(default_factory=VideoSettings)
     max_rejected: Share = 0.5
     """The share of rows that may be rejected before the run stops."""
     shuffle: bool = True

@@ -77,7 +77,7 @@ class Boundary:
         else:
             tokens = int(self.batch.tokens_of(phase)[list(members)].sum())
             rows = self.carried[key] = self.no_rows.new_empty(
-                -(-tokens // self.plan.phases[phase].tp), self.plan.phases[phase].width
+                -(-tokens // self.plan.phases[phase].tp), self.plan.phases[phase].width_into(message.stage)
             )
         return _pending(dist.irecv(rows, message.source, self.group))
 

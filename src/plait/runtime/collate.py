@@ -29,19 +29,27 @@ def collate_samples(samples: Sequence[Sample], encoders: Sequence[str], generato
         ]
 
     slots = positions(encoders)
+    counted = [np.arange(length) for length in lengths]
+    if axes := max(0 if sample.positions is None else len(sample.positions) for sample in samples):
+        counted = [
+            np.tile(plain, (axes, 1)) if sample.positions is None else sample.positions
+            for sample, plain in zip(samples, counted, strict=True)
+        ]
     arrays = {
         "input_ids": np.concatenate([sample.input_ids for sample in samples]),
-        "positions": np.concatenate([np.arange(length) for length in lengths]),
+        "positions": np.concatenate(counted, axis=-1),
         "boundaries": boundaries.astype(np.int32),
         "read": np.concatenate([supervised, *positions(generators)]),
         "targets": targets[supervised],
         **({"slots": np.concatenate(slots)} if slots else {}),
     }
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    spans = tuple((int(each[0]), int(each[-1]) + 1) for each in slots if len(each))
+    return {"spans": spans, **{name: torch.from_numpy(array) for name, array in arrays.items()}}
 
 
-def collate_items(payloads: Sequence[Payload]) -> Bundle:
-    return {"items": [torch.from_numpy(payload) for payload in payloads]}
+def collate_items(payloads: Sequence[Payload], notes: Sequence[tuple[int, ...]] = ()) -> Bundle:
+    """A blank has no note."""
+    return {"items": list(map(torch.from_numpy, payloads)), "notes": tuple(notes) or ((),) * len(payloads)}
 
 
 def collate_targets(payloads: Sequence[Payload], seeds: Sequence[int], counted: Sequence[bool]) -> Bundle:

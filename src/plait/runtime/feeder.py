@@ -136,7 +136,8 @@ class Feeder:
                 )
             decoded = [payloads[phase, member] for member in members]
             if phase not in GENERATORS:
-                return collate_items(decoded)
+                places = map(batch.items[phase].locate, members)
+                return collate_items(decoded, [samples[at].items[phase][place].note for at, place in places])
             keys = [noise[phase][member] for member in members]
             seeds = [self._noise_seed(step, *key) for key in keys]
             return collate_targets(decoded, seeds, [row not in failed for row, _ in keys])

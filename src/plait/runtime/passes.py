@@ -171,6 +171,8 @@ class Passes:
         received: Bundle = {"lengths": lengths}
         if phase == BACKBONE:
             received["packing"] = Packing(lengths, inputs["boundaries"], causal=True)
+        else:
+            received["rows"] = self.outputs.sizes(phase, microbatch.members)
         if leaves:
             name = "carried" if microbatch.stage else "features" if phase == BACKBONE else "hidden"
             received[name] = leaves[0] if len(leaves) == 1 else torch.cat(leaves)

@@ -62,7 +62,7 @@ def place(
         for part in stages:
             with making_room(world.rank, f"the weights of the {part} part", part):
                 lots += placer.load(part, runners[part], stages[part], part in frozen)
-    no_rows = torch.empty(0, model.vocabulary.in_features, dtype=dtype, device=world.device)
+    no_rows = torch.empty(0, plan.backbone.traded_width, dtype=dtype, device=world.device)
     return PlacedModel(
         runners, lots, model.vocabulary, no_rows, model.generator_weight, placer.vocabulary_gradient()
     )
@@ -96,7 +96,7 @@ class _Placer:
                 self.cuts |= split_vocabulary(part, self.model.vocabulary, spread.ranks)
         if phase.recompute != "none" and not part.layers:
             part.recompute_with(CHECKPOINTS[phase.recompute])
-        runner = Runner(part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute)
+        runner = Runner(part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width)
         if self.plan.slices(name):
             runner.allow_slices()
         return runner

@@ -34,6 +34,8 @@ class Runner:
     spread: Spread = field(default_factory=lambda: Spread(TensorGroup()))
     sequence_parallel: bool = False
     recompute: Recomputation = "none"
+    width: int = 0
+    """Of `hidden`, where rows from the stage before may have more beside it."""
     sharded: ShardedPart | None = None
     pausable: dict[nn.Module, PausableAttention] = field(default_factory=dict)
 
@@ -59,8 +61,8 @@ class Runner:
         """The steps of each of a stage's slices. The first also has the stem, and the last the head."""
         (_, opening), *_, (_, closing) = self._steps(blocks, dict)
         slices: list[list[Callable[[Bundle], Bundle]]] = [
-            [partial(half, block)]
-            for block in self.part.blocks[blocks]
+            [partial(half, number, block)]
+            for number, block in self._numbered(blocks)
             for half in (self._attention, self._rest)
         ]
         slices[0].insert(0, opening)
@@ -77,37 +79,39 @@ class Runner:
     def _steps(self, blocks: slice, finish: Callable[[Bundle], Bundle]) -> list[Step]:
         def head(bundle: Bundle) -> Bundle:
             if self.sequence_parallel:
-                rows = whole_rows(
-                    bundle["hidden"].squeeze(0), self.spread.ranks, bundle["shape"][:-1].numel()
-                )
-                bundle = {**bundle, "hidden": rows.view(bundle["shape"])}
+                ranks, shape = self.spread.ranks, bundle["shape"]
+                bundle = _changed(bundle, lambda own: whole_rows(own.squeeze(0), ranks, shape[:-1].numel()).view(shape))
             return finish(self.part.head(bundle))
 
         return [
             (None, self._resume) if blocks.start else (STEM, self._stem),
-            *((block, partial(self._block, block)) for block in self.part.blocks[blocks]),
+            *((block, partial(self._block, number, block)) for number, block in self._numbered(blocks)),
             (HEAD, head) if blocks.stop is None else (None, self._hand_on),
         ]
+
+    def _numbered(self, blocks: slice) -> list[tuple[int, nn.Module]]:
+        return list(enumerate(self.part.blocks))[blocks]
 
     def _stem(self, inputs: Bundle) -> Bundle:
         bundle = self.part.stem(inputs)
         if not self.sequence_parallel:
             return bundle
-        hidden = bundle["hidden"]
-        return {
-            **bundle,
-            "shape": hidden.shape,
-            "hidden": self.spread.ranks.own_rows(hidden.flatten(0, -2))[None],
-        }
+        bundle = {**bundle, "shape": bundle["hidden"].shape}
+        return _changed(bundle, lambda rows: self.spread.ranks.own_rows(rows.flatten(0, -2))[None])
 
     def _resume(self, inputs: Bundle) -> Bundle:
-        own, tokens = inputs["carried"], sum(inputs["lengths"])
+        rows, tokens = inputs["carried"], sum(inputs["lengths"])
         if not self.sequence_parallel:
-            return self.part.resume(inputs, whole_rows(own, self.spread.ranks, tokens))
-        bundle = self.part.resume(inputs, own.new_empty(()).expand(tokens, own.shape[1]))
-        return {**bundle, "shape": bundle["hidden"].shape, "hidden": own[None]}
+            rows = whole_rows(rows, self.spread.ranks, tokens)
+        hidden, *beside = (each.contiguous() for each in rows.split(self.width, dim=1))
+        if not self.sequence_parallel:
+            bundle = self.part.resume(inputs, hidden)
+            return {**bundle, "beside": [each.view_as(bundle["hidden"]) for each in beside]}
+        bundle = self.part.resume(inputs, hidden.new_empty(()).expand(tokens, self.width))
+        own = {"hidden": hidden[None], "beside": [each[None] for each in beside]}
+        return {**bundle, "shape": bundle["hidden"].shape, **own}
 
-    def _block(self, block: nn.Module, bundle: Bundle) -> Bundle:
+    def _block(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
         shape = bundle["shape"] if self.sequence_parallel else None
         tape = Tape() if self.recompute == "selective" else None
 
@@ -116,19 +120,24 @@ class Runner:
             with self.spread.during(shape, tape):
                 return block(hidden, **options)
 
-        return self.part.run_block(self._checkpointed(call), bundle)
+        return self.part.run_block(number, self._checkpointed(call), bundle)
 
-    def _attention(self, block: nn.Module, bundle: Bundle) -> Bundle:
+    def _attention(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
         call = self._checkpointed(partial(self.pausable[block].first_half, block))
-        return {**bundle, "attended": self.part.run_block(call, bundle)["hidden"]}
+        return {**bundle, "attended": self.part.run_block(number, call, bundle)["hidden"]}
 
-    def _rest(self, block: nn.Module, bundle: Bundle) -> Bundle:
+    def _rest(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
         call = self._checkpointed(partial(self.pausable[block].second_half, block))
-        return self.part.run_block(partial(call, bundle["attended"]), bundle)
+        return self.part.run_block(number, partial(call, bundle["attended"]), bundle)
 
     def _checkpointed(self, call: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return call if self.recompute == "none" else partial(CHECKPOINTS[self.recompute], call)
 
     def _hand_on(self, bundle: Bundle) -> Bundle:
-        rows = bundle["hidden"].flatten(0, -2)
+        rows, beside = bundle["hidden"], bundle.get("beside")
+        rows = (torch.cat([rows, *beside], dim=-1) if beside else rows).flatten(0, -2)
         return {"hidden": rows if self.sequence_parallel else self.spread.ranks.own_rows(rows)}
+
+
+def _changed(bundle: Bundle, change: Callable[[Tensor], Tensor]) -> Bundle:
+    return {**bundle, "hidden": change(bundle["hidden"]), "beside": list(map(change, bundle.get("beside", ())))}

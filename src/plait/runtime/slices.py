@@ -26,13 +26,15 @@ class PausableAttention(nn.Module):
         super().__init__()
         self.stock, self.pausing = stock, False
         self.attended: Tensor | None = None
+        self.gives_pair = True
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         if self.attended is not None:
-            return self.attended, None
+            return (self.attended, None) if self.gives_pair else self.attended
         result = self.stock(*arguments, **options)
         if self.pausing:
-            raise _Paused(result[0])
+            self.gives_pair = isinstance(result, tuple)
+            raise _Paused(result[0] if self.gives_pair else result)
         return result
 
     def first_half(self, block: nn.Module, hidden: Tensor, **options: Any) -> Tensor:

@@ -7,8 +7,9 @@ from torch import nn
 
 from plait.models.adapted import adapter_of
 from plait.models.family import Part
-from plait.models.sublayers import divide_heads, find_sublayers
+from plait.models.sublayers import FUSED, divide_heads, find_sublayers
 from plait.models.tensor_files import Region, whole
+from plait.runtime.fused_heads import FusedHeads, gather_whole_on_entry
 from plait.runtime.split_layers import (
     NarrowingLinear,
     SplitEmbedding,
@@ -32,9 +33,12 @@ def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Paramete
     cuts: dict[nn.Parameter, Cut] = {}
     for block in part.layers:
         for sublayer in find_sublayers(block):
-            widening = []
+            widening, fused = [], sublayer.widening[0].endswith(FUSED)
             for name in sublayer.widening:
                 stock: Any = block.get_submodule(name)
+                if fused:
+                    block.set_submodule(name, FusedHeads(stock, ranks))
+                    continue
                 grouped = name in sublayer.by_key_heads
                 own = (
                     _key_rows(stock.out_features, key_heads, ranks)
@@ -53,7 +57,10 @@ def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Paramete
             block.set_submodule(sublayer.narrowing, NarrowingLinear(stock, spread))
             entry = block.get_submodule(sublayer.entry)
             divide_heads(entry, ranks.size)
-            gather_on_entry(entry, widening, spread)
+            if fused:
+                gather_whole_on_entry(entry, spread)
+            else:
+                gather_on_entry(entry, widening, spread)
     return cuts
 
 

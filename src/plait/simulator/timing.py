@@ -169,10 +169,10 @@ class ClusterTiming(Timing):
 
     def _bytes(self, phase: str, members: Sequence[int], stage: int | None) -> float:
         if stage is None:
-            rows, width = self.batch.items[phase].backbone_tokens, float(self.plan.backbone.width)
+            rows, width = self.batch.items[phase].backbone_tokens, float(self.plan.backbone.traded_width)
         else:
             rows = self.batch.tokens_of(phase)
-            width = self.plan.phases[phase].width / self.plan.phases[phase].tp
+            width = self.plan.phases[phase].width_into(stage) / self.plan.phases[phase].tp
         return sum(map(rows.item, members)) * width * self.number_bytes
 
     def _parameters(self, part: str, rank: int) -> float:

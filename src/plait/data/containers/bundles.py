@@ -12,7 +12,7 @@ from plait.core.media_source import Member, Stored
 from plait.data import limits
 from plait.data.containers.json_rows import parse_json
 from plait.data.containers.text_file import encoding_of, with_plain_line_ends
-from plait.data.media import KINDS, FileKind, kind_by_name, kind_of_source, open_media, unreadable
+from plait.data.media import Kind, kind_by_name, kind_of_source, open_media, unreadable
 from plait.data.rows import OWN_TEXT, Row, as_list, brief, with_plain_keys
 
 TEXT_SUFFIXES = ("txt", "text", "caption", "transcript", "lab", "cls")
@@ -22,7 +22,7 @@ def bundle_row(files: Mapping[str, Path | Member]) -> Row:
     """Takes each file by what follows the shared name: `jpg`, `left.png`, `txt.gz`."""
     row: dict[str, Any] = {}
     texts: dict[str, str] = {}
-    media: dict[FileKind, dict[str, Stored]] = {}
+    media: dict[Kind, dict[str, Stored]] = {}
     for written, file in files.items():
         name = written.lower().removesuffix(".gz")
         stem, _, suffix = name.rpartition(".")
@@ -49,8 +49,6 @@ def bundle_row(files: Mapping[str, Path | Member]) -> Row:
 
 def _with_files(row: dict[str, Any], kind: str, held: Mapping[str, Stored]) -> dict[str, Any]:
     """The JSON may name the files, which gives their order, or name where they once came from."""
-    if kind not in KINDS:
-        return row | {kind: list(held.values())}
     written = as_list(row.pop(f"{kind}s", None)) or as_list(row.get(kind))
     row.pop(kind, None)
     named = [None if name is None else _held(name, held) for name in written]

@@ -23,7 +23,7 @@ _EXCEL_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)
 _MOST_LINES_ABOVE_HEADER = 20
 _NAME = re.compile(r"[\w .:/()-]{0,64}")
 _TELLING_NAME = re.compile(
-    r".*file[_ -]?names?|(image|audio)(s|_\w+)?|caption|text|prompt|instruction|question"
+    r".*file[_ -]?names?|(image|video|audio)(s|_\w+)?|caption|text|prompt|instruction|question"
 )
 
 

@@ -12,10 +12,11 @@ from plait.data.cache import kept_index
 from plait.data.containers.json_rows import JsonRows, parse_json, parse_object
 from plait.data.containers.json_scan import Cursor
 from plait.data.containers.text_file import Span, SpannedRows, TextFile
+from plait.data.media import KINDS
 from plait.data.rows import Row, brief, first_filled, name_keys, with_plain_keys
 
 _LISTS_OF_ROWS = ("annotations", "data", "rows", "records", "examples", "samples", "items", "train")
-_KEYS_OF_ONE_ROW = {"messages", "conversations", "conversation", "texts", "text", "caption", "image", "audio"}
+_KEYS_OF_ONE_ROW = {"messages", "conversations", "conversation", "texts", "text", "caption", *KINDS}
 _NO_IMAGE, _SEVERAL_IMAGES = (-1, -1), (-2, -2)
 
 

@@ -15,7 +15,10 @@ from plait.data.finding.patterns import matching_files
 from plait.data.references import MediaRoot
 
 _KEY = "data.media_root"
-_USUAL_FOLDERS = ("images", "image", "imgs", "img", "audio", "audios", "clips", "wavs", "wav", "media")
+_USUAL_FOLDERS = (
+    *("images", "image", "imgs", "img", "videos", "video"),
+    *("audio", "audios", "clips", "wavs", "wav", "media"),
+)
 
 
 def given_root(location: Path | str) -> MediaRoot:

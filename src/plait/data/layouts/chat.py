@@ -131,7 +131,9 @@ def _is_content(result: object) -> bool:
     """A tool may give any JSON, which is not to be taken for content parts."""
     parts = result if isinstance(result, list) else [None]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
-    return isinstance(result, str) or all(kind in ("text", "image", "image_url", "audio") for kind in kinds)
+    return isinstance(result, str) or all(
+        kind in ("text", "image_url", "video_url", *KINDS) for kind in kinds
+    )
 
 
 def _speaker(turn: Row) -> str:

@@ -1,12 +1,13 @@
-"""A turn's content: a string with tags, or a list of text, image and audio parts."""
+"""A turn's content: a string with tags, or a list of text and media parts."""
 
 from collections.abc import Sequence
 
 from plait.core.errors import RowError
 from plait.data.media import KINDS, Kind
 from plait.data.placeholders import Piece, Place, split_at_tags
-from plait.data.references import MediaRoot, media_source, with_segment
+from plait.data.references import MediaRoot, as_qualified, media_source, refuse_video_keys
 from plait.data.rows import Row, brief, first_filled, is_filled, kind_of, name_keys, with_plain_keys
+from plait.data.segments import span_of
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 # Each is a part's type, and also a key under which a part may hold its file.
@@ -47,7 +48,9 @@ def _part_pieces(part: object, media_root: MediaRoot) -> list[Piece]:
     if name in _MEDIA_TYPES:
         return [_place(part, _MEDIA_TYPES[name], media_root)]
     if name not in _TEXT_TYPES:
-        raise RowError(f"content parts of type {brief(name)} are not supported, only text, images and audio")
+        raise RowError(
+            f"content parts of type {brief(name)} are not supported, only text, images, video and audio"
+        )
     _refuse_mixture(part, "text", (*_MEDIA_TYPES, *_LOCATION_KEYS))
     if not isinstance(text := part.get("text"), str):
         raise RowError(f"a text part's 'text' is {kind_of(text)}, not a string")
@@ -63,11 +66,12 @@ def _place(part: Row, kind: Kind, media_root: MediaRoot) -> Place:
     elif reference is None and isinstance(part.get("source"), dict):
         reference = part["source"]
     if reference is None:
-        if kind == "audio" and any(part.get(key) for key in ("offset", "audio_start", "audio_end")):
-            raise RowError("an audio part gives a segment but no file; put the two together")
+        if span_of(kind, part):
+            raise RowError(f"the {kind} part gives a segment but no file; put the two together")
+        if kind == "video":
+            refuse_video_keys(part)
         return Place(kind)
-    source = media_source(reference, kind, media_root)
-    return Place(kind, with_segment(source, part) if kind == "audio" else source)
+    return Place(kind, as_qualified(media_source(reference, kind, media_root), kind, part))
 
 
 def _refuse_mixture(part: Row, kind: str, foreign_keys: Sequence[str]) -> None:
@@ -80,7 +84,7 @@ def _part_type(part: Row) -> str:
     if isinstance(name := part.get("type"), str):
         return name.strip().lower()
     # Qwen's examples leave the type out: {"image": ...}, {"text": ...}.
-    for key in (*_MEDIA_TYPES, "text", "video"):
+    for key in (*_MEDIA_TYPES, "text"):
         if part.get(key) is not None:
             return key
     raise RowError(f"a content part has no 'type', only the keys {name_keys(part)}")

@@ -9,7 +9,8 @@ _CLIPS = ("audio_filepath", "audio_file")
 _KEPT = (
     *alpaca.QUESTIONS,
     *alpaca.INPUTS,
-    *("system", "system_prompt", "image", "images", "video", "videos", "audio_start", "audio_end"),
+    *("system", "system_prompt", "image", "images", "audio_start", "audio_end"),
+    *("video", "videos", "video_start", "video_end"),
 )
 
 

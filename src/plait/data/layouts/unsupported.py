@@ -6,16 +6,14 @@ from plait.core.conversation import Role
 from plait.core.errors import RowError
 from plait.data.rows import Row, as_list
 
-_VIDEO = {"video": ("video", "videos", "video_path")}
 _ROW_FEATURES = {
-    **_VIDEO,
     "preference data": ("chosen", "rejected", "rejected_response", "rejected_messages", "kto_tag"),
     "loss scaling": ("loss_scale",),
 }
 _TURN_FEATURES = {
-    **_VIDEO,
     "reasoning outside the content": ("reasoning_content", "reasoning", "thinking"),
     "an image outside the content": ("image", "images"),
+    "a video outside the content": ("video", "videos", "video_path"),
     "audio outside the content": ("audio", "audios", "audio_path", "speech"),
 }
 _LOSS_FLAGS = ("loss", "weight", "loss_scale", "loss_weight", "loss_mask", "train", "training")
@@ -25,10 +23,6 @@ def refuse_row_features(row: Row) -> None:
     _refuse(row, _ROW_FEATURES)
     if row.get("label") is False:
         raise RowError("preference data is not supported ('label' is false, which marks a bad answer)")
-
-
-def refuse_video(row: Row) -> None:
-    _refuse(row, _VIDEO)
 
 
 def refuse_turn_features(turn: Row, role: Role) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from plait.core.conversation import AudioSlot, ImageSlot, Role, Turn
+from plait.core.conversation import AudioSlot, ImageSlot, Role, Turn, VideoSlot
 from plait.core.errors import RowError
-from plait.core.parts import AUDIO, IMAGE_GENERATOR
+from plait.core.footage import Footage, evenly
+from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
 from plait.core.preprocessor import Item, Payload, Sample, Sound
 from plait.core.shapes import Ints
 from plait.models.chat import ChatTokenizer
@@ -29,13 +30,16 @@ class _Medium:
     items: list[tuple[int, int]]
     """The tokens and backbone rows of each."""
     role: Role
+    footage: Footage | None = None
 
 
 class ComposedPreprocessor:
     """An input is a placeholder for each of its rows. A target is the draw token and then the queries."""
 
+    frames_per_item = 1
+
     def __init__(self, config: ComposedConfig, tokenizer: Any) -> None:
-        encoders = config.open_encoders()
+        self.encoders = encoders = config.open_encoders()
         self.pieces = encoders | config.open_generators()
         self.phases: Collection[str] = tuple(self.pieces)
         self.sampling_rate = encoders[AUDIO].sampling_rate if AUDIO in encoders else 0
@@ -48,11 +52,12 @@ class ComposedPreprocessor:
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int] = (),
+        videos: Sequence[Footage] = (),
         *,
         as_prompt: bool = False,
         supervise_all: bool = False,
     ) -> Sample:
-        slots = list(self._slots(turns, image_sizes, clip_lengths))
+        slots = list(self._slots(turns, image_sizes, clip_lengths, videos))
         prompts = ["".join(map(self._prompt, slot)) for slot in slots]
         input_ids, labels, spans = self.chat.encode(
             turns, prompts, as_prompt=as_prompt, supervise_all=supervise_all
@@ -69,6 +74,13 @@ class ComposedPreprocessor:
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:
         return self.pieces[phase].cut(medium)
 
+    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
+        return evenly(footage, fps, most)
+
+    def cut_frames(self, footage: Footage, frames: Sequence[Image]) -> Payload:
+        (frame,) = frames
+        return self.encoders[VISION].cut_frame(frame)
+
     def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
         return self.pieces[phase].scaled_size(size)
 
@@ -82,10 +94,14 @@ class ComposedPreprocessor:
         return self.tokenizer.decode(input_ids)
 
     def _slots(
-        self, turns: Sequence[Turn], image_sizes: Sequence[tuple[int, int]], clip_lengths: Sequence[int]
+        self,
+        turns: Sequence[Turn],
+        image_sizes: Sequence[tuple[int, int]],
+        clip_lengths: Sequence[int],
+        videos: Sequence[Footage],
     ) -> Iterator[list[_Medium]]:
         """What stands in each. An image may be both a target and an input."""
-        images, clips = enumerate(image_sizes), enumerate(clip_lengths)
+        images, clips, films = enumerate(image_sizes), enumerate(clip_lengths), enumerate(videos)
         for turn in turns:
             for part in turn.content:
                 if isinstance(part, ImageSlot):
@@ -97,6 +113,10 @@ class ComposedPreprocessor:
                 elif isinstance(part, AudioSlot):
                     source, length = next(clips)
                     yield [_Medium(AUDIO, source, self.pieces[AUDIO].measure(length), turn.role)]
+                elif isinstance(part, VideoSlot):
+                    source, footage = next(films)
+                    frames = [self.encoders[VISION].measure_frame(footage.size)] * len(footage.frames)
+                    yield [_Medium(VISION, source, frames, turn.role, footage)]
 
     def _prompt(self, medium: _Medium) -> str:
         if medium.phase == IMAGE_GENERATOR:
@@ -105,7 +125,7 @@ class ComposedPreprocessor:
 
     def _place(self, phase: str, media: Sequence[_Medium], input_ids: Ints) -> list[Item]:
         listed = [
-            (medium.source, piece, tokens, rows)
+            (medium, piece, tokens, rows)
             for medium in media
             if medium.phase == phase
             for piece, (tokens, rows) in enumerate(medium.items)
@@ -115,6 +135,6 @@ class ComposedPreprocessor:
         if len(slots) != firsts[-1]:
             raise RowError(f"it has {len(slots)} {phase} tokens, but its media fill {firsts[-1]}")
         return [
-            Item(source, piece, tokens, int(slots[first]), rows)
-            for (source, piece, tokens, rows), first in zip(listed, firsts, strict=False)
+            Item(medium.source, piece, tokens, int(slots[first]), rows, medium.footage)
+            for (medium, piece, tokens, rows), first in zip(listed, firsts, strict=False)
         ]

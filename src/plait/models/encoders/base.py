@@ -47,6 +47,13 @@ class Encoder(ABC):
     def cut(self, medium: Any) -> Sequence[Payload]:
         """An upright RGB image or a `Sound`, as the items that `measure` promised."""
 
+    def measure_frame(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The one item of a video's frame: the last of a picture's, which shows it whole."""
+        return self.measure(size)[-1]
+
+    def cut_frame(self, frame: Any) -> Payload:
+        return self.cut(frame)[-1]
+
     def scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
         """The least (width, height) that gives an image's items, and in as much detail."""
         return size

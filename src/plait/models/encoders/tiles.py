@@ -95,6 +95,9 @@ class TileEncoder(PictureEncoder):
         strips = np.split(self.resized(medium, across * self.tile, down * self.tile), down, axis=1)
         return [*(tile.copy() for strip in strips for tile in np.split(strip, across, axis=2)), overview]
 
+    def cut_frame(self, frame: Image) -> Payload:
+        return self.resized(frame, self.tile, self.tile)
+
     def blank(self, tokens: int) -> Payload:
         return np.zeros((3, self.tile, self.tile), dtype=np.uint8)
 

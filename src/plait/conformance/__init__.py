@@ -1,0 +1,1 @@
+"""Whether a model family keeps plait's promises, in one process."""

@@ -1,0 +1,145 @@
+"""A family's parts, packed and cut into stages, against its unmodified class on one sample at a time."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from plait.conformance.trials import Trial, trials
+from plait.core.parts import BACKBONE, PartSize, projector_of
+from plait.core.preprocessor import UNSUPERVISED
+from plait.models.attention import Packing
+from plait.models.family import Bundle, Model, Source
+from plait.models.saving import ShardWriter
+from plait.models.sources import open_model
+from plait.models.sublayers import find_sublayers
+from plait.models.tensor_files import find_tensors
+from plait.recipe import ModelSettings
+from plait.runtime.collate import collate_items, collate_samples
+from plait.runtime.runner import Runner
+
+_TOLERANCE = 1e-4
+
+
+def check_family(folder: str | os.PathLike[str], **processor: Any) -> None:
+    """Raises an `AssertionError` that says what is wrong. `folder` holds a small model with its processor."""
+    source = open_model(ModelSettings(str(folder), processor=processor))
+    preprocessor = pickle.loads(pickle.dumps(source.preprocessor()))
+    module = source.skeleton().filled().eval()
+    model, rows = source.split(module), trials(preprocessor, seed=0)
+    _check_sizes(source.sizes, model)
+    logits = _packed_logits(source.sizes, model, rows)
+    _check_gradients(source, module, model, logits, rows)
+    _check_neighbours(source.sizes, model, rows, trials(preprocessor, seed=1)[2], logits)
+    (phase,) = preprocessor.phases
+    blanks = [
+        Trial(
+            replace(row.sample, items={phase: [replace(item, note=()) for item in row.sample.items[phase]]}),
+            [preprocessor.blank(phase, item.tokens) for item in row.sample.items[phase]],
+        )
+        for row in rows
+    ]
+    _require(_packed_logits(source.sizes, model, blanks).isfinite().all(), "blank items give no finite logits")
+    _check_export(source, str(folder))
+
+
+def _require(holds: object, complaint: str) -> None:
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def _check_sizes(sizes: Mapping[str, PartSize], model: Model) -> None:
+    _require(sizes.keys() == model.parts.keys(), "`sizes` and `split` name different parts")
+    tied = any(model.vocabulary.weight is weight for weight in model.parts[BACKBONE].parameters(slice(0, 0)))
+    _require(sizes[BACKBONE].tied == tied, "the size of backbone is wrong about tied embeddings")
+    for name, part in model.parts.items():
+        size = sizes[name]
+        _require(size.blocks == max(1, len(part.layers)), f"the size of {name} has the wrong number of blocks")
+        for block in part.layers if size.heads > 1 else ():
+            try:
+                find_sublayers(block)
+            except ValueError:
+                raise AssertionError(f"plait cannot split the blocks of {name}; give its size heads=1") from None
+
+
+def _in_stages(name: str, size: PartSize, model: Model, inputs: Bundle) -> Bundle:
+    """With a stage for each block."""
+    runner, carried = Runner(model.parts[name], width=size.width), {}
+    for block in range(size.blocks - 1):
+        rows = runner(inputs | carried, slice(block, block + 1))["hidden"]
+        shape = sum(inputs["lengths"]), size.width * (1 + sum(block + 1 in each for each in size.beside))
+        _require(rows.shape == shape, f"block {block} of {name} gives {tuple(rows.shape)}, but {shape} is promised")
+        carried = {"carried": rows}
+    return runner(inputs | carried, slice(size.blocks - 1, None))
+
+
+def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Trial]) -> Tensor:
+    """At the supervised positions."""
+    samples = [row.sample for row in rows]
+    (phase,) = samples[0].items
+    items = [item for sample in samples for item in sample.items[phase]]
+    inputs = collate_items([each for row in rows for each in row.payloads], [item.note for item in items])
+    inputs |= {"lengths": [item.tokens for item in items], "rows": [item.backbone_tokens for item in items]}
+    features = model.parts[projector_of(phase)](_in_stages(phase, sizes[phase], model, inputs))["hidden"]
+    _require(len(features) == sum(inputs["rows"]), "the projector gives other rows than the pieces promise")
+    lengths = [len(sample.input_ids) for sample in samples]
+    inputs = collate_samples(samples, [phase], [])
+    inputs |= {"lengths": lengths, "features": features, "packing": Packing(lengths, inputs["boundaries"], True)}
+    return model.vocabulary(_in_stages(BACKBONE, sizes[BACKBONE], model, inputs)["hidden"])
+
+
+def _check_gradients(source: Source, module: Any, model: Model, logits: Tensor, rows: Sequence[Trial]) -> None:
+    stock, expected, targets = source.skeleton().filled().eval(), [], []
+    for row in rows:
+        (phase,), labels = row.sample.items, torch.from_numpy(row.sample.labels[1:])
+        arguments = source.forward_arguments(row.sample, {phase: list(map(torch.from_numpy, row.payloads))})
+        input_ids = torch.from_numpy(row.sample.input_ids)[None]
+        outputs = stock(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), **arguments)
+        expected.append(outputs.logits[0, :-1][labels != UNSUPERVISED])
+        targets.append(labels[labels != UNSUPERVISED])
+    error = (logits - torch.cat(expected)).norm() / logits.norm()
+    _require(error < _TOLERANCE, f"the logits differ from the unmodified model's by {error:.1e}")
+    for each in (logits, torch.cat(expected)):
+        cross_entropy(each, torch.cat(targets)).backward()
+    true = {name: weight.grad for name, weight in stock.named_parameters() if weight.grad is not None}
+    # Some, such as those of key biases, are zero but for rounding.
+    floor = 1e-3 * max(gradient.norm() for gradient in true.values())
+    held = {weight for part in model.parts.values() for weight in part.parameters()}
+    fixed = {weight for part in model.parts.values() for weight in part.fixed}
+    for name, weight in module.named_parameters():
+        if weight in fixed or (name not in true and weight not in held):
+            continue
+        _require(name in true, f"{name} never gets a gradient; list it as fixed, or leave it out")
+        _require(weight in held and weight.grad is not None, f"{name} should learn, but no part trains it")
+        error = (weight.grad - true[name]).norm() / true[name].norm().clamp(min=floor)
+        _require(error < _TOLERANCE, f"the gradient of {name} differs from the unmodified model's by {error:.1e}")
+
+
+@torch.no_grad()
+def _check_neighbours(
+    sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Trial], other: Trial, logits: Tensor
+) -> None:
+    """The third row's media and its first answer token are changed."""
+    input_ids = other.sample.input_ids.copy()
+    input_ids[(other.sample.labels != UNSUPERVISED).argmax()] = input_ids[-1]
+    other = replace(other, sample=replace(other.sample, input_ids=input_ids))
+    changed = _packed_logits(sizes, model, [*rows[:2], other, *rows[3:]]) - logits
+    moved = [each.abs().max() > 1e-6 for each in changed.split([row.sample.shape.supervised for row in rows])]
+    _require(moved.pop(2), "changing a sample does not change its logits")
+    _require(not any(moved), "changing a packed sample changes its neighbours' logits")
+
+
+def _check_export(source: Source, folder: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        ShardWriter(source.skeleton(), Path(scratch)).write()
+        source.save_processor(Path(scratch))
+        base, exported = (find_tensors(each, "main", "model.safetensors") for each in (folder, scratch))
+        _require(exported.keys() <= base.keys(), f"an export renames tensors: {sorted(exported.keys() - base.keys())[:3]}")
+        open_model(ModelSettings(scratch)).preprocessor()

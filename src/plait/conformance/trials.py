@@ -1,0 +1,54 @@
+"""Rows of random media, as a family's preprocessor lays them out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from plait.core.conversation import AudioSlot, ImageSlot, Slot, Turn, VideoSlot
+from plait.core.footage import Footage
+from plait.core.parts import AUDIO
+from plait.core.preprocessor import Payload, Preprocessor, Sample
+
+_SIZES = [(64, 48), (37, 90), (120, 31)]
+_SECONDS = [0.83, 0.37, 2.6]
+
+
+@dataclass(frozen=True)
+class Trial:
+    sample: Sample
+    payloads: Sequence[Payload]
+
+
+def trials(preprocessor: Preprocessor, seed: int) -> list[Trial]:
+    """One medium, none, and two. Then, for a model that sees, a video alone and one beside an image."""
+    rng, (phase,) = np.random.default_rng(seed), preprocessor.phases
+
+    def picture(size: tuple[int, int]) -> Image.Image:
+        return Image.fromarray(rng.integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+
+    def trial(media: Sequence[Any], video_length: int = 0) -> Trial:
+        slots: list[Slot] = [AudioSlot() if phase == AUDIO else ImageSlot() for _ in media]
+        footage = Footage((56, 40), max(1, video_length), 3.0)
+        footage = replace(footage, frames=tuple(preprocessor.choose_frames(footage, 2, 8)))
+        question = (*[VideoSlot()] * bool(video_length), "What is this?", *slots)
+        turns = [Turn("user", question), Turn("assistant", ("It is only noise, " * (1 + len(media)),))]
+        extents: Any = [each.size for each in media]
+        sample = preprocessor.tokenize(turns, *(((), extents) if phase == AUDIO else (extents, ())), [footage])
+        groups = footage.groups(preprocessor.frames_per_item)
+        payloads = [
+            preprocessor.cut_frames(footage, [picture(footage.size) for _ in groups[item.piece]])
+            if item.footage
+            else preprocessor.cut(phase, media[item.source])[item.piece]
+            for item in sample.items[phase]
+        ]
+        return Trial(sample, payloads)
+
+    if phase == AUDIO:
+        lengths = [round(seconds * preprocessor.sampling_rate) for seconds in _SECONDS]
+        sounds = [rng.uniform(-0.5, 0.5, length).astype(np.float32) for length in lengths]
+        return [trial(sounds[:1]), trial([]), trial(sounds[1:])]
+    pictures = list(map(picture, _SIZES))
+    return [trial(pictures[:1]), trial([]), trial(pictures[1:]), trial([], 10), trial(pictures[:1], 5)]

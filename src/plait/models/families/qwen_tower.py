@@ -1,0 +1,148 @@
+"""The vision tower of the Qwen-VL models. Its items are packed, and each is (frames, channels, height, width)."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate, linear
+
+from plait.core.parts import PartSize
+from plait.core.shapes import Ints
+from plait.models.attention import Packing, use_packed_attention
+from plait.models.family import Bundle, Part
+from plait.models.pixels import Normalisation
+from plait.models.tiled import tower_size
+
+
+def taps_of(config: Any) -> list[int]:
+    """The blocks whose output is also a deepstack feature."""
+    return list(getattr(config, "deepstack_visual_indexes", ()))
+
+
+def _width(config: Any) -> int:
+    return getattr(config, "embed_dim", config.hidden_size)
+
+
+def _is_windowed(config: Any) -> bool:
+    return hasattr(config, "fullatt_block_indexes")
+
+
+def tower_sizes(config: Any, backbone_width: int) -> tuple[PartSize, PartSize]:
+    """Its own, and its mergers'."""
+    width, merged, windowed = _width(config), config.spatial_merge_size**2, _is_windowed(config)
+    ffn = int(width * config.mlp_ratio) if hasattr(config, "mlp_ratio") else config.intermediate_size
+    patch = config.in_channels * config.temporal_patch_size * config.patch_size**2
+    tower = replace(
+        tower_size(width, ffn, config.depth, config.num_heads, patch, gated=windowed),
+        beside=tuple(range(tap + 2, config.depth) for tap in taps_of(config)),
+    )
+    if windowed:
+        # A window's attention is small, and does not grow with the square of an image.
+        tower = replace(tower, attention_width=len(config.fullatt_block_indexes) * width)
+    count, inner = 1 + len(tower.beside), merged * width
+    return tower, PartSize(
+        parameters=count * inner * (inner + backbone_width),
+        stem_weights=count * inner * inner // merged,
+        block_weights=count * inner * backbone_width // merged,
+        activation_width=count * 4 * width,
+    )
+
+
+def as_patches(frames: Tensor, config: Any) -> Tensor:
+    """A row each, with those that are merged side by side. An image's one frame is repeated."""
+    patch, merge = config.patch_size, config.spatial_merge_size
+    frames = frames.expand(config.temporal_patch_size, -1, -1, -1)
+    cut = frames.unflatten(3, (-1, merge, patch)).unflatten(2, (-1, merge, patch))
+    return cut.permute(2, 5, 3, 6, 1, 0, 4, 7).flatten(4).flatten(0, 3)
+
+
+class NativeTower(Part):
+    def __init__(self, tower: Any, image_processor: Any) -> None:
+        self.tower, self.config, self.taps = tower, tower.config, taps_of(tower.config)
+        learned = [tower.pos_embed] if hasattr(tower, "pos_embed") else []
+        super().__init__([tower.patch_embed, *learned, *tower.blocks], tower.blocks)
+        use_packed_attention(tower)
+        self.normalised, self.merge = Normalisation.of(image_processor), self.config.spatial_merge_size
+        half = _width(self.config) // self.config.num_heads // 2
+        base = (getattr(self.config, "rope_parameters", None) or {}).get("rope_theta", 10_000.0)
+        self.modules.register_buffer("frequencies", 1.0 / base ** (torch.arange(0, half, 2).float() / half))
+
+    def stem(self, inputs: Bundle) -> Bundle:
+        projection = self.tower.patch_embed.proj
+        patches = torch.cat([as_patches(self.normalised(item), self.config) for item in inputs["items"]])
+        hidden = linear(patches.to(projection.weight.dtype), projection.weight.flatten(1), projection.bias)
+        if hasattr(self.tower, "pos_embed"):
+            grids = self._grids(inputs)
+            learned = {grid: self._learned_positions(grid) for grid in dict.fromkeys(grids)}
+            hidden = hidden + torch.cat([learned[grid] for grid in grids]).to(hidden.dtype)
+        bundle = self.resume(inputs, hidden)
+        return bundle | {"hidden": hidden[bundle["order"]]} if "order" in bundle else bundle
+
+    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
+        device, places = hidden.device, [self._places(grid) for grid in self._grids(inputs)]
+        whole = windows = Packing.of(list(map(len, places)), device, causal=False)
+        positions, bundle = np.concatenate(places), {"hidden": hidden}
+        if _is_windowed(self.config):
+            order, lengths = self._windows(places)
+            positions, windows = positions[order], Packing.of(lengths, device, causal=False)
+            bundle["order"] = torch.from_numpy(order).to(device, non_blocking=True)
+        angles = torch.from_numpy(positions).to(device, non_blocking=True)[..., None].float()
+        angles = (angles * self.modules.get_buffer("frequencies")).flatten(1).repeat(1, 2)
+        # Attention is told of one item, so that it makes one call. The `packing` then keeps them apart.
+        shared = {"position_embeddings": (angles.cos(), angles.sin()), "cu_seqlens": torch.tensor([0, len(hidden)])}
+        seeing_all = getattr(self.config, "fullatt_block_indexes", ())
+        arguments = [
+            shared | {"packing": whole if number in seeing_all else windows} for number in range(len(self.blocks))
+        ]
+        return {**bundle, "block_arguments": arguments}
+
+    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
+        # Taken on the way in, where a sliced pass has already cut the graph.
+        tapped = [bundle["hidden"]] * (number - 1 in self.taps)
+        return super().run_block(number, block, bundle) | {"beside": [*bundle.get("beside", ()), *tapped]}
+
+    def head(self, bundle: Bundle) -> Bundle:
+        hidden, tapped = bundle["hidden"], bundle.get("beside", [])
+        if "order" in bundle:
+            hidden = hidden[bundle["order"].argsort()]
+        # A tap on the last block has not been taken yet.
+        return {"hidden": torch.stack([hidden, *tapped, *[hidden] * (len(self.taps) - len(tapped))])}
+
+    def _grids(self, inputs: Bundle) -> list[tuple[int, int]]:
+        patch = self.config.patch_size
+        return [(item.shape[2] // patch, item.shape[3] // patch) for item in inputs["items"]]
+
+    def _places(self, grid: tuple[int, int]) -> Ints:
+        """Each patch's row and column."""
+        rows, columns = grid
+        cut = np.indices(grid).reshape(2, rows // self.merge, self.merge, columns // self.merge, self.merge)
+        return cut.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+
+    def _windows(self, places: list[Ints]) -> tuple[Ints, list[int]]:
+        """The order that brings each window's patches together, and the windows' lengths."""
+        side = self.config.window_size // self.config.patch_size // self.merge * self.merge
+        numbers, count = [], 0
+        for rows, columns in (each.T // side for each in places):
+            numbers.append(count + rows * (columns[-1] + 1) + columns)
+            count = numbers[-1][-1] + 1
+        window = np.concatenate(numbers)
+        return np.argsort(window, kind="stable"), np.bincount(window).tolist()
+
+    def _learned_positions(self, grid: tuple[int, int]) -> Tensor:
+        side = self.tower.num_grid_per_side
+        table = self.tower.pos_embed.weight.float().view(1, side, side, -1).permute(0, 3, 1, 2)
+        stretched = interpolate(table, grid, mode="bilinear", align_corners=True)[0]
+        cut = stretched.unflatten(2, (-1, self.merge)).unflatten(1, (-1, self.merge))
+        return cut.permute(1, 3, 2, 4, 0).flatten(0, 3)
+
+
+class Mergers(Part):
+    def __init__(self, tower: Any) -> None:
+        super().__init__([tower.merger, *getattr(tower, "deepstack_merger_list", ())])
+
+    def stem(self, inputs: Bundle) -> Bundle:
+        levels = zip(self.modules, inputs["hidden"], strict=True)
+        return {"hidden": torch.cat([merger(level) for merger, level in levels], dim=1)}

@@ -1,0 +1,91 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images at their own size, and positions on three axes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
+from plait.core.preprocessor import Sample
+from plait.models.families.qwen_pictures import QwenPreprocessor
+from plait.models.families.qwen_tower import Mergers, NativeTower, as_patches, taps_of, tower_sizes
+from plait.models.family import Bundle, Model
+from plait.models.llama import LlamaBackbone, llama_size
+from plait.models.pixels import Normalisation
+from plait.models.pretrained import Family
+
+
+class QwenVL(Family):
+    backbone_types = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
+
+    def complaint(self) -> str | None:
+        if len(taps := taps_of(self.config.vision_config)) > self.config.text_config.num_hidden_layers:
+            return "has more deepstack features than its language model has blocks"
+        if taps != sorted(set(taps)) or any(tap >= self.config.vision_config.depth for tap in taps):
+            return "has deepstack_visual_indexes that are not ascending blocks of its tower"
+        return None
+
+    @property
+    def sizes(self) -> Mapping[str, PartSize]:
+        vision, text = self.config.vision_config, self.config.text_config
+        tower, mergers = tower_sizes(vision, text.hidden_size)
+        waiting = tuple(range(1, level + 1) for level in range(len(taps_of(vision))))
+        backbone = replace(llama_size(text, tied=self.config.tie_word_embeddings), beside=waiting)
+        return {VISION: tower, projector_of(VISION): mergers, BACKBONE: backbone}
+
+    def make_preprocessor(self) -> QwenPreprocessor:
+        return QwenPreprocessor(self.config, self.processor)
+
+    def split(self, module: Any) -> Model:
+        tower, levels = module.model.visual, len(taps_of(self.config.vision_config))
+        parts = {
+            VISION: NativeTower(tower, self.processor.medium),
+            projector_of(VISION): Mergers(tower),
+            BACKBONE: QwenBackbone(module.model.language_model, module.lm_head, levels),
+        }
+        return Model(parts, vocabulary=module.lm_head)
+
+    def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
+        arguments = QwenPreprocessor.layout_arguments(self.config, sample)
+        normalised = Normalisation.of(self.processor.medium)
+        for name, from_video in (("pixel_values", False), ("pixel_values_videos", True)):
+            pairs = zip(sample.items[VISION], items[VISION], strict=True)
+            if chosen := [frames for item, frames in pairs if bool(item.footage) == from_video]:
+                patches = [as_patches(normalised(frames), self.config.vision_config) for frames in chosen]
+                arguments[name] = torch.cat(patches)
+        return arguments
+
+
+class QwenBackbone(LlamaBackbone):
+    """An item's rows have its embedding and then its deepstack features, one for each of the first blocks."""
+
+    def __init__(self, decoder: Any, lm_head: Any, levels: int) -> None:
+        super().__init__(decoder, lm_head)
+        self.levels = levels
+
+    def stem(self, inputs: Bundle) -> Bundle:
+        if not self.levels:
+            return super().stem(inputs)
+        # Zeros for text, so that they split over ranks and pass between stages as `hidden` does.
+        if "features" not in inputs:
+            bundle = super().stem(inputs)
+            return bundle | {"beside": [torch.zeros_like(bundle["hidden"])] * self.levels}
+        embedded, *deep = inputs["features"].chunk(1 + self.levels, dim=1)
+        bundle = super().stem(inputs | {"features": embedded})
+        zeros = torch.zeros_like(bundle["hidden"])
+        return bundle | {"beside": [zeros.index_copy(1, inputs["slots"], level[None]) for level in deep]}
+
+    def rotation(self, hidden: Tensor, positions: Tensor) -> Any:
+        return self.decoder.rotary_emb(hidden, positions.expand(3, -1)[:, None])
+
+    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
+        bundle = super().run_block(number, block, bundle)
+        if not bundle.get("beside"):
+            return bundle
+        return bundle | {"hidden": bundle["hidden"] + bundle["beside"][0], "beside": bundle["beside"][1:]}
+
+    def last_block(self, bundle: Bundle) -> Tensor:
+        hidden = super().last_block(bundle)
+        return hidden + bundle["beside"][0][0, bundle["read"]] if bundle.get("beside") else hidden

@@ -1,0 +1,124 @@
+"""Towers that see square tiles of one size. Those are batched rather than packed, and nothing is padded."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from plait.core.footage import Footage
+from plait.core.parts import PartSize
+from plait.core.preprocessor import Payload
+from plait.models.family import Bundle, Part
+from plait.models.pixels import Normalisation, PatchProduct, as_bytes, processed
+from plait.models.spelling import SpellingPreprocessor
+
+
+def tower_size(width: int, ffn: int, layers: int, heads: int, patch_numbers: int, gated: bool = False) -> PartSize:
+    stem, blocks = patch_numbers * width, layers * width * (4 * width + (2 + gated) * ffn)
+    return PartSize(
+        parameters=stem + blocks,
+        stem_weights=stem,
+        block_weights=blocks,
+        blocks=layers,
+        width=width,
+        attention_width=layers * width,
+        heads=heads,
+        key_heads=heads,
+        activation_width=layers * (8 * width + (4 if gated else 2) * ffn),
+    )
+
+
+def tile_tower_size(config: Any, layers: int | None = None) -> PartSize:
+    """From a config with SigLIP's keys. `layers` is for a model that runs only the first of them."""
+    return tower_size(
+        config.hidden_size,
+        config.intermediate_size,
+        layers or config.num_hidden_layers,
+        config.num_attention_heads,
+        config.num_channels * side_of(config.patch_size) ** 2,
+    )
+
+
+def side_of(square: int | Sequence[int]) -> int:
+    return square if isinstance(square, int) else square[0]
+
+
+class TileTower(Part):
+    """Runs `stem_layers`, `blocks` and `head_layers` in turn. What the tower has besides is never loaded.
+
+    Its `hidden` is (tiles, tokens, width), and an item may have several tiles.
+    """
+
+    def __init__(
+        self,
+        stem_layers: Sequence[nn.Module],
+        blocks: Sequence[nn.Module],
+        head_layers: Sequence[nn.Module],
+        image_processor: Any,
+        *,
+        fixed: Iterable[nn.Parameter] = (),
+        block_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__([*stem_layers, *blocks, *head_layers], blocks, fixed, head_layers)
+        self.stem_layers, self.normalised = stem_layers, Normalisation.of(image_processor)
+        self.block_arguments = {"attention_mask": None} if block_arguments is None else block_arguments
+        for name, module in list(stem_layers[0].named_modules()):
+            if type(module) is nn.Conv2d:
+                stem_layers[0].set_submodule(name, PatchProduct(module))
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        for layer in self.stem_layers:
+            pixels = layer(pixels)
+        return pixels
+
+    def stem(self, inputs: Bundle) -> Bundle:
+        return self.resume(inputs, self.embed(self.normalised(as_tiles(inputs["items"]))).contiguous())
+
+    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
+        tiles = sum(item.shape[:-3].numel() for item in inputs["items"])
+        hidden = hidden.view(tiles, -1, hidden.shape[-1])
+        return {**inputs, "hidden": hidden, "block_arguments": self.block_arguments}
+
+    def head(self, bundle: Bundle) -> Bundle:
+        hidden = bundle["hidden"]
+        for layer in self.head_modules:
+            hidden = layer(hidden)
+        return {**bundle, "hidden": hidden}
+
+
+def as_tiles(items: Sequence[Tensor]) -> Tensor:
+    return torch.cat([item.view(-1, *item.shape[-3:]) for item in items])
+
+
+def pixel_values(items: Sequence[Tensor], image_processor: Any) -> dict[str, Tensor]:
+    """As an argument of the unmodified model. There is none without items."""
+    return {"pixel_values": Normalisation.of(image_processor)(as_tiles(items))} if items else {}
+
+
+class PlainProjector(Part):
+    def __init__(self, module: nn.Module, before: Callable[[Tensor], Tensor] | None = None) -> None:
+        """`before` arranges the tower's output for it."""
+        super().__init__([module])
+        self.module, self.before = module, before
+
+    def stem(self, inputs: Bundle) -> Bundle:
+        hidden = self.before(inputs["hidden"]) if self.before else inputs["hidden"]
+        return {"hidden": self.module(hidden).flatten(0, -2)}
+
+
+class TilePreprocessor(SpellingPreprocessor):
+    """An item is one of the tiles that the model's own image processor gives."""
+
+    tile: int
+    """Its side, in pixels."""
+
+    def cut(self, phase: str, medium: Any) -> Sequence[Payload]:
+        return [np.asarray(tile, np.uint8) for tile in processed(self.processor.medium, [medium])]
+
+    def blank(self, phase: str, tokens: int) -> Payload:
+        return np.zeros((3, self.tile, self.tile), np.uint8)
+
+    def cut_frames(self, footage: Footage, frames: Sequence[Any]) -> Payload:
+        return as_bytes(frames[0].resize((self.tile, self.tile), int(self.processor.medium.resample)))
