@@ -34,7 +34,7 @@ def omni(tmp_path_factory):
     from tests.support.omni import HAS_LIBRARIES, save_data, save_pieces
 
     if not HAS_LIBRARIES:
-        pytest.skip("needs diffusers, soundfile and soxr")
+        pytest.skip("needs diffusers, soundfile, soxr and av")
     folder = tmp_path_factory.mktemp("omni")
     save_pieces(folder)
     save_data(folder)

@@ -11,9 +11,9 @@ from plait.data.samples import SampleReader
 from plait.models.sources import open_model
 from plait.planner.plan import make_plan
 from tests.support import reference
-from tests.support.families import stock_processor
 from tests.support.cases import Case
 from tests.support.clusters import cores
+from tests.support.families import stock_processor
 from tests.support.tiny import read_lines
 
 

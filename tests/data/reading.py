@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from plait.core.conversation import AudioSlot, ImageSlot
+from plait.core.conversation import AudioSlot, ImageSlot, VideoSlot
 from plait.core.errors import RowError
 from plait.core.media_source import stored
 from plait.data.media import open_media
 
-_TAGS = {ImageSlot: "[image]", AudioSlot: "[clip]"}
+_TAGS = {ImageSlot: "[image]", AudioSlot: "[clip]", VideoSlot: "[video]"}
 
 
 def spelled(conversation):

@@ -140,7 +140,6 @@ def test_a_variation_is_read(opened, row, expected):
     [
         ({"question": "Q", "answer": "B", "choices": ["x", "y"]}, "would not see 'choices'"),
         ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, "would not see 'a', 'b'"),
-        ({"question": "Q", "answer": "A", "video_file": "a.mp4"}, "video is not supported"),
         (
             {"question": "Q", "answer": "4", "solution": "2 + 2"},
             "differ; choose one with data.columns.response",
@@ -157,7 +156,6 @@ def test_a_variation_is_read(opened, row, expected):
             "1 sentences",
         ),
         ({"image": "a.png", "caption": ["A", "B"]}, "several captions"),
-        ({"file_name": "a.mp4", "text": "A"}, "video is not supported"),
         ({"audio_filepath": "x.wav", "offset": "0,5", "text": "A"}, "'offset' is '0,5', not a number"),
         (boxed(bbox=[]), "1 <bbox> tags, and 'objects' fills 0"),
         (boxed(bbox=[[1, 2, 3]]), "not a list of boxes"),

@@ -99,9 +99,12 @@ def test_a_stream_cut_from_another_has_the_frames_that_decode(tmp_path, skip):
 
 
 @pytest.mark.parametrize(
-    "name", ["b-frames.mp4", "open-gop.mp4", "edit-list.mp4", "late.mp4", "fragments.mp4", "hevc.mp4"]
-    + ["open-gop.mkv", "live.webm", "mpeg4.avi", "open-gop.m2ts", "h264.flv"],
-)  # fmt: skip
+    "name",
+    [
+        *("b-frames.mp4", "open-gop.mp4", "edit-list.mp4", "late.mp4", "fragments.mp4", "hevc.mp4"),
+        *("open-gop.mkv", "live.webm", "mpeg4.avi", "open-gop.m2ts", "h264.flv"),
+    ],
+)
 def test_only_what_follows_a_keyframe_is_decoded(tmp_path, decodes, name):
     path = save_video(tmp_path / name, 40, **CLIPS[name])
     length = read_footage(path, USUAL).length

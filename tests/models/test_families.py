@@ -65,7 +65,11 @@ def test_conforms(released, tiny, name):
     ("name", "text", "vision"),
     [
         ("qwen3_vl", {"num_hidden_layers": 3}, {"deepstack_visual_indexes": [0, 1, 2]}),
-        ("qwen2_5_vl", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}, {"window_size": 24}),
+        (
+            "qwen2_5_vl",
+            {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
+            {"window_size": 24},
+        ),
         ("gemma3", {"sliding_window": 9}, {}),
         ("internvl", {"model_type": "qwen3", "head_dim": 8}, {"use_qk_norm": True, "norm_type": "rms_norm"}),
     ],
@@ -81,18 +85,26 @@ def test_images_from_their_sizes_equal_the_processors(released, name):
     for sizes in [*([size] for size in SIZES), *zip(SIZES[:8], SIZES[8:], strict=False)]:
         images = list(map(picture, sizes))
         sample = preprocessor.tokenize([Turn("user", (*[ImageSlot()] * len(sizes), "goat")), ANSWER], sizes)
-        payloads = [preprocessor.cut("vision", images[item.source])[item.piece] for item in sample.items["vision"]]
+        payloads = [
+            preprocessor.cut("vision", images[item.source])[item.piece] for item in sample.items["vision"]
+        ]
         text = prompt(processor, *["image"] * len(sizes))
-        assert_same_arguments(source, sample, payloads, processor(text=text, images=[images], return_tensors="pt"))
+        assert_same_arguments(
+            source, sample, payloads, processor(text=text, images=[images], return_tensors="pt")
+        )
         for image in images:
             scaled = image.resize(preprocessor.scaled_size("vision", image.size))
             whole, reduced = preprocessor.cut("vision", image), preprocessor.cut_scaled("vision", scaled)
             assert [each.shape for each in whole] == [each.shape for each in reduced]
 
 
-@pytest.mark.skipif(not transformers.utils.is_torchvision_available(), reason="video processors need torchvision")
+@pytest.mark.skipif(
+    not transformers.utils.is_torchvision_available(), reason="video processors need torchvision"
+)
 @pytest.mark.parametrize("name", [name for name in SEEING if name not in ("gemma3", "llava")])
-@pytest.mark.parametrize(("size", "length", "rate"), [((48, 32), 9, 4.0), ((30, 70), 100, 29.97), ((90, 44), 700, 3.0)])
+@pytest.mark.parametrize(
+    ("size", "length", "rate"), [((48, 32), 9, 4.0), ((30, 70), 100, 29.97), ((90, 44), 700, 3.0)]
+)
 def test_videos_from_their_headers_equal_the_processors(released, name, size, length, rate):
     source, processor = opened(released / name), stock_processor(released / name)
     preprocessor, footage = source.preprocessor(), Footage(size, length, rate)
@@ -101,7 +113,9 @@ def test_videos_from_their_headers_equal_the_processors(released, name, size, le
     if name.startswith(("qwen", "smol")):
         processor.video_processor.max_frames = 14
         most = {"num_frames": 14} if name == "smolvlm" else {}
-        assert list(footage.frames) == processor.video_processor.sample_frames(metadata, fps=2, **most).tolist()
+        assert (
+            list(footage.frames) == processor.video_processor.sample_frames(metadata, fps=2, **most).tolist()
+        )
     metadata.frames_indices = list(footage.frames)
     frames = {number: picture(size, number) for number in footage.frames}
     sample = preprocessor.tokenize([Turn("user", (VideoSlot(), "goat")), ANSWER], (), (), [footage])
@@ -118,7 +132,10 @@ def test_videos_from_their_headers_equal_the_processors(released, name, size, le
 
 
 def test_time_positions_follow_the_rate_that_was_really_sampled(released):
-    preprocessor, turns = opened(released / "qwen2_5_vl").preprocessor(), [Turn("user", (VideoSlot(),)), ANSWER]
+    preprocessor, turns = (
+        opened(released / "qwen2_5_vl").preprocessor(),
+        [Turn("user", (VideoSlot(),)), ANSWER],
+    )
     footage = Footage((16, 16), 600, 10.0)
     # A minute in 4 frames, so 30 s from the one pair to the other, at 2 positions a second.
     thinned = replace(footage, frames=tuple(preprocessor.choose_frames(footage, 2, 4)))
@@ -143,7 +160,9 @@ def test_clips_from_their_lengths_equal_the_processors(released):
     for length in [321, 480, 481, 15_680, 15_999, 16_000, *rng.integers(400, 16_000, 40).tolist()]:
         sound = rng.uniform(-0.5, 0.5, length).astype(np.float32)
         sample = preprocessor.tokenize([Turn("user", (AudioSlot(), "goat")), ANSWER], (), [length])
-        expected = processor(text=prompt(processor, "audio"), audio=[sound], sampling_rate=16_000, return_tensors="pt")
+        expected = processor(
+            text=prompt(processor, "audio"), audio=[sound], sampling_rate=16_000, return_tensors="pt"
+        )
         (payload,) = preprocessor.cut("audio", sound)
         # No token that is kept reaches the frames beyond.
         expected["input_features"][:, :, payload.shape[1] :] = 0
@@ -153,12 +172,17 @@ def test_clips_from_their_lengths_equal_the_processors(released):
 @pytest.mark.parametrize("released_names", [True, False])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_export_has_the_bases_tensor_names_and_files(tmp_path, name, released_names):
-    base, export = save_family(tmp_path / "base", name, save_original_format=released_names), tmp_path / "export"
+    base, export = (
+        save_family(tmp_path / "base", name, save_original_format=released_names),
+        tmp_path / "export",
+    )
     export.mkdir()
     source = opened(base)
     ShardWriter(source.skeleton(), export).write()
     source.save_processor(export)
-    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (export, base)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(load_file(each / "model.safetensors") for each in (export, base)), rtol=0, atol=0
+    )
     for file in base.glob("*config.json"):
         if not file.name.startswith(("tokenizer", "generation")):
             assert json.loads((export / file.name).read_text()) == json.loads(file.read_text())
@@ -183,7 +207,11 @@ def test_control_tokens_that_a_user_typed_stay_text(released, name):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("qwen3_vl", {"model_type": "qwen3_vl_moe", "text_config": {}, "vision_config": {}}, r"experts \(qwen3_vl_moe"),
+        (
+            "qwen3_vl",
+            {"model_type": "qwen3_vl_moe", "text_config": {}, "vision_config": {}},
+            r"experts \(qwen3_vl_moe",
+        ),
         ("internvl", {"text_config": {"model_type": "qwen3_moe"}}, r"mixture of experts \(qwen3_moe\)"),
         ("internvl", {"model_type": "internvl_chat", "auto_map": {"AutoConfig": "a.B"}}, "plait never runs"),
         ("llava", {"vision_feature_layer": [-2, -1]}, "vision_feature_layer"),

@@ -37,7 +37,9 @@ def runs(tiny, omni, released, tmp_path_factory):
     def run(key):
         folder, cases = tmp_path_factory.mktemp("layouts"), TABLE[key]
         models = {ComposedCase: omni, layouts.FamilyCase: released}
-        recipes = [case.recipe(models.get(type(case), tiny), folder / str(at)) for at, case in enumerate(cases)]
+        recipes = [
+            case.recipe(models.get(type(case), tiny), folder / str(at)) for at, case in enumerate(cases)
+        ]
         jobs = [(recipe, case.conditions) for recipe, case in zip(recipes, cases, strict=True)]
         # Returned, so that it is cached, or each row would start the ranks again.
         try:

@@ -27,6 +27,8 @@ TRAINED = {
     "coco-mini": (165, 0),
     "formats/llama-factory/mllm_demo.json": (6, 0),
     "formats/llama-factory/mllm_audio_demo.json": (3, 0),
+    "formats/llama-factory/mllm_video_demo.json": (3, 0),
+    "formats/llama-factory/mllm_video_audio_demo.json": (2, 0),
     "formats/llava/llava_test_CQM-A.json": (8, 12),
     "formats/ms-swift/chatml.jsonl": (3, 0),
     "formats/ms-swift/conversations.jsonl": (3, 0),
@@ -43,8 +45,6 @@ TRAINED = {
 REFUSED = {
     "formats/exif-orientation": "no text to learn",
     "formats/hf-datasets": "no text to learn",
-    "formats/llama-factory/mllm_video_demo.json": "video is not supported",
-    "formats/llama-factory/mllm_video_audio_demo.json": "video is not supported",
     "formats/llava/coco2014_val_gpt4_qa_30x3.jsonl": r"COCO_val2014_\d+\.jpg' does not exist.*media_root",
     "formats/llava/qa90_questions.jsonl": "only the questions or only the answers",
     "formats/llava/qa90_gpt4_answer.jsonl": "only the questions or only the answers",

@@ -102,6 +102,7 @@ COMPOSED_CASES = {
     "planned with frozen parts": ComposedCase(
         f"parallel.strategy=optimus {training_only('audio_projector')}", conditions={"searched": True}
     ),
+    "videos": ComposedCase(data="videos"),
     "only generator balanced": ComposedCase("parallel.schedule.balance=[image_generator]"),
     "small microbatches": ComposedCase(f"{SMALL} train.seed=7"),
     "all recomputed": ComposedCase(SMALL, conditions={"held_tokens": 0}),

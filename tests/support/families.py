@@ -34,7 +34,8 @@ _SORTING = (
     "{% for part in turn.content if part.type == 'image' %}<image>{% endfor %}"
     "{% for part in turn.content if part.type == 'video' %}{{ video }}{% endfor %}"
     "{% for part in turn.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
-    "<|im_end|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
+    "<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
 )
 _TEXT = {
     "hidden_size": 32,
@@ -73,7 +74,12 @@ def _qwen(name, vision, rope, video_size=(8 * 8, 32 * 24)):
     controls = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     tokenizer, text = _tokenizer(*controls)
     keys = (f"{each}_token_id" for each in ("vision_start", "vision_end", "image", "video"))
-    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], **rope}
+    text["rope_parameters"] = {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [2, 1, 1],
+        **rope,
+    }
     config = {
         "text_config": text | ({"head_dim": 8} if rope else {}),
         "vision_config": {"depth": 4, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1, **vision},
@@ -101,27 +107,49 @@ def qwen2_5_vl():
 
 
 def qwen3_vl():
-    vision = {"hidden_size": 24, "intermediate_size": 40, "out_hidden_size": 32, "num_position_embeddings": 25}
+    vision = {
+        "hidden_size": 24,
+        "intermediate_size": 40,
+        "out_hidden_size": 32,
+        "num_position_embeddings": 25,
+    }
     vision["deepstack_visual_indexes"] = [0, 1, 3]
     return _qwen("Qwen3VL", vision, {"mrope_interleaved": True}, (16 * 16, 4 * 24 * 24))
 
 
 def gemma3():
-    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    named = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
     tokenizer, text = _tokenizer(**named)
     kinds = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]
     config = {
-        "text_config": text | {"head_dim": 8, "query_pre_attn_scalar": 16, "sliding_window": 3, "layer_types": kinds},
+        "text_config": text
+        | {"head_dim": 8, "query_pre_attn_scalar": 16, "sliding_window": 3, "layer_types": kinds},
         "vision_config": _TOWER | {"vision_use_head": False},
         "mm_tokens_per_image": 4,
         **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()},
     }
     pictures = transformers.Gemma3ImageProcessorPil(size=_SQUARE)
-    return "Gemma3", config, tokenizer, pictures, _chatml("<start_of_image>", ""), {"image_seq_length": 4}, None
+    return (
+        "Gemma3",
+        config,
+        tokenizer,
+        pictures,
+        _chatml("<start_of_image>", ""),
+        {"image_seq_length": 4},
+        None,
+    )
 
 
 def internvl():
-    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    named = {
+        "start_image_token": "<img>",
+        "end_image_token": "</img>",
+        "context_image_token": "<IMG_CONTEXT>",
+    }
     tokenizer, text = _tokenizer(**named, video_token="<video>")
     config = {
         "text_config": text | {"model_type": "qwen2"},
@@ -144,7 +172,11 @@ def llava():
         "image_token_index": tokenizer.convert_tokens_to_ids("<image>"),
     }
     pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=_SQUARE)
-    settings = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    settings = {
+        "patch_size": 4,
+        "vision_feature_select_strategy": "default",
+        "num_additional_image_tokens": 1,
+    }
     return "Llava", config, tokenizer, pictures, _SORTING, settings, None
 
 
@@ -155,7 +187,9 @@ def llava_onevision():
     config = {
         "text_config": text | {"model_type": "qwen2"},
         "vision_config": _TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
-        **{f"{kind}_token_index": tokenizer.convert_tokens_to_ids(f"<{kind}>") for kind in ("image", "video")},
+        **{
+            f"{kind}_token_index": tokenizer.convert_tokens_to_ids(f"<{kind}>") for kind in ("image", "video")
+        },
         "image_grid_pinpoints": grids,
         **shared,
     }
@@ -193,13 +227,25 @@ def qwen2_audio():
     return "Qwen2Audio", config, tokenizer, extractor, None, {}, None
 
 
+def deepseek_vl():
+    """Not one of plait's: examples/family adds it."""
+    tokenizer, text = _tokenizer(image_token="<image>")
+    config = {
+        "text_config": text | {"model_type": "llama"},
+        "vision_config": _TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        "image_token_id": tokenizer.image_token_id,
+    }
+    pictures = transformers.DeepseekVLImageProcessorPil(size=_SQUARE, min_size=4)
+    return "DeepseekVL", config, tokenizer, pictures, _chatml("<image>", ""), {"num_image_tokens": 16}, None
+
+
 _MAKERS = (qwen2_vl, qwen2_5_vl, qwen3_vl, gemma3, internvl, llava, llava_onevision, smolvlm, qwen2_audio)
 FAMILIES = {make.__name__: make for make in _MAKERS}
 
 
 def save_family(folder, family, text=(), vision=(), **saving):
     """In the files of the releases, with its tensors under their released names."""
-    name, settings, tokenizer, medium, template, own, video = FAMILIES[family]()
+    name, settings, tokenizer, medium, template, own, video = FAMILIES.get(family, family)()
     for section, changes in (("text_config", text), ("vision_config", vision)):
         if changes:
             settings[section] = settings[section] | changes
@@ -224,8 +270,9 @@ def stock_processor(folder, **settings):
     """transformers' own. Where there is no torchvision, it goes without its video processor."""
     if transformers.utils.is_torchvision_available():
         return transformers.AutoProcessor.from_pretrained(folder, **settings)
+    absent = mock.MagicMock()
     with (
-        mock.patch.object(transformers.AutoVideoProcessor, "from_pretrained", return_value=None),
+        mock.patch("transformers.models.auto.video_processing_auto.AutoVideoProcessor", absent),
         mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"),
         mock.patch.object(transformers.ProcessorMixin, "__repr__", lambda _: ""),
     ):
@@ -237,7 +284,8 @@ def save_data(folder):
     rng = np.random.default_rng(0)
 
     def file(kind):
-        path = folder / f"{rng.integers(10**9)}.{dict(image='png', video='mp4', audio='flac')[kind]}"
+        suffix = {"image": "png", "video": "mp4", "audio": "flac"}[kind]
+        path = folder / f"{rng.integers(10**9)}.{suffix}"
         if kind == "image":
             Image.fromarray(rng.integers(256, size=(*rng.integers(20, 70, 2), 3), dtype=np.uint8)).save(path)
         elif kind == "video":
@@ -254,10 +302,20 @@ def save_data(folder):
         turns = {"user": "".join(f"<{kind}>" for kind in kinds) + question, "assistant": answer}
         return {
             "messages": [{"role": role, "content": text} for role, text in turns.items()],
-            **{f"{kind}s": [path.name for each, path in zip(kinds, files, strict=True) if each == kind] for kind in kinds},
+            **{
+                f"{kind}s": [path.name for each, path in zip(kinds, files, strict=True) if each == kind]
+                for kind in kinds
+            },
         }
 
-    seen = [row("image"), row(), row("video", "image"), row("image", damaged=True), row("image", "image"), row("video")]
+    seen = [
+        row("image"),
+        row(),
+        row("video", "image"),
+        row("image", damaged=True),
+        row("image", "image"),
+        row("video"),
+    ]
     heard = [row("audio"), row(), row("audio", damaged=True), row("audio", "audio"), row("audio")]
     for name, rows in (("seen", seen), ("heard", heard)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))

@@ -9,6 +9,7 @@ import numpy as np
 from plait.demonstration.pieces import random_vae, save_backbone, save_pipeline
 from tests.support.encoders import KINDS, noise, save_encoder
 from tests.support.tiny import WORDS
+from tests.support.videos import save_video
 
 _BLOCKS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "initializer_range": 0.1}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -20,7 +21,7 @@ BACKBONES = {
     "qwen3": {"head_dim": 16},
     "mistral": {"sliding_window": 12},
 }
-HAS_LIBRARIES = all(find_spec(name) for name in ("diffusers", "soundfile", "soxr"))
+HAS_LIBRARIES = all(find_spec(name) for name in ("diffusers", "soundfile", "soxr", "av"))
 
 
 def save_pieces(folder):
@@ -80,10 +81,14 @@ def save_data(folder):
     # Their headers are whole, so they fail only after their step has been compiled.
     (folder / "cut.png").write_bytes((folder / picture()).read_bytes()[:100])
     bad_target, bad_input = row("vagg"), row("vagg")
+    films = [row(spelling) for spelling in ("", "va", "g")]
+    for number, each in enumerate(films):
+        each["video"] = save_video(folder / f"{number}.mp4", 6 + 15 * number, seed=number).name
     bad_target["images"][2] = bad_input["images"][0] = "cut.png"
     files = {
         "mixed": rows("vvaggg - a g/v aav - vg/ag ggg v"),
         "one_of_each": rows("- - vag - -"),
+        "videos": films,
         "one_row": rows("vavaggg"),
         "only_drawing": rows("g gg g"),
         "no_drawing": rows("va - aa v"),

@@ -124,11 +124,14 @@ class Composed:
 
 
 class Released:
-    """The unmodified class. Its inputs are plait's, which tests/models/test_families.py holds to the processor's."""
+    """The unmodified class. Its inputs are plait's, which test_families.py holds to the processor's."""
 
     def __init__(self, recipe):
         self.model = _load(Path(recipe.model.pretrained), attn_implementation="eager")
-        self.prepare, self.root = Preparer(open_model(replace(recipe.model, lora=None))), recipe.data.path.parent
+        self.prepare, self.root = (
+            Preparer(open_model(replace(recipe.model, lora=None))),
+            recipe.data.path.parent,
+        )
 
     def encode(self, row, step, index):
         try:

@@ -46,7 +46,9 @@ def check_family(folder: str | os.PathLike[str], **processor: Any) -> None:
         )
         for row in rows
     ]
-    _require(_packed_logits(source.sizes, model, blanks).isfinite().all(), "blank items give no finite logits")
+    _require(
+        _packed_logits(source.sizes, model, blanks).isfinite().all(), "blank items give no finite logits"
+    )
     _check_export(source, str(folder))
 
 
@@ -61,21 +63,27 @@ def _check_sizes(sizes: Mapping[str, PartSize], model: Model) -> None:
     _require(sizes[BACKBONE].tied == tied, "the size of backbone is wrong about tied embeddings")
     for name, part in model.parts.items():
         size = sizes[name]
-        _require(size.blocks == max(1, len(part.layers)), f"the size of {name} has the wrong number of blocks")
+        _require(
+            size.blocks == max(1, len(part.layers)), f"the size of {name} has the wrong number of blocks"
+        )
         for block in part.layers if size.heads > 1 else ():
             try:
                 find_sublayers(block)
             except ValueError:
-                raise AssertionError(f"plait cannot split the blocks of {name}; give its size heads=1") from None
+                raise AssertionError(
+                    f"plait cannot split the blocks of {name}; give its size heads=1"
+                ) from None
 
 
 def _in_stages(name: str, size: PartSize, model: Model, inputs: Bundle) -> Bundle:
     """With a stage for each block."""
-    runner, carried = Runner(model.parts[name], width=size.width), {}
+    runner, carried = Runner(model.parts[name], width=size.width), dict[str, Tensor]()
     for block in range(size.blocks - 1):
         rows = runner(inputs | carried, slice(block, block + 1))["hidden"]
         shape = sum(inputs["lengths"]), size.width * (1 + sum(block + 1 in each for each in size.beside))
-        _require(rows.shape == shape, f"block {block} of {name} gives {tuple(rows.shape)}, but {shape} is promised")
+        _require(
+            rows.shape == shape, f"block {block} of {name} gives {tuple(rows.shape)}, but {shape} is promised"
+        )
         carried = {"carried": rows}
     return runner(inputs | carried, slice(size.blocks - 1, None))
 
@@ -91,11 +99,17 @@ def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[T
     _require(len(features) == sum(inputs["rows"]), "the projector gives other rows than the pieces promise")
     lengths = [len(sample.input_ids) for sample in samples]
     inputs = collate_samples(samples, [phase], [])
-    inputs |= {"lengths": lengths, "features": features, "packing": Packing(lengths, inputs["boundaries"], True)}
+    inputs |= {
+        "lengths": lengths,
+        "features": features,
+        "packing": Packing(lengths, inputs["boundaries"], True),
+    }
     return model.vocabulary(_in_stages(BACKBONE, sizes[BACKBONE], model, inputs)["hidden"])
 
 
-def _check_gradients(source: Source, module: Any, model: Model, logits: Tensor, rows: Sequence[Trial]) -> None:
+def _check_gradients(
+    source: Source, module: Any, model: Model, logits: Tensor, rows: Sequence[Trial]
+) -> None:
     stock, expected, targets = source.skeleton().filled().eval(), [], []
     for row in rows:
         (phase,), labels = row.sample.items, torch.from_numpy(row.sample.labels[1:])
@@ -119,7 +133,9 @@ def _check_gradients(source: Source, module: Any, model: Model, logits: Tensor, 
         _require(name in true, f"{name} never gets a gradient; list it as fixed, or leave it out")
         _require(weight in held and weight.grad is not None, f"{name} should learn, but no part trains it")
         error = (weight.grad - true[name]).norm() / true[name].norm().clamp(min=floor)
-        _require(error < _TOLERANCE, f"the gradient of {name} differs from the unmodified model's by {error:.1e}")
+        _require(
+            error < _TOLERANCE, f"the gradient of {name} differs from the unmodified model's by {error:.1e}"
+        )
 
 
 @torch.no_grad()
@@ -141,5 +157,8 @@ def _check_export(source: Source, folder: str) -> None:
         ShardWriter(source.skeleton(), Path(scratch)).write()
         source.save_processor(Path(scratch))
         base, exported = (find_tensors(each, "main", "model.safetensors") for each in (folder, scratch))
-        _require(exported.keys() <= base.keys(), f"an export renames tensors: {sorted(exported.keys() - base.keys())[:3]}")
+        _require(
+            exported.keys() <= base.keys(),
+            f"an export renames tensors: {sorted(exported.keys() - base.keys())[:3]}",
+        )
         open_model(ModelSettings(scratch)).preprocessor()

@@ -36,7 +36,8 @@ def trials(preprocessor: Preprocessor, seed: int) -> list[Trial]:
         question = (*[VideoSlot()] * bool(video_length), "What is this?", *slots)
         turns = [Turn("user", question), Turn("assistant", ("It is only noise, " * (1 + len(media)),))]
         extents: Any = [each.size for each in media]
-        sample = preprocessor.tokenize(turns, *(((), extents) if phase == AUDIO else (extents, ())), [footage])
+        sizes, lengths = ((), extents) if phase == AUDIO else (extents, ())
+        sample = preprocessor.tokenize(turns, sizes, lengths, [footage])
         groups = footage.groups(preprocessor.frames_per_item)
         payloads = [
             preprocessor.cut_frames(footage, [picture(footage.size) for _ in groups[item.piece]])

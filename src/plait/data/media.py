@@ -18,14 +18,14 @@ MEDIA_ROOT_ADVICE = "; set data.media_root to the folder that the rows' paths st
 MISSING = f"does not exist{MEDIA_ROOT_ADVICE}"
 
 # Formats that cannot be decoded are here too, so that such a file is rejected and never overlooked.
-_SUFFIXES: dict[str] = {
+_SUFFIXES: dict[Kind, str] = {
     "image": "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif heic heif jxl tga",
     "audio": "wav wave flac mp3 ogg oga opus m4a aac wma amr aif aiff sph caf pcm",
     "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv 3gp m2ts",
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 # What a file is, by the bytes at an offset.
-_SIGNATURES: tuple[tuple[int, tuple[bytes, ...]], ...] = (
+_SIGNATURES: tuple[tuple[Kind, int, tuple[bytes, ...]], ...] = (
     ("image", 0, (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")),
     ("image", 8, (b"WEBP", b"avif", b"heic")),
     ("audio", 0, (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")),

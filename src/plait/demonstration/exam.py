@@ -23,7 +23,7 @@ def examine(console: Console, folder: Path, pictures: Sequence[Example], sounds:
     drawings = [Example(folder / "drawn" / f"{'-'.join(words)}.png", " ".join(words)) for words in SUBJECTS]
     for drawing in drawings:
         request = REQUEST.format(drawing.name)
-        ask(model, request, (), (), drawing.path, _LONGEST_ANSWER, steps=_DENOISING_STEPS, guidance=1.5)
+        ask(model, request, {}, drawing.path, _LONGEST_ANSWER, steps=_DENOISING_STEPS, guidance=1.5)
     groups = {"unseen pictures": pictures, "unheard sounds": sounds, "of its own drawings": drawings}
     answers = {example: _name(model, example) for examples in groups.values() for example in examples}
 

@@ -17,9 +17,12 @@ from plait.data.rows import kind_of
 from plait.data.samples import lay_out, payloads
 from plait.models.family import Source
 from plait.models.sources import open_model
-from plait.recipe import ModelSettings
+from plait.recipe import ModelSettings, VideoSettings
+from plait.recipe.entries import from_python
+from plait.recipe.parsing import parse
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
+_USUAL_VIDEO = VideoSettings()
 
 
 def load_model(folder: str | os.PathLike[str], dtype: str | torch.dtype = "float32") -> Any:
@@ -40,17 +43,25 @@ class Preparer:
     def __init__(self, source: Source) -> None:
         self.source, self.preprocessor = source, source.preprocessor()
 
-    def __call__(self, row: Mapping[str, Any], media_root: str | os.PathLike[str] = ".") -> dict[str, Any]:
+    def __call__(
+        self,
+        row: Mapping[str, Any],
+        media_root: str | os.PathLike[str] = ".",
+        *,
+        video: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
         """A row of training data as the model's arguments, a batch of one.
 
         One that ends with an answer gets `labels`. Any other is a prompt for `generate`.
+        `video` has keys of a recipe's `data.video`.
         """
-        return self.arguments(read_row(row, Path(media_root)))
+        settings = parse(from_python(video or {}, "video"), VideoSettings)
+        return self.arguments(read_row(row, Path(media_root)), settings)
 
-    def arguments(self, conversation: Conversation) -> dict[str, Any]:
+    def arguments(self, conversation: Conversation, video: VideoSettings = _USUAL_VIDEO) -> dict[str, Any]:
         as_prompt = conversation.turns[-1].role not in ("assistant", "document")
         try:
-            sample = lay_out(conversation, self.preprocessor, as_prompt=as_prompt)
+            sample = lay_out(conversation, self.preprocessor, as_prompt=as_prompt, video=video)
             # A prompt's earlier drawings are history, with nothing to learn from.
             phases = [phase for phase in sample.items if not (as_prompt and phase in GENERATORS)]
             decoded = {

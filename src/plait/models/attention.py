@@ -72,7 +72,13 @@ def packed_attention(
 
 
 def _one_by_one(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scaling: float, dropout: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scaling: float,
+    dropout: float,
+    window: int | None,
 ) -> Tensor:
     if query.is_cuda:
         # The kernels that take groups here are flash and the one that holds every score.
@@ -104,9 +110,16 @@ def _with_mutual(
         seen = max(firsts[bisect_right(firsts, start) - 1], start - window + 1 if window else 0)
         mask = None
         if window and stop - seen > window:
-            mask = query.new_ones((stop - start, stop - seen), dtype=torch.bool).triu_(start - seen - window + 1)
+            mask = query.new_ones((stop - start, stop - seen), dtype=torch.bool).triu_(
+                start - seen - window + 1
+            )
         output = scaled_dot_product_attention(
-            query[:, :, start:stop], key[:, :, seen:stop], value[:, :, seen:stop], mask, dropout, scale=scaling
+            query[:, :, start:stop],
+            key[:, :, seen:stop],
+            value[:, :, seen:stop],
+            mask,
+            dropout,
+            scale=scaling,
         )
         pieces += [causal[:, done:start], output.transpose(1, 2)]
         done = stop

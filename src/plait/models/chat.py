@@ -175,7 +175,9 @@ class ChatTokenizer:
                 break
 
         written = self._slot.findall(rendered)
-        wanted = [self._tokens[type(part)] for turn in turns for part in turn.content if not isinstance(part, str)]
+        wanted = [
+            self._tokens[type(part)] for turn in turns for part in turn.content if not isinstance(part, str)
+        ]
         if sorted(written) != sorted(wanted):
             raise RowError(
                 f"the chat template wrote {len(written)} placeholders for {len(wanted)} images and clips"
@@ -184,7 +186,9 @@ class ChatTokenizer:
             raise RowError("the chat template drops, repeats or rewrites an answer")
 
         # A template may write a turn's images before its videos.
-        waiting = {token: iter([at for at, each in enumerate(wanted) if each == token]) for token in set(wanted)}
+        waiting = {
+            token: iter([at for at, each in enumerate(wanted) if each == token]) for token in set(wanted)
+        }
         text, ends, media, literals = "", [], [(0, 0)] * len(wanted), []
         for piece, note in zip(pieces[::2], [*pieces[1::2], None], strict=False):
             head, *after_slots = self._slot.split(piece)

@@ -15,7 +15,10 @@ _QUESTION = Turn("user", ("Which animal grazes here?",))
 _ANSWER = Turn("assistant", ("Surely a goat.",))
 _CALL = Turn("assistant", ("Let me look.",))
 _RESULT = Turn("tool", ("Hooves and horns",))
-_PARTS: dict[type, dict[str, str]] = {AudioSlot: {"type": "audio", "audio_url": ""}, VideoSlot: {"type": "video"}}
+_PARTS: dict[type, dict[str, str]] = {
+    AudioSlot: {"type": "audio", "audio_url": ""},
+    VideoSlot: {"type": "video"},
+}
 _PRINTED_PART = re.compile(r"""['"]text['"]: ['"](Reply as|Which animal|Surely a|Hooves and)""")
 
 
@@ -32,7 +35,9 @@ class ChatTemplate:
             self._string_roles = self._find_string_roles(strings_only)
             if strings_only or self._fault([_QUESTION, _CALL, _RESULT, _ANSWER], self._string_roles):
                 self._string_roles += ("tool",)
-            self._unknown_slots = {type(slot) for slot in (AudioSlot(), VideoSlot()) if not self._writes(slot)}
+            self._unknown_slots = {
+                type(slot) for slot in (AudioSlot(), VideoSlot()) if not self._writes(slot)
+            }
             self._knows_tools = self._has_tool_role()
             self.before_answer, self.after_answer = self._find_frame()
         except RowError as error:
@@ -58,7 +63,9 @@ class ChatTemplate:
 
     def _message(self, turn: Turn, as_string: bool) -> dict[str, Any]:
         if as_string:
-            text = "".join(part if isinstance(part, str) else self._tokens[type(part)] for part in turn.content)
+            text = "".join(
+                part if isinstance(part, str) else self._tokens[type(part)] for part in turn.content
+            )
             return {"role": turn.role, "content": text}
         return {"role": turn.role, "content": list(map(self._part, turn.content))}
 

@@ -24,7 +24,9 @@ def refuse_experts(config: Any, origin: Origin) -> None:
         )
 
 
-def check_backbone(text: Any, origin: Origin, types: Sequence[str] = BACKBONE_TYPES, whole: Any = None) -> None:
+def check_backbone(
+    text: Any, origin: Origin, types: Sequence[str] = BACKBONE_TYPES, whole: Any = None
+) -> None:
     """`whole` is the config of a model around it."""
     refuse_experts(text, origin)
     if text.model_type not in types:
@@ -104,7 +106,9 @@ class LlamaBackbone(Part):
         """In the head, since after its attention only the positions read matter."""
         last, hidden, read = self.decoder.layers[-1], bundle["hidden"], bundle["read"]
         attended, _ = last.self_attn(last.input_layernorm(hidden), **bundle["block_arguments"][-1])
-        return self.after_attention(last, *(each.squeeze(0).index_select(0, read) for each in (hidden, attended)))
+        return self.after_attention(
+            last, *(each.squeeze(0).index_select(0, read) for each in (hidden, attended))
+        )
 
     def after_attention(self, block: Any, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + attended

@@ -22,9 +22,13 @@ def as_bytes(image: Image) -> Payload:
 def processed(image_processor: Any, images: Sequence[Image], **options: Any) -> Any:
     """One sample's `pixel_values`, cut and resized by the model's own processor, but not yet normalised."""
     try:
-        return image_processor([list(images)], do_rescale=False, do_normalize=False, **options)["pixel_values"]
+        return image_processor([list(images)], do_rescale=False, do_normalize=False, **options)[
+            "pixel_values"
+        ]
     except ValueError as error:
-        raise RowError(f"the processor refused a {images[0].width}x{images[0].height} image: {error}") from error
+        raise RowError(
+            f"the processor refused a {images[0].width}x{images[0].height} image: {error}"
+        ) from error
 
 
 def grid_and_overview(image: Image, side: int) -> list[Payload]:

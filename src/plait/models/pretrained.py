@@ -91,7 +91,10 @@ class Family(ABC):
         try:
             made = self.make_preprocessor()
             hears = self.encoder == AUDIO
-            made.cut(self.encoder, np.zeros(made.sampling_rate, np.float32) if hears else Image.new("RGB", (64, 48)))
+            made.cut(
+                self.encoder,
+                np.zeros(made.sampling_rate, np.float32) if hears else Image.new("RGB", (64, 48)),
+            )
         except (RowError, TypeError, KeyError, AttributeError) as error:
             plain = "sound" if self.encoder == AUDIO else "picture"
             raise PlaitError(f"model.processor: these settings fail on a plain {plain} ({error})") from error
@@ -103,11 +106,17 @@ class Family(ABC):
     def save_processor(self, folder: Path) -> None:
         """With the base's own config, since other tools may not know the form that transformers writes."""
         self.processor.save(folder)
-        (folder / "config.json").write_text(json.dumps(_in_fp32(self._origin.json("config.json")), indent=2) + "\n")
+        (folder / "config.json").write_text(
+            json.dumps(_in_fp32(self._origin.json("config.json")), indent=2) + "\n"
+        )
 
 
 def _in_fp32(config: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: "float32" if key in ("dtype", "torch_dtype") else _in_fp32(value) if isinstance(value, dict) else value
+        key: "float32"
+        if key in ("dtype", "torch_dtype")
+        else _in_fp32(value)
+        if isinstance(value, dict)
+        else value
         for key, value in config.items()
     }

@@ -14,7 +14,11 @@ from plait.recipe import ModelSettings
 
 Json = dict[str, Any]
 
-_WHOLE, _MEDIUM, _VIDEO = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+_WHOLE, _MEDIUM, _VIDEO = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 _ADVICE = "It must be a Hugging Face model's name or folder, and model.processor must suit it."
 
 
@@ -53,10 +57,12 @@ class ProcessorFiles:
         self.settings = {key: whole.get(key, usual) for key, usual in defaults.items()} | self._own
         video = whole.get("video_processor") or self._files.get(_VIDEO) or self._files.get(_MEDIUM, {})
         self.video = {key: value for key, value in (video | self._of_media).items() if value is not None}
-        found = settings.chat_template or saved.get("chat_template") or template or self.tokenizer.chat_template
-        if not (found := found.get("default") if isinstance(found, Mapping) else found):
+        chosen = (
+            settings.chat_template or saved.get("chat_template") or template or self.tokenizer.chat_template
+        )
+        if not (chosen := chosen.get("default") if isinstance(chosen, Mapping) else chosen):
             raise origin.mistake("has no chat template; set model.chat_template")
-        self.chat_template = found
+        self.chat_template = chosen
 
     def save(self, folder: Path) -> None:
         """In the files that they came in, which whatever read the base can read."""
@@ -65,7 +71,9 @@ class ProcessorFiles:
         (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
         files = {name: content | self._of_media for name, content in self._files.items()}
         whole = {key: value for key, value in self._files.get(_WHOLE, {}).items() if key != "chat_template"}
-        sections = {key: whole[key] | self._of_media for key in (self._section, "video_processor") if key in whole}
+        sections = {
+            key: whole[key] | self._of_media for key in (self._section, "video_processor") if key in whole
+        }
         for name, content in (files | {_WHOLE: whole | sections | self._own}).items():
             if content:
                 (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
@@ -77,4 +85,6 @@ class ProcessorFiles:
         if unknown := self.given.keys() - known:
             key = min(unknown)
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-            raise PlaitError(f"model.processor.{key} is not a setting of this processor; did you mean {nearest}?")
+            raise PlaitError(
+                f"model.processor.{key} is not a setting of this processor; did you mean {nearest}?"
+            )

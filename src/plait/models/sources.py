@@ -6,9 +6,9 @@ from pathlib import Path
 from plait.core.errors import PlaitError
 from plait.models.composed.composition import Composition
 from plait.models.composed.config import ComposedConfig
+from plait.models.families import families, load_family
 from plait.models.family import Source
 from plait.models.hub import Origin
-from plait.models.families import families, load_family
 from plait.models.llama import BACKBONE_TYPES, refuse_experts
 from plait.recipe import ModelSettings
 

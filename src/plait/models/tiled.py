@@ -15,7 +15,9 @@ from plait.models.pixels import Normalisation, PatchProduct, as_bytes, processed
 from plait.models.spelling import SpellingPreprocessor
 
 
-def tower_size(width: int, ffn: int, layers: int, heads: int, patch_numbers: int, gated: bool = False) -> PartSize:
+def tower_size(
+    width: int, ffn: int, layers: int, heads: int, patch_numbers: int, gated: bool = False
+) -> PartSize:
     stem, blocks = patch_numbers * width, layers * width * (4 * width + (2 + gated) * ffn)
     return PartSize(
         parameters=stem + blocks,

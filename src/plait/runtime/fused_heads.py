@@ -24,7 +24,9 @@ class FusedHeads(nn.Module):
         outputs = linear(inputs, self._own(self.weight), None if self.bias is None else self._own(self.bias))
         if self.adapter is None:
             return outputs
-        return outputs + linear(linear(inputs, self.adapter.down) * self.adapter.scale, self._own(self.adapter.up))
+        return outputs + linear(
+            linear(inputs, self.adapter.down) * self.adapter.scale, self._own(self.adapter.up)
+        )
 
     def _own(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (3, -1))[:, self.own.start : self.own.stop].flatten(0, 1)

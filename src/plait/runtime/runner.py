@@ -80,7 +80,9 @@ class Runner:
         def head(bundle: Bundle) -> Bundle:
             if self.sequence_parallel:
                 ranks, shape = self.spread.ranks, bundle["shape"]
-                bundle = _changed(bundle, lambda own: whole_rows(own.squeeze(0), ranks, shape[:-1].numel()).view(shape))
+                bundle = _changed(
+                    bundle, lambda own: whole_rows(own.squeeze(0), ranks, shape[:-1].numel()).view(shape)
+                )
             return finish(self.part.head(bundle))
 
         return [
@@ -140,4 +142,8 @@ class Runner:
 
 
 def _changed(bundle: Bundle, change: Callable[[Tensor], Tensor]) -> Bundle:
-    return {**bundle, "hidden": change(bundle["hidden"]), "beside": list(map(change, bundle.get("beside", ())))}
+    return {
+        **bundle,
+        "hidden": change(bundle["hidden"]),
+        "beside": list(map(change, bundle.get("beside", ()))),
+    }

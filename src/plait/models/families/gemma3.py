@@ -44,7 +44,9 @@ class Gemma3(Family):
     def split(self, module: Any) -> Model:
         tower = module.model.vision_tower
         parts = {
-            VISION: TileTower([tower.embeddings], tower.encoder.layers, [tower.post_layernorm], self.processor.medium),
+            VISION: TileTower(
+                [tower.embeddings], tower.encoder.layers, [tower.post_layernorm], self.processor.medium
+            ),
             projector_of(VISION): PlainProjector(module.model.multi_modal_projector),
             BACKBONE: GemmaBackbone(module.model.language_model, module.lm_head),
         }
@@ -64,7 +66,8 @@ class GemmaBackbone(LlamaBackbone):
     def __init__(self, decoder: Any, lm_head: Any) -> None:
         # A plain one can be split over a tensor group, and its gradient added in place.
         stock = decoder.embed_tokens
-        decoder.embed_tokens = nn.Embedding(*stock.weight.shape, stock.padding_idx, device="meta")
+        vocabulary, width = stock.weight.shape
+        decoder.embed_tokens = nn.Embedding(vocabulary, width, stock.padding_idx, device="meta")
         decoder.embed_tokens.weight = stock.weight
         super().__init__(decoder, lm_head)
 
@@ -76,7 +79,9 @@ class GemmaBackbone(LlamaBackbone):
 
     def block_arguments(self, inputs: Bundle, hidden: Tensor) -> list[dict[str, Any]]:
         kinds, packing = self.decoder.config.layer_types, replace(inputs["packing"], mutual=inputs["spans"])
-        rotations = {kind: self.decoder.rotary_emb(hidden, inputs["positions"][None], kind) for kind in set(kinds)}
+        rotations = {
+            kind: self.decoder.rotary_emb(hidden, inputs["positions"][None], kind) for kind in set(kinds)
+        }
         return [{"position_embeddings": rotations[kind], "attention_mask": packing} for kind in kinds]
 
     def after_attention(self, block: Any, hidden: Tensor, attended: Tensor) -> Tensor:

@@ -54,7 +54,9 @@ class Idefics3(Family):
         return Model(parts, vocabulary=module.lm_head)
 
     def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
-        return {name: tiles[None] for name, tiles in pixel_values(items[VISION], self.processor.medium).items()}
+        return {
+            name: tiles[None] for name, tiles in pixel_values(items[VISION], self.processor.medium).items()
+        }
 
 
 class BucketedTower(TileTower):

@@ -39,7 +39,11 @@ class InternVL(Family):
 
     @property
     def sizes(self) -> Mapping[str, PartSize]:
-        vision, text, kept = self.config.vision_config, self.config.text_config, self.config.downsample_ratio**2
+        vision, text, kept = (
+            self.config.vision_config,
+            self.config.text_config,
+            self.config.downsample_ratio**2,
+        )
         tower = tile_tower_size(vision)
         return {
             # The large tower's norm spans all its heads, so they cannot be dealt out.
@@ -83,7 +87,9 @@ class CanvasPreprocessor(TilePreprocessor):
 
     def __init__(self, config: Any, processor: ProcessorFiles) -> None:
         tokenizer = processor.tokenizer
-        super().__init__(processor, [config.image_token_id], tokenizer.context_image_token, tokenizer.video_token)
+        super().__init__(
+            processor, [config.image_token_id], tokenizer.context_image_token, tokenizer.video_token
+        )
         self.tile = processor.medium.size["height"]
         patches = self.tile // side_of(config.vision_config.patch_size)
         self.piece = Piece(patches**2 + 1, round((patches * config.downsample_ratio) ** 2))

@@ -45,14 +45,18 @@ class LlavaOnevision(Llava):
             arguments["image_sizes"] = torch.tensor([size for size, _ in images])
             arguments["batch_num_images"] = torch.tensor([len(images)])
         frames = [(item.source, frame) for item, frame in pairs if item.footage]
-        if videos := [as_tiles([frame for _, frame in run]) for _, run in groupby(frames, lambda each: each[0])]:
+        if videos := [
+            as_tiles([frame for _, frame in run]) for _, run in groupby(frames, lambda each: each[0])
+        ]:
             arguments["pixel_values_videos"] = Normalisation.of(self.processor.medium)(_stacked(videos))
         return arguments
 
 
 def _stacked(videos: Sequence[Tensor]) -> Tensor:
     if len({len(video) for video in videos}) > 1:
-        raise PlaitError("transformers' LLaVA-OneVision takes several videos only if they have equally many frames")
+        raise PlaitError(
+            "transformers' LLaVA-OneVision takes several videos only if they have equally many frames"
+        )
     return torch.stack(list(videos))
 
 
@@ -95,7 +99,7 @@ class AnyResolutionPreprocessor(TilePreprocessor):
         if not alone:
             return Spelled(self.image_token * (rows + 1), [Piece(tokens, rows + 1, size)], first=1)
         down, across = (side // self.tile for side in select_best_resolution(size, self.resolutions))
-        _, height, width = unpad_image(np.empty((0, down * self.side, across * self.side)), size).shape  # type: ignore[arg-type]
+        _, height, width = unpad_image(np.empty((0, down * self.side, across * self.side)), size).shape
         if (ratio := math.sqrt(height * width / (self.most_tiles * rows))) > _SLACK:
             height, width = int(height // ratio), int(width // ratio)
         rows += height * (width + 1)

@@ -41,7 +41,9 @@ class Qwen2Audio(Family):
         tower = tower_size(width, audio.encoder_ffn_dim, audio.encoder_layers, heads, 6 * audio.num_mel_bins)
         second, matrix = 3 * width**2, width * text.hidden_size
         return {
-            AUDIO: replace(tower, parameters=tower.parameters + second, block_weights=tower.block_weights + second),
+            AUDIO: replace(
+                tower, parameters=tower.parameters + second, block_weights=tower.block_weights + second
+            ),
             projector_of(AUDIO): PartSize(matrix, 0, stem_weights=matrix // 2, activation_width=width // 2),
             BACKBONE: llama_size(text, tied=False),
         }
@@ -83,7 +85,11 @@ class PooledWhisper(Part):
 
     def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
         packing = Packing.of(inputs["lengths"], hidden.device, causal=False)
-        return {"hidden": hidden[None], "lengths": inputs["lengths"], "block_arguments": {"attention_mask": packing}}
+        return {
+            "hidden": hidden[None],
+            "lengths": inputs["lengths"],
+            "block_arguments": {"attention_mask": packing},
+        }
 
     def head(self, bundle: Bundle) -> Bundle:
         windows = bundle["hidden"].squeeze(0).split(bundle["lengths"])

@@ -37,9 +37,14 @@ class QwenPreprocessor(SpellingPreprocessor):
         size = usual | {key: value for key, value in video.get("size", {}).items() if value}
         self.video_pixels = size["shortest_edge"], size["longest_edge"]
         if not self.stamps_times:
-            self.video_pixels = video.get("min_pixels", size["shortest_edge"]), video.get("max_pixels", size["longest_edge"])
+            self.video_pixels = (
+                video.get("min_pixels", size["shortest_edge"]),
+                video.get("max_pixels", size["longest_edge"]),
+            )
         if not processor.medium.do_resize:
-            raise PlaitError(f"model.processor.do_resize must be true: sides must be multiples of {self.step} pixels")
+            raise PlaitError(
+                f"model.processor.do_resize must be true: sides must be multiples of {self.step} pixels"
+            )
 
     def tokenize(self, *arguments: Any, **options: Any) -> Sample:
         sample = super().tokenize(*arguments, **options)
@@ -85,19 +90,30 @@ class QwenPreprocessor(SpellingPreprocessor):
     @staticmethod
     def layout_arguments(config: Any, sample: Sample) -> dict[str, Tensor]:
         """Those from which the model works out its positions."""
-        ids, items, pair = torch.from_numpy(sample.input_ids), sample.items[VISION], config.vision_config.temporal_patch_size
-        arguments = {"mm_token_type_ids": ((ids == config.image_token_id) + 2 * (ids == config.video_token_id))[None]}
+        ids, items, pair = (
+            torch.from_numpy(sample.input_ids),
+            sample.items[VISION],
+            config.vision_config.temporal_patch_size,
+        )
+        arguments = {
+            "mm_token_type_ids": ((ids == config.image_token_id) + 2 * (ids == config.video_token_id))[None]
+        }
         if images := [(1, *item.note) for item in items if not item.footage]:
             arguments["image_grid_thw"] = torch.tensor(images)
         if videos := [(item.footage, item.note) for item in items if item.footage and item.piece == 0]:
-            arguments["video_grid_thw"] = torch.tensor([(len(each.groups(pair)), *grid) for each, grid in videos])
+            arguments["video_grid_thw"] = torch.tensor(
+                [(len(each.groups(pair)), *grid) for each, grid in videos]
+            )
             if config.model_type == "qwen2_5_vl":
-                arguments["second_per_grid_ts"] = torch.tensor([pair / each.sampled_rate for each, _ in videos])
+                arguments["second_per_grid_ts"] = torch.tensor(
+                    [pair / each.sampled_rate for each, _ in videos]
+                )
         return arguments
 
     def _positions(self, sample: Sample) -> Any:
         """From the model's own class, whose rule has changed between versions. It needs only the config."""
-        model = object.__new__(transformers.MODEL_MAPPING[type(self.config)])
+        model_class: Any = transformers.MODEL_MAPPING[type(self.config)]
+        model = object.__new__(model_class)
         nn.Module.__init__(model)
         model.config = self.config
         arguments = self.layout_arguments(self.config, sample)
@@ -131,4 +147,5 @@ class QwenPreprocessor(SpellingPreprocessor):
         return Piece(rows * columns, rows * columns // self.merged, (rows, columns))
 
     def _resized(self, frames: Sequence[Image], size: tuple[int, int]) -> Payload:
-        return np.stack([as_bytes(frame.resize(size, int(self.processor.medium.resample))) for frame in frames])
+        resample = int(self.processor.medium.resample)
+        return np.array([as_bytes(frame.resize(size, resample)) for frame in frames], np.uint8)

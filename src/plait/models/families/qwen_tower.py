@@ -92,10 +92,14 @@ class NativeTower(Part):
         angles = torch.from_numpy(positions).to(device, non_blocking=True)[..., None].float()
         angles = (angles * self.modules.get_buffer("frequencies")).flatten(1).repeat(1, 2)
         # Attention is told of one item, so that it makes one call. The `packing` then keeps them apart.
-        shared = {"position_embeddings": (angles.cos(), angles.sin()), "cu_seqlens": torch.tensor([0, len(hidden)])}
+        shared = {
+            "position_embeddings": (angles.cos(), angles.sin()),
+            "cu_seqlens": torch.tensor([0, len(hidden)]),
+        }
         seeing_all = getattr(self.config, "fullatt_block_indexes", ())
         arguments = [
-            shared | {"packing": whole if number in seeing_all else windows} for number in range(len(self.blocks))
+            shared | {"packing": whole if number in seeing_all else windows}
+            for number in range(len(self.blocks))
         ]
         return {**bundle, "block_arguments": arguments}
 
