@@ -60,7 +60,7 @@ def test_each_way_to_name_a_video(tmp_path, row, question, source):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        (asking("<video><video>", video="a.mp4"), "2 <video>"),
+        (asking("<video><video>", video="a.mp4"), "more video placeholders (2) than videos (1)"),
         (asking("Q", video="a.mp4", start_time=3), "'start_time' may give a part of the video"),
         (asking("Q", videos=["a.mp4", "b.mp4"], video_start=1), "one segment for several"),
         (asking([{"video": "a.mp4", "nframes": 4}]), "own 'nframes' is not supported"),
@@ -112,5 +112,5 @@ def test_a_loaded_model_is_shown_a_video(released, tmp_path):
     ids = model.generate(**inputs, max_new_tokens=3, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     answer = model.tokenizer.decode(ids, skip_special_tokens=True).strip()
     assert plait.generate(model, "goat", videos=[file], max_new_tokens=3) == answer
-    with pytest.raises(PlaitError, match="did you mean max_frames"):
+    with pytest.raises(PlaitError, match="Did you mean max_frames"):
         model.prepare(row, video={"max_frame": 1})

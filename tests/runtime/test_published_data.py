@@ -28,7 +28,7 @@ TRAINED = {
     "formats/llama-factory/mllm_demo.json": (6, 0),
     "formats/llama-factory/mllm_audio_demo.json": (3, 0),
     "formats/llama-factory/mllm_video_demo.json": (3, 0),
-    "formats/llama-factory/mllm_video_audio_demo.json": (2, 0),
+    "formats/llama-factory/mllm_video_audio_demo.json": (3, 0),
     "formats/llava/llava_test_CQM-A.json": (8, 12),
     "formats/ms-swift/chatml.jsonl": (3, 0),
     "formats/ms-swift/conversations.jsonl": (3, 0),

@@ -1,6 +1,7 @@
 """Every released family, shrunken and seeded, with a chat template of its own kind."""
 
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -270,7 +271,8 @@ def stock_processor(folder, **settings):
     """transformers' own. Where there is no torchvision, it goes without its video processor."""
     if transformers.utils.is_torchvision_available():
         return transformers.AutoProcessor.from_pretrained(folder, **settings)
-    absent = mock.MagicMock()
+    absent = mock.Mock()
+    absent.from_pretrained.return_value = SimpleNamespace(num_frames=64, fps=1)
     with (
         mock.patch("transformers.models.auto.video_processing_auto.AutoVideoProcessor", absent),
         mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"),

@@ -249,7 +249,7 @@ def _load(folder, **options):
 def worst_error(before, expected, folder, skip=(), rounded=False):
     """The largest error in a tensor's change, relative to that change, and the tensor's name.
 
-    Key biases have a true gradient of zero, so theirs is relative to a thousandth of the largest change.
+    Without rotation a key bias has a true gradient of zero, so a thousandth of the largest change stands in.
     Small steps leave weights `rounded` to one or the other of two neighbouring floats, which is no error.
     """
     trained = dict(_load(folder).named_parameters())
@@ -262,7 +262,8 @@ def worst_error(before, expected, folder, skip=(), rounded=False):
         trained = {name: torch.nextafter(weight.detach(), expected[name]) for name, weight in trained.items()}
     floor = 1e-3 * max(changes.values()) or 1.0
     scales = {
-        name: floor if name.endswith("k_proj.bias") or not size else size for name, size in changes.items()
+        name: max(floor, size) if name.endswith("k_proj.bias") or not size else size
+        for name, size in changes.items()
     }
     return max(
         (float((trained[name].detach() - expected[name]).norm()) / scales[name], name)
