@@ -40,7 +40,7 @@ def by_the_stock_processor(row):
 
     def encode(turns, **options):
         return processor(
-            text=processor.apply_chat_template(turns, chat_template=processor.chat_template, **options),
+            text=processor.apply_chat_template(turns, **options),
             videos=[np.stack([frames[number] for number in metadata.frames_indices])],
             video_metadata=[metadata],
             do_sample_frames=False,
@@ -91,7 +91,7 @@ def test_smolvlm2_learns_videos_with_lora(tmp_path):
             assert ours["input_ids"].tolist() == known["input_ids"].tolist()
         # Its frames are resized by torchvision, and plait's by Pillow.
         print(f"through the stock processor {(loss := reference.mean_loss(plain, theirs).item()):.6f}")
-        assert losses[0] == pytest.approx(loss, rel=1e-2)
+        assert losses[0] == pytest.approx(loss, rel=1e-3)
 
     before = plain(**samples[0]).logits
     trained = peft.PeftModel.from_pretrained(plain, tmp_path / "run" / "adapter")(**samples[0]).logits

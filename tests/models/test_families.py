@@ -19,12 +19,16 @@ from plait.data.overlong import split
 from plait.families import check_family
 from plait.models.saving import ShardWriter
 from plait.models.sources import open_model
-from plait.recipe import ModelSettings
+from plait.recipe import ModelSettings, load_recipe
+from plait.runtime.events import Warned
 from tests.support.families import FAMILIES, save_family, stock_processor
+from tests.support.runs import train_here
+from tests.support.tiny import recipe
 
 SEEING = [name for name in FAMILIES if name != "qwen2_audio"]
 SIZES = [(4, 4), (600, 5), (5, 600), (16, 16), (17, 16), (32, 33), (48, 48)]
 SIZES += list(map(tuple, np.random.default_rng(0).integers(4, 150, (60, 2)).tolist()))
+LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 64, "long_factor": [1.0] * 64}
 ANSWER = Turn("assistant", ("kite",))
 # With torchvision, transformers resizes by other code than Pillow's.
 LEVELS = 0.06 if transformers.utils.is_torchvision_available() else 1e-5
@@ -216,6 +220,7 @@ def test_control_tokens_that_a_user_typed_stay_text(released, name):
         ("internvl", {"model_type": "internvl_chat", "auto_map": {"AutoConfig": "a.B"}}, "plait never runs"),
         ("llava", {"vision_feature_layer": [-2, -1]}, "vision_feature_layer"),
         ("llava", {"vision_config": {"model_type": "pixtral"}}, "has a pixtral tower"),
+        ("llava", {"text_config": {"rope_parameters": LONGROPE}}, "uses longrope rotary scaling"),
         ("gemma3", {"quantization_config": {"quant_method": "awq"}}, "is quantized"),
     ],
 )
@@ -224,3 +229,41 @@ def test_what_cannot_be_exact_is_refused_with_the_reason(released, tmp_path, nam
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     with pytest.raises(PlaitError, match=message):
         opened(file.parent)
+
+
+def test_dynamic_scaling_is_exact_up_to_where_it_begins(released, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = save_family(
+        tmp_path / "model", "internvl", {"rope_parameters": rope, "max_position_embeddings": 300}
+    )
+    check_family(model)
+    settings = recipe(released, tmp_path / "run", "seen") | {"model": {"pretrained": str(model)}}
+    with pytest.raises(PlaitError, match="is 301, but beyond 300 tokens"):
+        train_here(load_recipe(settings, ["data.max_length=301"]))
+
+
+def test_internvl_is_untied_if_only_its_language_model_says_so(released, tmp_path):
+    file = shutil.copytree(released / "internvl", tmp_path / "model") / "config.json"
+    config = json.loads(file.read_text())
+    del config["tie_word_embeddings"]
+    file.write_text(json.dumps(config))
+    check_family(file.parent)
+
+
+def test_an_export_of_internvl_without_crops_has_none(released, tmp_path):
+    export = shutil.copytree(released / "internvl", tmp_path / "model")
+    opened(released / "internvl", crop_to_patches=False).save_processor(export)
+    assert len(opened(export).preprocessor().cut("vision", picture((64, 16)))) == 1
+
+
+@pytest.mark.parametrize(("name", "key"), [("gemma3", "size"), ("llava", "crop_size")])
+def test_tiles_of_another_size_are_refused(released, name, key):
+    with pytest.raises(PlaitError, match="tiles of 8x8 pixels, but the model takes 16x16"):
+        opened(released / name, **{key: {"height": 8, "width": 8}}).preprocessor()
+
+
+def test_a_template_that_never_ends_an_answer_is_warned_of(released, tmp_path):
+    template = (released / "llava" / "chat_template.jinja").read_text().replace("<|im_end|>", " ")
+    model = {"pretrained": str(released / "llava"), "chat_template": template}
+    events = train_here(load_recipe(recipe(released, tmp_path, "seen") | {"model": model}))
+    assert ["teaches the model to stop" in each.text for each in events if isinstance(each, Warned)] == [True]

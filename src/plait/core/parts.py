@@ -78,6 +78,8 @@ class PartSize:
     """Otherwise each head's scores pass through memory, masked ones too."""
     activation_width: int = 0
     """Numbers that a token leaves behind for the backward pass, summed over blocks."""
+    longest: int | None = None
+    """The most tokens in a sample, where more would change what its neighbours compute."""
     adapted: float = 0.0
     """The share of the blocks' weights that are adapters'. With any, nothing else learns."""
 

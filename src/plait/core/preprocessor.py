@@ -76,6 +76,8 @@ class Preprocessor(Protocol):
     """Of the audio encoder, or 0 without one."""
     frames_per_item: int
     """Of a video."""
+    ends_answers: bool
+    """Whether the chat template closes an answer with a token, from which the model learns to stop."""
     opening_token: int
     """Opens each later part of a split row, so that the token after it is predicted."""
 

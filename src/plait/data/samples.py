@@ -190,9 +190,10 @@ class SampleReader:
         }
         media = " and ".join(name for name, sources in listed.items() if sources)
         share = f" ({shape.tokens - shape.text} of them for {media})" if media else ""
+        smaller = "lower data.video.max_pixels, " * bool(conversation.videos)
         raise RowError(
             f"the row has {shape.tokens} tokens{share}, more than data.max_length ({self.max_length}); "
-            "raise that, or set data.overlong to truncate or split"
+            f"raise that, {smaller}or set data.overlong to truncate or split"
         )
 
 

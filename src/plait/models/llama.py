@@ -11,16 +11,20 @@ from plait.models.family import Bundle, Part
 from plait.models.hub import Origin
 
 BACKBONE_TYPES = ("llama", "qwen2", "qwen3", "mistral")
-# These rescale every position by the longest in the call, so a sample would depend on its neighbours.
-_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+def _rope_types(config: Any) -> set[str | None]:
+    """Some have rotary settings for each kind of layer."""
+    settings = config.rope_parameters
+    return {each.get("rope_type") for each in (settings, *settings.values()) if isinstance(each, dict)}
 
 
 def refuse_experts(config: Any, origin: Origin) -> None:
     text = config.get_text_config()
     if any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
         raise origin.mistake(
-            f"is a mixture of experts ({text.model_type}), which plait does not train: the loss that balances "
-            "its routers would depend on which samples share a microbatch. Choose a dense model of its family."
+            f"is a mixture of experts ({text.model_type}), which plait does not train: its routers' loss "
+            "would depend on which samples share a microbatch. Choose a dense model of its family."
         )
 
 
@@ -31,13 +35,12 @@ def check_backbone(
     refuse_experts(text, origin)
     if text.model_type not in types:
         raise origin.mistake(f"has a {text.model_type} backbone; plait supports {', '.join(types)}")
-    # Some have rotary settings for each kind of layer.
-    for settings in (text.rope_parameters, *text.rope_parameters.values()):
-        if isinstance(settings, dict) and (rope := settings.get("rope_type")) in _LENGTH_DEPENDENT_ROPE:
-            raise origin.mistake(
-                f"uses {rope} rotary scaling, which is not exact when samples are packed; "
-                "choose a model with fixed scaling"
-            )
+    # It rescales every position by the longest in the call, so a sample would depend on its neighbours.
+    if "longrope" in _rope_types(text):
+        raise origin.mistake(
+            "uses longrope rotary scaling, which is not exact when samples are packed; "
+            "choose a model with fixed scaling"
+        )
     if any(getattr(each, "quantization_config", None) for each in (whole, text)):
         raise origin.mistake("is quantized; choose the model that it was made from")
 
@@ -63,6 +66,7 @@ def llama_size(config: Any, *, tied: bool) -> PartSize:
         heads=config.num_attention_heads,
         key_heads=config.num_key_value_heads,
         causal=True,
+        longest=config.max_position_embeddings if "dynamic" in _rope_types(config) else None,
         activation_width=layers * (6 * hidden + 3 * queries + 2 * keys + 4 * ffn),
     )
 

@@ -113,6 +113,10 @@ def _chosen(linears: Mapping[str, Sequence[str]], targets: str | Sequence[str]) 
         return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
     every = [name for names in linears.values() for name in names]
+    if bare := next((part for part, names in linears.items() if not names), None):
+        raise PlaitError(
+            f"model.lora.parts has {bare}, which has no Linear; move it to model.lora.also_train"
+        )
     for target in targets:
         if not any(matches(name, target) for name in every):
             raise PlaitError(

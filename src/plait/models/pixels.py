@@ -1,4 +1,4 @@
-"""From a picture to bytes, which are a quarter of the size to pass around, and from bytes to a model's input."""
+"""From a picture to bytes, which are small to pass around, and from bytes to a model's input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

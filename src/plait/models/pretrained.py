@@ -21,6 +21,7 @@ from plait.models.hub import Origin
 from plait.models.llama import BACKBONE_TYPES, check_backbone
 from plait.models.processor_files import ProcessorFiles
 from plait.models.skeleton import Skeleton
+from plait.models.tiled import TilePreprocessor
 from plait.recipe import PIECE_KEYS, ModelSettings
 
 
@@ -91,13 +92,18 @@ class Family(ABC):
         try:
             made = self.make_preprocessor()
             hears = self.encoder == AUDIO
-            made.cut(
+            pieces = made.cut(
                 self.encoder,
                 np.zeros(made.sampling_rate, np.float32) if hears else Image.new("RGB", (64, 48)),
             )
         except (RowError, TypeError, KeyError, AttributeError) as error:
             plain = "sound" if self.encoder == AUDIO else "picture"
             raise PlaitError(f"model.processor: these settings fail on a plain {plain} ({error})") from error
+        if isinstance(made, TilePreprocessor) and (size := pieces[0].shape[-2:]) != (made.tile, made.tile):
+            raise PlaitError(
+                f"model.processor: these settings give tiles of {size[1]}x{size[0]} pixels, "
+                f"but the model takes {made.tile}x{made.tile}"
+            )
         return made
 
     def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:

@@ -1,4 +1,4 @@
-"""A released model's preprocessor. A family says how each medium is spelled in the text, and how it is cut."""
+"""A released model's preprocessor. A family says how each medium is spelled in the text, and cut."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -50,7 +50,7 @@ class SpellingPreprocessor(ABC):
         self._chat = ChatTokenizer(
             processor.tokenizer, processor.chat_template, marker, video_token=video_marker
         )
-        self.opening_token = self._chat.opening_token
+        self.opening_token, self.ends_answers = self._chat.opening_token, bool(self._chat.end_token)
 
     @abstractmethod
     def spell_medium(self, extent: Any, alone: bool) -> Spelled:

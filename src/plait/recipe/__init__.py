@@ -5,7 +5,7 @@ from plait.recipe.data import DataSettings, ImageSettings, SourceSettings, Video
 from plait.recipe.layouts import Layout, LayoutSettings
 from plait.recipe.loading import dump_recipe, load_recipe, plain_recipe
 from plait.recipe.lora import LoraSettings
-from plait.recipe.part_checks import check_parts, check_shapes
+from plait.recipe.part_checks import check_length, check_parts, check_shapes
 from plait.recipe.pieces import (
     PIECE_KEYS,
     AudioSettings,
@@ -51,6 +51,7 @@ __all__ = [
     "TransformerSettings",
     "VideoSettings",
     "VisionSettings",
+    "check_length",
     "check_parts",
     "check_shapes",
     "dump_recipe",

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from plait.core.errors import PlaitError
-from plait.core.parts import PART_NAMES, PHASE_NAMES
+from plait.core.parts import PART_NAMES, PHASE_NAMES, PartSize
 from plait.core.shapes import SampleShape
 from plait.recipe.pieces import PIECE_KEYS
 from plait.recipe.settings import DEFAULT, Recipe, TrainSettings
@@ -27,6 +27,14 @@ def check_parts(recipe: Recipe, parts: Collection[str]) -> None:
         raise PlaitError("model.freeze lists every part of the model, so nothing would train. Leave one out.")
     for part in trainable:
         _check_rate(recipe.train, part)
+
+
+def check_length(recipe: Recipe, backbone: PartSize) -> None:
+    if backbone.longest and recipe.data.max_length > backbone.longest:
+        raise PlaitError(
+            f"data.max_length is {recipe.data.max_length}, but beyond {backbone.longest} tokens this model "
+            "rescales its rotary positions, which is not exact when samples are packed; lower it to that"
+        )
 
 
 def check_shapes(shapes: Sequence[SampleShape], parts: Collection[str]) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 from uuid import uuid4
 
 from plait.core.errors import PlaitError
+from plait.core.parts import BACKBONE
 from plait.data.dataset import Dataset, open_dataset
 from plait.data.samples import SampleReader
 from plait.models.family import Source
 from plait.models.sources import open_model
-from plait.recipe import DataSettings, Recipe, check_parts
+from plait.recipe import DataSettings, Recipe, check_length, check_parts
 from plait.runtime.events import Listener
 from plait.runtime.planning import Planning
 from plait.runtime.workers import Workers
@@ -44,6 +45,7 @@ def set_up(
             source = open_model(recipe.model)
             recipe = replace(recipe, model=source.resolved(recipe.model))
             check_parts(recipe, source.sizes)
+            check_length(recipe, source.sizes[BACKBONE])
             workers = start_workers(datasets, source, recipe.data, recipe.data.workers)
             stack.callback(workers.close)
         except PlaitError as error:

@@ -26,6 +26,10 @@ from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
 _NO_ROOM = "The host has too little memory for a copy of the state, so training waits for each checkpoint."
+_NO_END = (
+    "The chat template ends an answer with no token, so nothing teaches the model to stop. "
+    "Give a model.chat_template that writes eos_token there."
+)
 
 
 def train_rank(recipe: Recipe, listener: Listener, *, restart: bool, rendezvous: Path | None = None) -> None:
@@ -78,6 +82,8 @@ class _Life:
         if checkpoint:
             world.from_first(lambda: check_same_run(checkpoint, recipe, workers, self.batches))
         try_sources(workers, world, recipe.data.max_rejected)
+        if not workers.reader.preprocessor.ends_answers:
+            self._warn(_NO_END)
         earlier = checkpoint.manifest.run if checkpoint else None
         planning = Planning(recipe, self.source, world, self.tell, earlier)
         shapes = planning.sample_shapes(workers)

@@ -44,7 +44,7 @@ class ComposedPreprocessor:
         self.phases: Collection[str] = tuple(self.pieces)
         self.sampling_rate = encoders[AUDIO].sampling_rate if AUDIO in encoders else 0
         self.tokenizer, self.chat, self.ids = tokenizer, chat_tokenizer(tokenizer), config.token_ids
-        self.opening_token = self.chat.opening_token
+        self.opening_token, self.ends_answers = self.chat.opening_token, bool(self.chat.end_token)
         self.spelled = {role: "".join(tokenizer.convert_ids_to_tokens(ids)) for role, ids in self.ids.items()}
 
     def tokenize(

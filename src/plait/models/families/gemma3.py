@@ -1,4 +1,4 @@
-"""Gemma 3: one tile through SigLIP, and a decoder with sliding windows in which an image sees all of itself."""
+"""Gemma 3: a tile through SigLIP, and a decoder with sliding windows, where an image sees all of itself."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

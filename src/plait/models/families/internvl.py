@@ -14,6 +14,7 @@ from plait.core.footage import Footage
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of, projector_size
 from plait.core.preprocessor import Payload, Sample
 from plait.models.family import Model
+from plait.models.hub import Origin
 from plait.models.llama import LlamaBackbone, llama_size
 from plait.models.pixels import grid_and_overview, processed
 from plait.models.pretrained import Family
@@ -27,10 +28,20 @@ from plait.models.tiled import (
     side_of,
     tile_tower_size,
 )
+from plait.recipe import ModelSettings
 
 
 class InternVL(Family):
     processor_defaults: ClassVar = {"image_seq_length": 256}
+
+    def __init__(self, origin: Origin, config: Any, settings: ModelSettings) -> None:
+        # The releases say it only of their language model, and the class's default is the opposite.
+        if "tie_word_embeddings" not in origin.json("config.json"):
+            config.tie_word_embeddings = config.text_config.tie_word_embeddings
+        # The processor crops whatever its file says, so only this carries over to an export.
+        if settings.processor.get("crop_to_patches") is False:
+            settings = replace(settings, processor=settings.processor | {"max_patches": 1})
+        super().__init__(origin, config, settings)
 
     def complaint(self) -> str | None:
         if (self.config.vision_feature_layer, self.config.vision_feature_select_strategy) != (-1, "default"):
@@ -98,8 +109,7 @@ class CanvasPreprocessor(TilePreprocessor):
                 f"a tile of {self.tile} pixels gives {self.piece.rows} tokens, but the processor expects "
                 f"{expected}; set model.processor.image_seq_length={self.piece.rows}"
             )
-        # The processor crops whatever the image processor's file says.
-        self.crops = processor.given.get("crop_to_patches", True) and processor.medium.max_patches > 1
+        self.crops = processor.medium.max_patches > 1
 
     def spell_medium(self, extent: tuple[int, int], alone: bool) -> Spelled:
         tiles = math.prod(self._grid(extent))

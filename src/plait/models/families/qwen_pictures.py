@@ -1,4 +1,4 @@
-"""The Qwen-VL models' images and videos. An item is an image or a pair of frames, and its note is its grid."""
+"""The Qwen-VL models' images and videos. An item is an image or two frames, and its note is its grid."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The vision tower of the Qwen-VL models. Its items are packed, and each is (frames, channels, height, width)."""
+"""The Qwen-VL models' vision tower. Its items are packed, and each is (frames, channels, height, width)."""
 
 from collections.abc import Callable
 from dataclasses import replace
