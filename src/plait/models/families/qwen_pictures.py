@@ -75,7 +75,7 @@ class QwenPreprocessor(SpellingPreprocessor):
         bounds = self.processor.medium.size
         return self._within(size, bounds["shortest_edge"], bounds["longest_edge"])
 
-    def cut(self, phase: str, medium: Image) -> Sequence[Payload]:
+    def cut(self, phase: str, medium: Any) -> Sequence[Payload]:
         return [self._resized([medium], self.scaled_size(phase, medium.size))]
 
     def cut_scaled(self, phase: str, image: Image) -> Sequence[Payload]:
