@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # A file's tests share their runs, so each file goes to one worker.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test test-all lint bench gpu
+.PHONY: setup demo reference test test-all lint bench gpu
 
 setup: $(READY)
 
@@ -16,6 +16,9 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/plait demo
+
+reference: $(READY)
+	$(BIN)/python docs/reference.py
 
 test: $(READY)
 	$(PYTEST) -m 'not slow'
@@ -51,6 +54,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.nodes
+	$(BIN)/python -m benchmarks.own_loop
+	$(BIN)/python -m benchmarks.recording
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:

@@ -1,13 +1,15 @@
 """Train multimodal LLMs with every device busy and every gradient exact.
 
-The names in `__all__` are the whole public Python interface. The packages below are internal.
+The names in `__all__`, here and in `balancing` and `families`, are the whole public Python interface.
 """
 
-from plait.api import check_data, demo, export, generate, load, plan, profile, simulate, train
+from plait.api import check_data, demo, export, generate, load, plan, profile, report, simulate, train, verify
 from plait.core.errors import PlaitError
+from plait.core.step import Step
 
 __all__ = [
     "PlaitError",
+    "Step",
     "check_data",
     "demo",
     "export",
@@ -15,6 +17,8 @@ __all__ = [
     "load",
     "plan",
     "profile",
+    "report",
     "simulate",
     "train",
+    "verify",
 ]

@@ -1,9 +1,11 @@
 """The commands, as functions. Each imports what it needs, so that `import plait` stays quick."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from plait.core.step import Step
 
 if TYPE_CHECKING:
     import torch
@@ -17,21 +19,23 @@ def train(
     overrides: Sequence[str] = (),
     *,
     restart: bool = False,
+    callbacks: Sequence[Callable[[Step], object]] = (),
 ) -> Path:
     """Train, and return the folder that holds the trained model.
 
     `recipe` is a YAML file or a mapping of the same form, and `overrides` are `dotted.key=value`.
     A run resumes from its output's newest checkpoint, unless it is to `restart`. A mistake raises
     `PlaitError`. Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` or `SystemExit`.
+    Each of `callbacks` is told of every step. If one raises, the run likewise saves and then raises that.
     """
     from plait.recipe import load_recipe
-    from plait.reporting.progress import TrainingDisplay
+    from plait.reporting.watching import watching
     from plait.runtime import launch
     from plait.runtime.output import Output
 
     loaded = load_recipe(recipe, overrides)
-    with TrainingDisplay() as display:
-        launch.train(loaded, display.show, restart=restart)
+    with watching(loaded, callbacks) as listener:
+        launch.train(loaded, listener, restart=restart)
     return Output(loaded.output).model
 
 
@@ -98,6 +102,29 @@ def simulate(
     from plait.reporting import simulation
 
     return simulation.simulate(load_recipe(recipe, overrides), cluster, None if to is None else Path(to))
+
+
+def verify(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    cluster: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Run the layout on CPU ranks with a shrunken model, and compare its gradients with one process's.
+
+    With a `cluster`, whatever the recipe leaves open is planned for that. The verdict is under `passed`.
+    """
+    from plait.recipe import load_recipe
+    from plait.verification import verdict
+
+    return verdict.verify(load_recipe(recipe, overrides), cluster)
+
+
+def report(output: str | os.PathLike[str]) -> Path:
+    """Write one self-contained page about the run or the simulation in a folder, and return its path."""
+    from plait.reporting.page.writing import write_report
+
+    return write_report(Path(output).expanduser())
 
 
 def check_data(

@@ -15,6 +15,7 @@ def test_the_demo_learns_to_see_hear_and_draw_offline_and_balancing_saves_waitin
         float, re.search(r"([\d.]+)% of the time .* against ([\d.]+)%", result.stdout).groups()
     )
     assert balanced < dealt / 2
+    assert result.stdout.strip().endswith(str(page := tmp_path / "demo" / "report.html")) and page.is_file()
 
 
 def test_the_demo_leaves_other_files_alone(tmp_path):

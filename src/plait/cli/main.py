@@ -157,6 +157,27 @@ def simulate(
         show_simulation(summary)
 
 
+@app.command()
+def verify(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    cluster: Annotated[str | None, typer.Option(help="Check the plan for this cluster, as in plan.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+) -> None:
+    """Run this layout on CPU with a shrunken model, and compare it with one process."""
+    verdict = api.verify(recipe, overrides or (), cluster=cluster)
+    print(json.dumps(verdict) if as_json else printable(verdict["explanation"]))
+    raise typer.Exit(0 if verdict["passed"] else 1)
+
+
+@app.command()
+def report(
+    output: Annotated[Path, typer.Argument(help="A run's output folder, or that of simulate --to.")],
+) -> None:
+    """Write one self-contained page about a run or a simulation, as OUTPUT/report.html."""
+    print(f"The report is in {printable(str(api.report(output)))}")
+
+
 @data_app.command()
 def show(
     recipe: RecipeFile,

@@ -16,8 +16,9 @@ from plait.demonstration.exam import examine
 from plait.demonstration.lessons import Example
 from plait.demonstration.pictures import DRAWING, TILE
 from plait.recipe import Recipe, load_recipe
+from plait.reporting.page.writing import write_report
 from plait.reporting.progress import TrainingDisplay
-from plait.reporting.text import plain_console
+from plait.reporting.text import plain_console, printable
 from plait.runtime import launch
 from plait.runtime.events import Event, Stepped
 
@@ -50,6 +51,7 @@ def run_demo(folder: Path) -> None:
         f"Ranks wait for each other {balanced:.1%} of the time with balancing, against {dealt:.1%} "
         "with samples dealt in turn (simulated from each step's costs)."
     )
+    console.print(f"See where the time went: open {printable(str(write_report(folder)))}")
 
 
 def _prepare(folder: Path, rng: random.Random) -> Recipe:

@@ -12,6 +12,7 @@ from plait.recipe.settings import Recipe
 FREE = (
     "parallel",
     "checkpoint",
+    "monitor",
     "output",
     "data.workers",
     "data.scheduler",

@@ -52,9 +52,9 @@ class ImageSettings:
     """What is done to every image before the model's own processing."""
 
     max_pixels: Count | None = None
-    """A larger image is scaled down to this many."""
+    """A larger image is scaled down to this many pixels."""
     decode: Literal["full", "reduced"] = "full"
-    """`reduced` goes straight to the size that the model needs, and so gives slightly other pixels."""
+    """Or [`reduced`](scaling-data.md#reduced-decoding), which is quicker and gives slightly other pixels."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,11 @@ class VideoSettings:
     """Which frames of a video the model is shown."""
 
     fps: Positive = 2.0
+    """[The frames](media.md#video) that are shown of each second."""
     max_frames: Count = 64
     """Of each video. A row that would exceed `data.max_length` gets fewer."""
     max_pixels: Count | None = None
-    """A larger frame is scaled down to this many."""
+    """A larger frame is scaled down to this many pixels."""
 
 
 @dataclass(frozen=True)
@@ -73,27 +74,41 @@ class DataSettings:
     """`media_root`, `format`, `columns` and `prompt` serve each source that does not give its own."""
 
     path: Sources | None = None
+    """[A file, a folder, a pattern, a URL or a hub name](data.md), a [source](#sources), or a list of those.
+    Training requires it.
+    """
     shapes: Path | None = None
-    """Token counts, which a simulation takes in place of the rows."""
+    """A [shapes file](simulation.md#shapes-files), which is planned from in place of the rows, less its
+    samples over `data.max_length`.
+    """
     media_root: Location | None = None
-    """Where relative media paths start. None is beside the data."""
+    """[Where relative media paths start](data.md#where-media-are). `null` is beside the data."""
     format: Format = "auto"
+    """[The rows' layout](rows.md), or `paragraphs` or `files` for plain text."""
     columns: dict[str, str | None] = field(default_factory=dict)
+    """[The file's own names](rows.md#other-columns) for its columns."""
     prompt: str | None = None
+    """The question for rows that have none, such as captions."""
     validation: Sources | None = None
+    """The same, for [`val_loss`](mixing.md#validation)."""
     max_length: Count = 8192
+    """The most backbone tokens in a sample, its images' included."""
     overlong: Literal["reject", "truncate", "split"] = "reject"
+    """Or `truncate` or `split`: what becomes of [a longer row](mixing.md#long-rows)."""
     image: ImageSettings = field(default_factory=ImageSettings)
     video: VideoSettings = field(default_factory=VideoSettings)
     max_rejected: Share = 0.5
-    """The share of rows that may be rejected before the run stops."""
+    """The share of rows that [may be rejected](mixing.md#too-many-rejected-rows) before the run stops."""
     shuffle: bool = True
+    """`false` keeps the files' order."""
     workers: CountOrZero = 2
-    """Preprocessing processes per rank."""
+    """Preprocessing processes per rank. `0` starts none. Beside a cluster there is at most one, which
+    compiles.
+    """
     scheduler: str | None = None
-    """The address of a Dask scheduler, whose workers then do the preprocessing."""
+    """The address of [a Dask scheduler](scaling-data.md#a-dask-cluster), whose workers then preprocess."""
     cache_gb: Positive = 64.0
-    """What each machine may keep of the shards in object storage."""
+    """What each machine keeps of the shards in [object storage](scaling-data.md#object-storage)."""
 
     @property
     def sources(self) -> Sequence[SourceSettings]:

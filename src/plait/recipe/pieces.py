@@ -105,7 +105,9 @@ class EncoderSettings:
     """What the model reads besides text."""
 
     vision: VisionSettings | None = None
+    """An image encoder."""
     audio: AudioSettings | None = None
+    """An audio encoder."""
 
 
 @dataclass(frozen=True)
@@ -113,3 +115,4 @@ class GeneratorSettings:
     """What the model makes besides text."""
 
     image: ImageGeneratorSettings | None = None
+    """A diffusion pipeline."""

@@ -1,4 +1,4 @@
-"""The recipe's keys. Their type hints are the schema, so a new key is a new field."""
+"""The recipe's keys. Their type hints are the schema, and their docstrings the rows of docs/recipe.md."""
 
 import math
 from collections.abc import Sequence
@@ -35,17 +35,23 @@ class ModelSettings:
     """The model to start from, and which of its parts stay as they are."""
 
     pretrained: Origin | None = None
-    """A whole model: a hub name, or the absolute path of a folder."""
+    """[A whole model](families.md): a folder if there is one of that name, otherwise a hub name. This or
+    `backbone` is required.
+    """
     backbone: BackboneSettings | None = None
-    """In place of `pretrained`: the language model to compose a new model around."""
+    """The language model to compose a model around. Alone, it trains on text."""
     encoders: EncoderSettings = field(default_factory=EncoderSettings)
     generators: GeneratorSettings = field(default_factory=GeneratorSettings)
     processor: dict[str, Any] = field(default_factory=dict)
-    """Handed to the model's own processor."""
+    """Settings handed to the model's own processor, such as `do_image_splitting: false`. A composed model has
+    none: use its [pieces' settings](#pieces).
+    """
     chat_template: str | None = None
-    """Jinja text, in place of the model's own."""
+    """Jinja text, in place of the model's own template."""
     freeze: tuple[Part, ...] = ()
+    """Parts whose weights stay as they are. At least one part must train."""
     lora: LoraSettings | None = None
+    """[Low-rank adapters](lora.md), with `parts`, `rank`, `alpha`, `targets` and `also_train`."""
 
     @property
     def frozen(self) -> Sequence[str]:
@@ -82,24 +88,45 @@ class TrainSettings:
     """The optimisation. Nothing here depends on the devices."""
 
     steps: Count | None = None
+    """The length of the run in optimizer steps."""
     epochs: Positive | None = None
-    """With neither this nor `steps`, a run is one epoch."""
+    """The length in epochs, in place of `steps`. A fraction rounds up to a whole step. With neither, a run is
+    one epoch.
+    """
     global_batch: Count = 64
+    """Rows per step: any number, whatever the devices. An epoch's last batch may be short."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """Or `sgd`, which has no momentum."""
     lr: NonNegative | dict[PartOrDefault, NonNegative] = 2e-5
+    """The peak rate, or a mapping from part to rate. A part left out takes the mapping's `default`. Without a
+    `default`, a projector follows its encoder or generator.
+    """
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """`cosine`, `linear` or `constant`: the curves of transformers' `get_scheduler`. All three warm up."""
     min_lr: NonNegative = 0.0
+    """What `cosine` and `linear` decay to, in every part."""
     warmup_steps: CountOrZero = 0
+    """Steps over which the rate rises from 0. The first of them has rate 0."""
     warmup_ratio: Share = 0.0
+    """The warm-up as a share of all steps, rounded up, in place of `warmup_steps`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
     weight_decay: NonNegative = 0.0
+    """Skips biases and norms: tensors of under two dimensions."""
     grad_clip: Positive | None = 1.0
+    """The largest global gradient norm. `null` turns clipping off."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`bf16` or `fp32`. `auto` is bf16 with fp32 master weights where the hardware multiplies bf16 faster,
+    otherwise fp32.
+    """
     seed: Annotated[int, Range(least=0, below=2**63)] = 0
+    """Seeds the order of the rows, new projectors and tokens, diffusion noise, and dropout where the model
+    has it.
+    """
     validate_every: Count = 100
-    """Steps between two passes over `data.validation`. The last step is followed by one too."""
+    """Steps between validations. There is one after the last step too."""
     max_nonfinite: Count = 3
-    """So many steps in a row whose loss or gradient is not finite stop the run. Each is skipped."""
+    """So many [skipped steps](failures.md#numbers-that-are-not-finite) in a row stop the run."""
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or max(1, _round_up((self.epochs or 1) * steps_per_epoch))
@@ -131,15 +158,33 @@ class ScheduleSettings:
     """The techniques that a strategy is a preset of. None leaves one to the strategy."""
 
     balance: tuple[Phase, ...] | None = None
+    """The phases to balance across ranks, where there is no pipeline. `null` is the preset: all under
+    `orchmllm`, none under the others.
+    """
     cost_model: CostModelName | dict[PhaseOrDefault, CostModelName] = "auto"
+    """`packed`, `quadratic`, `padded` or `convolution`, or a mapping from phase to one of them. A phase left
+    out takes the mapping's `default`, or else `auto`, which is `quadratic`.
+    """
     nodewise: bool | None = None
+    """`true` or `false`. `null` is the preset: on under `orchmllm`, off under the others."""
     reorder: tuple[Literal["intra", "inter"], ...] | None = None
+    """Any of `intra` and `inter`. `null` is the preset: both under `disttrain`, `intra` under `auto` with a
+    `tp` or `pp`, otherwise none.
+    """
     bubbles: Literal["none", "coarse", "fine"] | None = None
+    """`none`, `coarse` or `fine`: [which idle time is filled](bubbles.md). `null` is `fine` under `optimus`,
+    and under `auto` with a `tp` or `pp`.
+    """
     overlap: bool | None = None
+    """Whether tensor-parallel collectives move in chunks beside their products. `null` is the preset: off
+    under `monolithic` and `optimus`, on under the others.
+    """
     stage_split: Literal["cost", "even"] = "cost"
+    """Or `even`: how a pipeline's stages are cut."""
     local_search: bool = True
+    """`false` turns the balancer's local search off."""
     lookahead: CountOrZero = 2
-    """Steps solved and decoded ahead of the running one. 0 puts the solve on the critical path."""
+    """Steps solved and decoded ahead of the running one. `0` puts the solve on the critical path."""
 
     @property
     def is_by_phase(self) -> bool:
@@ -174,15 +219,26 @@ class ParallelSettings:
     """How the work is spread. This changes the speed, never the gradients."""
 
     device_type: Literal["auto", "cuda", "cpu"] = "auto"
+    """`cuda` or `cpu`."""
     devices: Count | Literal["auto"] = "auto"
+    """The number of ranks. `auto` is every GPU, or on CPU as many ranks as the cores, the memory and the
+    batch allow, up to 8.
+    """
     strategy: Strategy = "auto"
+    """Or `optimus`, `orchmllm`, `monolithic` or `disttrain`: [where the parts live](layouts.md#strategies),
+    and a preset of `parallel.schedule`.
+    """
     placement: Literal["auto", "shared", "separate"] = "auto"
+    """`shared` or `separate`: whether the parts have the same devices."""
     microbatch_tokens: Count | Literal["auto"] = "auto"
-    """The budget of one packed microbatch in every part. A longer sample goes alone."""
+    """The budget of one packed microbatch, in every part. A longer sample goes alone. `auto` is planned: from
+    256 up to 1,024 on a CPU and 16,384 on a GPU.
+    """
     layout: LayoutSettings = field(default_factory=LayoutSettings)
+    """A [layout](layouts.md) for each phase. What is left out is [planned](planning.md)."""
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
     timeout_s: Annotated[float, Range(least=1, most=10**6)] = 600.0
-    """A run in which nothing moves for so long is ended."""
+    """[The watchdog](failures.md#the-watchdog) ends a run in which nothing moves for so long."""
 
     @property
     def is_pipelined(self) -> bool:
@@ -226,10 +282,21 @@ class CheckpointSettings:
     """A run also saves after its last step, and when it is told to stop."""
 
     every: Count | None = 500
+    """Steps between [checkpoints](checkpoints.md#saving), or `null`."""
     keep: Count | None = 2
-    """None keeps all."""
+    """The newest that are kept. `null` keeps all."""
     background: bool = True
-    """Whether training goes on meanwhile, for which the host holds a copy of the state."""
+    """Whether training goes on while one is written."""
+
+
+@dataclass(frozen=True)
+class MonitorSettings:
+    """Ways to watch a run, beside the files that it always writes."""
+
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Any of `tensorboard` and `wandb`, which [get every metric](watching.md#trackers)."""
+    profile_steps: tuple[Count, ...] = ()
+    """A step, or a first and a last, to record with [`torch.profiler`](watching.md#the-profiler)."""
 
 
 @dataclass(frozen=True)
@@ -239,9 +306,11 @@ class Recipe:
     model: ModelSettings
     data: DataSettings
     output: Path
+    """The folder that the run writes to."""
     train: TrainSettings = field(default_factory=TrainSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    monitor: MonitorSettings = field(default_factory=MonitorSettings)
 
 
 def _round_up(steps: float) -> int:

@@ -2,12 +2,16 @@
 
 import sys
 import time
+from collections import deque
+from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from types import TracebackType
 from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from plait.core.step import StepMetrics
 from plait.data.samples import Rejection
 from plait.reporting.plans import describe
 from plait.reporting.text import plain_console, printable
@@ -19,7 +23,6 @@ from plait.runtime.events import (
     Profiling,
     Stalled,
     Started,
-    StepMetrics,
     Stepped,
     Stopped,
     Validated,
@@ -29,6 +32,7 @@ from plait.runtime.output import Output
 
 _REJECTIONS_SHOWN = 5
 _LOG_INTERVAL_S = 10
+_STEPS_AVERAGED = 50
 
 
 def describe_rejection(rejection: Rejection) -> str:
@@ -50,6 +54,7 @@ class TrainingDisplay:
         self.started: Started | None = None
         self.profile: Path | None = None
         self.rejections = 0
+        self.recent_seconds = deque[float](maxlen=_STEPS_AVERAGED)
         self.logged_at = -float("inf")
 
     def __enter__(self) -> Self:
@@ -134,9 +139,12 @@ class TrainingDisplay:
     def _step(self, metrics: StepMetrics) -> None:
         assert self.started is not None
         loss = "none" if metrics.loss is None else f"{metrics.loss:.4f}"
-        summary = f"loss {loss}  {metrics.samples / metrics.step_s:.1f} samples/s  mfu {metrics.mfu:.0%}"
+        speed = f"{metrics.backbone_tokens / metrics.step_s:,.0f} tokens/s"
+        summary = f"loss {loss}  {speed}  mfu {metrics.mfu:.0%}"
+        self.recent_seconds.append(metrics.step_s)
         if self.console.is_terminal:
             self.bar.update(self.task, completed=metrics.step, description=summary)
         elif metrics.step == self.started.steps or time.monotonic() - self.logged_at >= _LOG_INTERVAL_S:
             self.logged_at = time.monotonic()
-            self.console.print(f"step {metrics.step}/{self.started.steps}  {summary}")
+            left = timedelta(seconds=round(fmean(self.recent_seconds) * (self.started.steps - metrics.step)))
+            self.console.print(f"step {metrics.step}/{self.started.steps}  {summary}  {left} left")

@@ -9,16 +9,15 @@ from typing import Any
 from rich.table import Table
 
 from plait.core.errors import PlaitError
-from plait.core.program import Post, Update, Wait
 from plait.cost.cluster import Cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.cluster_file import open_cluster
-from plait.planner.prediction import Prediction
+from plait.planner.prediction import Prediction, fit_to
 from plait.planner.settle import best_effort
+from plait.planner.trace_file import predicted_trace
 from plait.recipe import Recipe
 from plait.reporting.subject import sizes_and_workload
 from plait.reporting.text import plain_console
-from plait.simulator.play import Timeline
 
 
 def simulate(recipe: Recipe, cluster_name: str | os.PathLike[str], folder: Path | None) -> dict[str, Any]:
@@ -26,10 +25,12 @@ def simulate(recipe: Recipe, cluster_name: str | os.PathLike[str], folder: Path 
     prediction = best_effort(recipe, sizes, cluster, workload)
     summary = summary_of(prediction, cluster)
     if folder is not None:
+        used, _ = fit_to(cluster, recipe)
+        trace = predicted_trace(workload.batches[0], prediction.plan, used, prediction.recipe.parallel)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "simulation.json").write_text(json.dumps(summary, indent=2) + "\n")
-            (folder / "timeline.json").write_text(json.dumps(_trace(prediction.timeline)))
+            (folder / "timeline.json").write_text(trace.dumps())
         except OSError as error:
             raise PlaitError(f"cannot write to {folder} ({error}); choose another folder") from error
     return summary
@@ -76,24 +77,3 @@ def summary_of(prediction: Prediction, cluster: Cluster) -> dict[str, Any]:
         "fits": prediction.peak_bytes <= usable_bytes(cluster.gpu.memory),
         "idle": dict(prediction.idle),
     }
-
-
-def _trace(timeline: Timeline) -> dict[str, Any]:
-    """In the Trace Event format that Perfetto opens: a process per rank, and a thread per lane."""
-    events = []
-    for lane, ranks in enumerate((timeline.computing, timeline.moving)):
-        for rank, spans in zip(timeline.ranks, ranks, strict=True):
-            for span in spans:
-                action = span.action
-                if isinstance(action, Wait):
-                    continue
-                kind = type(action.transfer if isinstance(action, Post) else action).__name__
-                name = kind if isinstance(action, Post | Update) else f"{kind} {action.microbatch.phase}"
-                place = {
-                    "pid": rank,
-                    "tid": lane,
-                    "ts": 1e6 * span.start,
-                    "dur": 1e6 * (span.end - span.start),
-                }
-                events.append({"ph": "X", "name": name, **place, "args": {"action": str(action)}})
-    return {"traceEvents": events}

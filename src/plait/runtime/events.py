@@ -5,30 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from plait.core.step import StepMetrics
 from plait.cost.cluster import Cluster
 from plait.data.samples import Rejection
 from plait.recipe import ParallelSettings, Recipe
 
 _ROWS_NAMED = 4
-
-
-@dataclass(frozen=True)
-class StepMetrics:
-    """A line of `metrics.jsonl`. A loss or the norm is None without an accepted row, or if not finite."""
-
-    step: int
-    loss: float | None
-    text_loss: float | None
-    generator_loss: float | None
-    """Before its weight. None in a step without a target image."""
-    grad_norm: float | None
-    lr: float
-    samples: int
-    backbone_tokens: int
-    supervised_tokens: int
-    step_s: float
-    data_wait_s: float
-    mfu: float
 
 
 @dataclass(frozen=True)

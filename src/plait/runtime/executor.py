@@ -60,6 +60,7 @@ class Totals(NamedTuple):
 class Outcome:
     totals: Tensor
     trail: LossTrail
+    whereabouts: Whereabouts
 
     def read(self) -> Totals:
         text, generator, norm, wishes = self.totals.tolist()
@@ -122,9 +123,10 @@ class _Step:
                 if is_out_of_memory(error):
                     raise in_action(self.world.rank, action, self.step) from error
                 raise
+        whereabouts.mark()
         (text, generator, squared_norm, wishes), divisor = self.totals, self.step.supervised_tokens
         means = [text / divisor, generator / self.step.generated_images, squared_norm.sqrt() / divisor]
-        return Outcome(torch.stack([*means, wishes]), self.passes.trail)
+        return Outcome(torch.stack([*means, wishes]), self.passes.trail, whereabouts)
 
     def _perform(self, action: Action) -> None:
         match action:

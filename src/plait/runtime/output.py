@@ -31,7 +31,8 @@ class Output:
         self.recipe = folder / "recipe.yaml"
         self.adapter, self.base = folder / "adapter", folder / "base"
         self.results = (self.model, self.adapter, self.base)
-        self.files = (*self.results, self.metrics, self.rejected, self.recipe)
+        self.trace = folder / "trace.json"
+        self.files = (*self.results, self.metrics, self.rejected, self.trace, self.recipe)
         self.scratch = folder / ".plait-partial"
         self.checkpoints = CheckpointFolders(
             folder / "checkpoints", self.scratch, folder / "damaged-checkpoints"
@@ -76,13 +77,14 @@ class Output:
         with self.writing():
             if step is None:
                 self._set_old_run_aside()
+                self.trace.unlink(missing_ok=True)
             else:
                 self.checkpoints.set_aside_after(step)
                 if self.model.exists():
                     self._set_aside(list(filter(Path.exists, self.results)))
-            metrics = [line for line in _lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
+            metrics = [line for line in read_lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
             keys = Rejection.__annotations__.keys()
-            rejected = [line for line in _lines(self.rejected) if step and line.keys() == keys]
+            rejected = [line for line in read_lines(self.rejected) if step and line.keys() == keys]
             replace_text(self.recipe, _RECIPE_HEADER + dump_recipe(recipe), self.scratch)
             _replace_lines(self.metrics, metrics, self.scratch)
             _replace_lines(self.rejected, rejected, self.scratch)
@@ -101,7 +103,8 @@ class Output:
                 case Validated(step, validation):
                     late = asdict(validation)
                     lines = [
-                        {**line, **late} if line["step"] == step else line for line in _lines(self.metrics)
+                        {**line, **late} if line["step"] == step else line
+                        for line in read_lines(self.metrics)
                     ]
                     _replace_lines(self.metrics, lines, self.scratch)
                 case Rejection():
@@ -163,7 +166,7 @@ def _replace_lines(path: Path, lines: Iterable[Mapping[str, Any]], scratch: Path
     replace_text(path, "".join(json.dumps(line) + "\n" for line in lines), scratch)
 
 
-def _lines(path: Path) -> Iterator[Mapping[str, Any]]:
+def read_lines(path: Path) -> Iterator[Mapping[str, Any]]:
     """Without one that a crash has torn."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:

@@ -82,6 +82,8 @@ class Planning:
         self.cached = profiling.cache_file(recipe, source, world)
         self.devices = Devices(world.node_of_rank, world.memory, None)
         self.known_before = False
+        self.cluster = world.cluster
+        """What the plan was made for."""
         alike = began and began.train.precision == recipe.train.precision
         if earlier and alike and earlier.devices.node_of_rank == world.node_of_rank:
             self.devices = replace(earlier.devices, memory=min(earlier.devices.memory, world.memory))
@@ -115,7 +117,8 @@ class Planning:
         """For the `shapes` of some of so many `rows`, with the recipe that replays it."""
         recipe, sizes = self.recipe, self.source.sizes
         searches = not is_settled(recipe.parallel, sizes)
-        cluster = self._cluster(shapes, measures=searches and not recipe.parallel.layout.backbone)
+        measures = searches and not recipe.parallel.layout.backbone
+        self.cluster = cluster = self._cluster(shapes, measures=measures)
         # With no row accepted there is nothing to plan for, and the first step says why.
         if not shapes:
             recipe = fill_in(recipe, sizes, cluster)

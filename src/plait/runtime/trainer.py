@@ -8,16 +8,19 @@ from dataclasses import replace
 from plait.core.batches import Batches
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE
+from plait.core.step import StepMetrics
 from plait.cost.flops import step_flops
 from plait.data.samples import Rejection
 from plait.recipe import Recipe
 from plait.runtime import hardware
 from plait.runtime.checkpoints.manifest import Progress
 from plait.runtime.checkpoints.saver import Saver
-from plait.runtime.events import Event, Listener, Skipped, StepMetrics, Stepped, Validated
+from plait.runtime.events import Event, Listener, Skipped, Stepped, Validated
 from plait.runtime.executor import Executor, Outcome, Totals
 from plait.runtime.feeder import Feeder, PreparedStep
 from plait.runtime.feeding import Feeding
+from plait.runtime.profiler_window import ProfilerWindow
+from plait.runtime.recording import Recorder
 from plait.runtime.rejections import RejectionCount
 from plait.runtime.stopping import Stop
 from plait.runtime.validation import Validator
@@ -31,6 +34,7 @@ class Trainer:
         recipe: Recipe,
         executor: Executor,
         saver: Saver,
+        recorder: Recorder,
         tell: Listener,
         progress: Progress,
         reported: Sequence[Rejection],
@@ -38,7 +42,8 @@ class Trainer:
         self.recipe, self.executor, self.saver, self.listener = recipe, executor, saver, tell
         self.plan, self.world, self.output = executor.plan, executor.world, saver.output
         self.total, self.progress, self.saved = saver.run.steps, progress, progress.step
-        self.reported = dict.fromkeys(reported)
+        self.reported, self.recorder = dict.fromkeys(reported), recorder
+        self.profiler = ProfilerWindow(recipe.monitor.profile_steps, self.world, self.output)
         dtype = hardware.DTYPES[recipe.train.precision]
         self.peak_rate = sum(self.world.gather(hardware.peak_rate(self.world.device, dtype)))
 
@@ -68,7 +73,9 @@ class Trainer:
             stopping = not validation
         self.progress, self.began = replace(self.progress, unvalidated=stopping), time.perf_counter()
         while not stopping and self.progress.step < self.total:
+            self.profiler.before(self.progress.step + 1)
             stopping = self._advance(steps, rejections, validator, stop)
+        self.profiler.close()
         steps.close()
         self.world.watchdog.step = None
         return self.progress.step == self.total and not self.progress.unvalidated
@@ -129,6 +136,7 @@ class Trainer:
         totals = outcome.read()
         skipped = None if totals.are_finite else self._skipped(step, outcome)
         metrics = self._metrics(index, step, totals, rates, time.perf_counter() - began, data_wait)
+        self.recorder.add(metrics, step.batch, outcome.whereabouts.spans(began))
         stepped = Stepped(
             metrics, step.compiled.idle_share, step.compiled.idle_share_if_dealt, skipped=skipped
         )

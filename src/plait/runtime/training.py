@@ -18,6 +18,7 @@ from plait.runtime.holding import holding_output
 from plait.runtime.loading import load
 from plait.runtime.output import Output
 from plait.runtime.planning import Planning
+from plait.runtime.recording import Recorder
 from plait.runtime.setting_up import set_up
 from plait.runtime.stopping import Stop, deferring_signals
 from plait.runtime.trainer import Trainer
@@ -101,7 +102,8 @@ class _Life:
             self._warn(_NO_ROOM)
         resumed = progress.step if checkpoint else None
         reported = world.from_first(lambda: output.begin(recipe, resumed, self.attempts))
-        trainer = Trainer(recipe, loaded.executor, saver, self.tell, progress, reported)
+        recorder = Recorder(recipe, plan, planning.cluster, world, output, self.steps)
+        trainer = Trainer(recipe, loaded.executor, saver, recorder, self.tell, progress, reported)
         with deferring_signals() as stop:
             self.tell(
                 Started(

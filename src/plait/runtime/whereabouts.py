@@ -1,12 +1,16 @@
-"""Tells the watchdog which action a rank is at, and whom that action needs."""
+"""When a rank reaches each action: for the watchdog, which also learns whom it needs, and the trace."""
 
+import time
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
 
 from plait.core.plan import Plan
 from plait.core.program import Action, Post, Update, Wait
 from plait.runtime.world import World
+from plait.simulator.play import Span
 
 _LONGEST_ACTION = 120
 
@@ -14,17 +18,36 @@ _LONGEST_ACTION = 120
 class Whereabouts:
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
-        self.begun: list[tuple[Action, torch.cuda.Event | None]] = []
+        self.begun: list[Action] = []
+        self.marks: list[Any] = []
+        """The host's times, or on a GPU its events: one before each action, and one after the last."""
+        self.start, self.on_gpu = time.perf_counter(), world.device.type == "cuda"
 
     def begin(self, action: Action) -> None:
-        # A GPU's host runs ahead, so only the device knows which action it has reached.
-        reached = torch.cuda.current_stream().record_event() if self.world.device.type == "cuda" else None
-        self.begun.append((action, reached))
+        self.mark()
+        self.begun.append(action)
         self.world.watchdog.doing(self._describe)
 
+    def mark(self) -> None:
+        # A GPU's host runs ahead, so only the device knows which action it has reached.
+        if self.on_gpu:
+            self.marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+        else:
+            self.marks.append(time.perf_counter())
+
+    def spans(self, origin: float) -> list[Span]:
+        """Once the step's totals have been read, so that no event is waited for."""
+        times = self.marks
+        if self.on_gpu:
+            times = [self.start + self.marks[0].elapsed_time(event) / 1000 for event in self.marks]
+        return [
+            Span(action, start - origin, end - origin)
+            for action, (start, end) in zip(self.begun, pairwise(times), strict=True)
+        ]
+
     def _describe(self) -> tuple[str, Sequence[int]]:
-        begun = self.begun[::-1]
-        action = next((each for each, event in begun if event is None or event.query()), begun[-1][0])
+        begun = list(zip(self.begun, self.marks, strict=False))[::-1]
+        action = next((each for each, mark in begun if not self.on_gpu or mark.query()), begun[-1][0])
         text = str(action)
         return f"is at `{text[:_LONGEST_ACTION]}{'...' * (len(text) > _LONGEST_ACTION)}`", self._peers(action)
 

@@ -35,7 +35,7 @@ class CompiledStep:
 
 
 def compile_rank(batch: BatchShape, plan: Plan, rank: int, *, verify_all: bool = False) -> CompiledStep:
-    steps = _compile(batch, plan, _share_out(batch, plan), range(plan.ranks) if verify_all else [rank])
+    steps = _compile(batch, plan, share_out(batch, plan), range(plan.ranks) if verify_all else [rank])
     if verify_all:
         verify([step.actions for step in steps.values()], batch, plan)
     return steps[rank]
@@ -43,7 +43,7 @@ def compile_rank(batch: BatchShape, plan: Plan, rank: int, *, verify_all: bool =
 
 def compile_all(batch: BatchShape, plan: Plan) -> Program:
     return [
-        step.actions for step in _compile(batch, plan, _share_out(batch, plan), range(plan.ranks)).values()
+        step.actions for step in _compile(batch, plan, share_out(batch, plan), range(plan.ranks)).values()
     ]
 
 
@@ -51,7 +51,7 @@ def compile_busiest(
     batch: BatchShape, plan: Plan, most: int, *, for_memory: bool = False
 ) -> tuple[dict[int, RankProgram], Busiest]:
     """The programs of about so many ranks."""
-    shares = _share_out(batch, plan)
+    shares = share_out(batch, plan)
     busiest = busiest_ranks(Prices.of(batch, plan), shares, most, for_memory)
     return {
         rank: step.actions
@@ -59,7 +59,7 @@ def compile_busiest(
     }, busiest
 
 
-def _share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
+def share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
     """Each item's rank, or in a pipeline each sample's replica."""
     if not plan.pipeline:
         return assign(batch, plan)

@@ -13,6 +13,11 @@ _CAUSE_WHILE_MOVING: dict[type[Transfer], str] = {
 }
 
 
+def cause_of(transfer: Transfer) -> str:
+    """Of a wait for it, while it moves."""
+    return _CAUSE_WHILE_MOVING.get(type(transfer), "gradients")
+
+
 def idle_shares(
     timeline: Timeline, pipelined: bool, counts: Mapping[int, int], typical: float
 ) -> dict[str, float]:
@@ -33,7 +38,7 @@ def idle_shares(
                 # Replicas meet to reduce, where the stages of a pipeline meet in all else.
                 along_pipeline = pipelined and not isinstance(transfer, ReduceGradients)
                 own["pipeline" if along_pipeline else "imbalance"] += start - span.start
-                own[_CAUSE_WHILE_MOVING.get(type(transfer), "gradients")] += span.end - start
+                own[cause_of(transfer)] += span.end - start
         own["weights"] += length - (computing[-1].end if computing else 0.0)
         seconds = {cause: seconds[cause] + counts[rank] * own[cause] for cause in CAUSES}
     total = length * sum(counts.values())

@@ -1,0 +1,1 @@
+"""`plait report`: one offline page about a run or a simulation."""

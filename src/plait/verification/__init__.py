@@ -1,0 +1,1 @@
+"""`plait verify`: a layout beside one process, before any GPU is booked."""

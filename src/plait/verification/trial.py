@@ -1,0 +1,123 @@
+"""Trains a shrunken model on CPU ranks, and reads its gradients back from the checkpoints."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plait.core.errors import PlaitError
+from plait.data.dataset import open_dataset
+from plait.data.samples import Rejection, SampleReader
+from plait.models.hub import quiet_transformers
+from plait.models.sources import open_model
+from plait.planner.layouts import Layouts
+from plait.recipe import CheckpointSettings, ParallelSettings, Recipe, TrainSettings
+from plait.runtime import launch
+from plait.runtime.checkpoints.manifest import read_manifest
+from plait.runtime.checkpoints.reading import Checkpoint
+from plait.runtime.events import Event, Started, Stepped
+from plait.runtime.output import Output
+from plait.verification.one_process import backpropagate
+from plait.verification.shrinking import save_shrunken
+
+# The whole vocabulary's logits of a sample must fit in memory, and a pipeline needs several microbatches.
+_MOST_TOKENS, _MOST_PIXELS, _MOST_FRAMES, _MICROBATCH = 2048, 448**2, 4, 256
+_LEAST_ROWS, _MOST_ROWS = 6, 16
+
+
+@dataclass(frozen=True)
+class Comparison:
+    parallel: ParallelSettings
+    """As it ran."""
+    samples: int
+    errors: dict[str, float]
+    """Of the loss, and of each learning tensor's gradient, relative to one process's."""
+
+
+def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
+    recipe, events = _shrunken(recipe, layouts, scratch), list[Event]()
+    launch.train(recipe, events.append, restart=False)
+    source, data, seed = open_model(recipe.model), recipe.data, recipe.train.seed
+    reader = SampleReader.of(open_dataset(data.sources, data), source.preprocessor(), data)
+    batches = reader.batches(recipe.train.global_batch, seed, shuffle=data.shuffle)
+
+    def after(step: int) -> tuple[Any, list[str]]:
+        skeleton, folder = source.skeleton(seed), Output(recipe.output).checkpoints.of(max(step, 1))
+        checkpoint = Checkpoint(folder, read_manifest(folder))
+        return (checkpoint.over(skeleton) if step else skeleton).filled().eval(), list(checkpoint.weights)
+
+    metrics = [each.metrics for each in events if isinstance(each, Stepped)][-1]
+    (module, learning), (trained, _) = after(metrics.step - 1), after(metrics.step)
+    with quiet_transformers():
+        rows = batches.indices(metrics.step - 1)
+        loss, samples = backpropagate(module.requires_grad_(), source, reader, rows, seed, metrics.step - 1)
+    if not samples:
+        first = next(each for each in events if isinstance(each, Rejection))
+        raise PlaitError(f"no row that was tried can be checked: {first}")
+    errors = {"the loss": abs((metrics.loss or 0.0) / loss - 1)} | _errors(
+        module, trained, learning, metrics.lr
+    )
+    ran = next(each for each in events if isinstance(each, Started)).recipe.parallel
+    return Comparison(ran, samples, errors)
+
+
+@torch.no_grad()
+def _errors(module: Any, trained: Any, learning: list[str], rate: float) -> dict[str, float]:
+    weights = {name: module.get_parameter(name) for name in learning}
+    true = {
+        name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in weights.items()
+    }
+    # Some, such as those of key biases, are zero but for rounding.
+    floor = 1e-3 * max(float(each.norm()) for each in true.values()) or 1.0
+    errors = {}
+    for name, weight in weights.items():
+        rounding = torch.finfo(weight.dtype).eps * weight.abs()
+        missed = ((weight - trained.get_parameter(name) - rate * true[name]).abs() - rounding).clamp(min=0)
+        errors[name] = (
+            float(missed.norm().nan_to_num(torch.inf)) / rate / max(float(true[name].norm()), floor)
+        )
+    return errors
+
+
+def _shrunken(recipe: Recipe, layouts: Layouts, scratch: Path) -> Recipe:
+    parallel, data = recipe.parallel, recipe.data
+    assert isinstance(parallel.devices, int)
+    stages = {name: each.pp * each.virtual_stages for name, each in layouts.items()}
+    tokens = (
+        _MICROBATCH if parallel.microbatch_tokens == "auto" else min(parallel.microbatch_tokens, _MICROBATCH)
+    )
+    # A large rate keeps the gradient's digits. Half of an adapter has no gradient before the second step.
+    steps, rate = (2, 1.0) if recipe.model.lora else (1, 1024.0)
+    return Recipe(
+        save_shrunken(recipe.model, stages, scratch / "model"),
+        replace(
+            data,
+            max_length=min(data.max_length, _MOST_TOKENS),
+            overlong="truncate",
+            image=replace(data.image, max_pixels=min(data.image.max_pixels or _MOST_PIXELS, _MOST_PIXELS)),
+            video=replace(
+                data.video,
+                max_frames=min(data.video.max_frames, _MOST_FRAMES),
+                max_pixels=min(data.video.max_pixels or _MOST_PIXELS, _MOST_PIXELS),
+            ),
+            max_rejected=1.0,
+            validation=None,
+            shapes=None,
+            workers=0,
+            scheduler=None,
+        ),
+        scratch / "run",
+        TrainSettings(
+            steps=steps,
+            global_batch=min(recipe.train.global_batch, max(2 * parallel.devices, _LEAST_ROWS), _MOST_ROWS),
+            optimizer="sgd",
+            lr=rate,
+            lr_schedule="constant",
+            grad_clip=None,
+            precision="fp32",
+            seed=recipe.train.seed,
+        ),
+        replace(parallel, device_type="cpu", microbatch_tokens=tokens),
+        CheckpointSettings(every=1, background=False),
+    )
