@@ -49,7 +49,7 @@ class Balanced(Generic[Item]):
         self.items = self._move(own, owner, worker)
 
     def restore(self, results: Sequence[Result]) -> list[Result]:
-        """From a result for each of `items` to one for each that this rank gave. Every rank must call this."""
+        """From a result for each of `items` to one for each that this rank gave. All ranks must call it."""
         if len(results) != len(self.items):
             raise PlaitError(
                 f"restore takes a result for each of the {len(self.items)} items, not {len(results)}"

@@ -42,7 +42,7 @@ def run(tiny, tmp_path_factory):
     settings = recipe(tiny, folder / MARKUP) | {"monitor": {"trackers": ["tensorboard", "wandb"]}}
     settings["data"] |= {"path": str(folder / f"{MARKUP}.jsonl"), "media_root": str(tiny)}
     keys = ["train.steps=5000", "train.lr=0.01", "train.lr_schedule=constant", "parallel.devices=2"]
-    keys += ["parallel.strategy=orchmllm", "parallel.layout.backbone.dp=2", "monitor.profile_steps=2"]
+    keys += ["parallel.strategy=orchmllm", "parallel.layout.backbone.dp=2", "monitor.profile_steps=[2]"]
 
     def stop(step):
         if step.step == 3:
@@ -158,7 +158,8 @@ def test_a_folder_that_cannot_be_reported_is_told_why(tmp_path, files, message):
 
 def rendered(page, profile):
     """The page once its scripts have run, which must have written nothing to the console."""
-    flags = "headless disable-gpu no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = "headless disable-gpu no-first-run disable-sync"
+    flags += " disable-background-networking disable-component-update"
     flags += " no-sandbox" * (os.geteuid() == 0) + " enable-logging=stderr virtual-time-budget=20000 dump-dom"
     command = [CHROMIUM, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={profile}"]
     command += ["--host-resolver-rules=MAP * ~NOTFOUND", page.as_uri()]

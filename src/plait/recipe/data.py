@@ -90,7 +90,7 @@ class DataSettings:
     prompt: str | None = None
     """The question for rows that have none, such as captions."""
     validation: Sources | None = None
-    """The same, for [`val_loss`](mixing.md#validation)."""
+    """As `data.path`, for [`val_loss`](mixing.md#validation)."""
     max_length: Count = 8192
     """The most backbone tokens in a sample, its images' included."""
     overlong: Literal["reject", "truncate", "split"] = "reject"

@@ -86,7 +86,7 @@ class Recorder:
 
 
 def idle_shares(seconds: NDArray[np.float64], *, pipelined: bool) -> dict[str, float]:
-    """From (ranks, steps, columns). The rank that waits least waits for the link, and the others for it too."""
+    """From (ranks, steps, columns). The shortest wait of any rank is taken to be the link's."""
     of = dict(zip(_COLUMNS, np.moveaxis(seconds, -1, 0), strict=True))
     means = {name: float(each.mean()) for name, each in of.items()}
     moving = {cause: float(of[cause].min(axis=0).mean()) for cause in _MOVING}

@@ -51,7 +51,7 @@ def _remedy(cause: str, parallel: dict[str, Any], layouts: list[dict[str, Any]])
         case "pipeline" | "transfers" if strategy != "auto":
             return _AUTO
         case "pipeline":
-            return "Raise train.global_batch or the backbone's virtual_stages, so that its pipeline stays fuller."
+            return "Raise train.global_batch or the backbone's virtual_stages, to keep the pipeline full."
         case "tensor" if not schedule["overlap"]:
             return "Set parallel.schedule.overlap=true."
         case "tensor":

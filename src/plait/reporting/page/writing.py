@@ -95,7 +95,8 @@ def _charts(findings: Findings) -> list[_Chart]:
     if findings.simulation:
         step, source = "The first step, simulated.", "Simulated."
     else:
-        step = f"Step {facts['step']:,}: {facts['measured_s']:.3g} s measured, {facts['predicted_s']:.3g} s predicted"
+        step = f"Step {facts['step']:,}: {facts['measured_s']:.3g} s measured, "
+        step += f"{facts['predicted_s']:.3g} s predicted"
         step += "." if facts["calibrated"] else " from typical rates; plait profile measures your own."
         source = f"Measured over {facts['idle_steps']:,} steps, up to that one."
     if len(facts["ranks"]) < facts["devices"]:
