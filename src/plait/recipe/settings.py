@@ -296,7 +296,7 @@ class MonitorSettings:
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Any of `tensorboard` and `wandb`, which [get every metric](watching.md#trackers)."""
     profile_steps: tuple[Count, ...] = ()
-    """A list of one step, or of a first and a last, to record with [`torch.profiler`](watching.md#the-profiler)."""
+    """A first and a last step, to record with [`torch.profiler`](watching.md#the-profiler)."""
 
 
 @dataclass(frozen=True)
