@@ -49,7 +49,8 @@ class _Watchers:
                     with self._dispensable(name):
                         self.trackers[name] = TRACKERS[name](event)
             case Stepped(metrics, validation=validation):
-                values = asdict(metrics) | {"val_loss": validation.val_loss if validation else None}
+                values = asdict(metrics)
+                values["val_loss"] = validation.val_loss if validation else None
                 self._log(metrics.step, values | {"tokens_per_s": metrics.backbone_tokens / metrics.step_s})
                 self._call_back(Step(**values, total_steps=self.total))
             case Validated(step, late):

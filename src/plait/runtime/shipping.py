@@ -57,8 +57,10 @@ class _AllToAll(torch.autograd.Function):
         context.way_back = receives, sends, group
         received, width = sent.new_empty(sum(receives)), sent.element_size()
         # As bytes, since no backend takes every dtype.
-        sizes = ([width * count for count in counts] for counts in (receives, sends))
-        dist.all_to_all_single(received.view(torch.uint8), sent.contiguous().view(torch.uint8), *sizes, group)
+        coming, going = ([width * count for count in counts] for counts in (receives, sends))
+        dist.all_to_all_single(
+            received.view(torch.uint8), sent.contiguous().view(torch.uint8), coming, going, group
+        )
         return received
 
     @staticmethod

@@ -21,9 +21,8 @@ def dealt_and_balanced(batch: BatchShape, plan: Plan) -> tuple[Seconds, Seconds]
         return loads
 
     def of_replicas(replica_of: Ints) -> Seconds:
-        return np.bincount(replica_of, prices.of_samples(), plan.backbone.dp) * (
-            plan.backbone.dp / plan.ranks
-        )
+        totals = np.bincount(replica_of, prices.of_samples(), plan.backbone.dp)
+        return (totals * plan.backbone.dp / plan.ranks).astype(np.float64)
 
     if isinstance(shares, Assignment):
         return of_ranks(deal(batch, plan)), of_ranks(shares)

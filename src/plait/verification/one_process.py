@@ -17,7 +17,7 @@ def backpropagate(
 ) -> tuple[float, int]:
     """Gives the loss and the number of samples. `step` counts from 0."""
     samples = [each for row in rows for each in _arguments(source, reader, row, [seed, step, row])]
-    tokens, targets = (max(1, sum(each[at] for each in samples)) for at in (1, 2))
+    tokens, targets = sum(each[1] for each in samples), sum(each[2] for each in samples)
     total = 0.0
     for arguments, supervised, drawn in samples:
         output = module(**arguments)

@@ -2,11 +2,9 @@
 
 import json
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.utils.hub import cached_file
 
 from plait.models.hub import Origin
 
@@ -29,14 +27,7 @@ def tower_config(config: Any) -> Json:
 
 def read_preprocessor_config(origin: Origin) -> Json:
     """Empty if there is none. A whole processor saves it as a section of its own file, which wins."""
-    processor = _read(origin, "processor_config.json")
+    processor = origin.json("processor_config.json")
     section = processor.get("image_processor") or processor.get("feature_extractor")
-    saved = dict(section or _read(origin, "preprocessor_config.json"))
+    saved = dict(section or origin.json("preprocessor_config.json"))
     return {key: value for key, value in saved.items() if value is not None}
-
-
-def _read(origin: Origin, filename: str) -> Json:
-    path = cached_file(
-        origin.name, filename, revision=origin.revision, _raise_exceptions_for_missing_entries=False
-    )
-    return dict(json.loads(Path(path).read_bytes())) if path else {}
