@@ -9,8 +9,15 @@ from transformers import Trainer, TrainingArguments
 from plait.balancing import post_balance
 
 
-def balanced(rows):  # This, as the collator, is the whole change.
-    return toy.collate(post_balance(rows, list(map(toy.length, rows)), padded=True).items)
+class BalancedTrainer(Trainer):
+    def get_train_dataloader(self):  # Only for training, since evaluation counts on each rank's rows.
+        plain = self.data_collator
+        self.data_collator = lambda rows: plain(
+            post_balance(rows, [*map(toy.length, rows)], padded=True).items
+        )
+        loader = super().get_train_dataloader()
+        self.data_collator = plain
+        return loader
 
 
 options = toy.options()
@@ -27,8 +34,8 @@ arguments = TrainingArguments(
     save_strategy="no",
     report_to="none",
 )
-model, collator = toy.model(), balanced if options.balance else toy.collate
-trainer = Trainer(model, arguments, data_collator=collator, train_dataset=toy.samples(options))
+model, kind = toy.model(), BalancedTrainer if options.balance else Trainer
+trainer = kind(model, arguments, data_collator=toy.collate, train_dataset=toy.samples(options))
 began = time.perf_counter()
 trainer.train()
 toy.finish(model, began, options)

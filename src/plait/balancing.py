@@ -4,6 +4,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -90,7 +91,7 @@ def post_balance(
     """
     if torch.utils.data.get_worker_info():
         raise PlaitError("post_balance cannot run in a DataLoader's worker; set its num_workers to 0")
-    group = group or (dist.group.WORLD if dist.is_initialized() else None)
+    group = group or (_own_group(dist.group.WORLD) if dist.is_initialized() else None)
     offer = _offer(items, lengths, attention, padded)
     offers = gather_over(offer, group) if group else [offer]
     for rank, each in enumerate(offers):
@@ -100,6 +101,12 @@ def post_balance(
             )
     owner = np.repeat(np.arange(len(offers)), [len(each.lengths) for each in offers])
     return Balanced(items, owner, _workers(offers, owner), group)
+
+
+@lru_cache(1)
+def _own_group(world: object) -> dist.ProcessGroup:
+    """On DDP's group, ranks would order their gradients' return and its all-reduce differently, and hang."""
+    return dist.new_group()
 
 
 def _offer(items: Sequence[Any], lengths: Sequence[int], attention: float, padded: bool) -> _Offer:

@@ -11,7 +11,7 @@ from tests.support import omni as pieces
 from tests.support.command import plait
 from tests.support.families import FAMILIES
 from tests.support.ranks import ENVIRONMENT
-from tests.support.tiny import recipe
+from tests.support.tiny import read_lines, recipe
 
 SPOILT = """
 import os
@@ -25,10 +25,28 @@ if "RANK" in os.environ:
 """
 
 
+def images(row):
+    return len(row.get("images", ()))
+
+
+@pytest.mark.slow
+def test_long_prompts_are_checked_and_a_part_without_rows_is_named(tiny, tmp_path):
+    turns = [{"role": "user", "content": "goat " * 2500}, {"role": "assistant", "content": "kite"}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": turns}))
+    found = api.verify(recipe(tiny, tmp_path), [f"data.path={tmp_path / 'rows.jsonl'}", "parallel.devices=1"])
+    assert (found["passed"], found["unchecked"]) == (True, ["vision"])
+    assert "NOT CHECKED: vision" in found["explanation"]
+
+
 def test_a_gradient_that_is_wrong_on_purpose_fails(tiny, tmp_path):
     """The ranks' vision gradients are 1% too large, and their loss is right."""
     (tmp_path / "sitecustomize.py").write_text(SPOILT)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe(tiny, tmp_path / "run")))
+    # The only picture is far behind the first batch.
+    rows = read_lines(tiny / "no_image.jsonl")[:1] * 30 + [max(read_lines(tiny / "mixed.jsonl"), key=images)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = recipe(tiny, tmp_path / "run")
+    settings["data"] |= {"path": "rows.jsonl", "media_root": str(tiny)}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
     path = f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}"
     result = plait("verify", tmp_path / "recipe.yaml", "parallel.devices=1", "--json", PYTHONPATH=path)
     found = json.loads(result.stdout)

@@ -59,6 +59,24 @@ def check_gradients(case, rank):
         assert sum(map(len, shared.items)) <= 13
 
 
+def check_inside_ddp(rank):
+    """A rank without pictures reduces its gradients before it returns any, and the others after."""
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+
+        def forward(self, rows):
+            states = [self.encoder(each) if rank == 0 else each.detach() for each in rows]
+            shared = post_balance(states, list(map(len, rows)))
+            return shared.tie(sum(self.head(each.mul_(2)).sum() for each in shared.items))
+
+    model = torch.nn.parallel.DistributedDataParallel(Model(), find_unused_parameters=True)
+    model([picture(rank, at, 1 if rank else 9) for at in range(6)]).backward()
+    assert model.module.head.bias.grad == (6 * 9 + 12) / 3
+
+
 def check_any_item(rank):
     def row(at):
         kinds = (torch.bool, torch.bfloat16, torch.int16, torch.float64)
@@ -104,6 +122,7 @@ if __name__ == "__main__":
     for case in CASES:
         check_gradients(case, dist.get_rank())
     check_any_item(dist.get_rank())
+    check_inside_ddp(dist.get_rank())
     with pytest.raises(PlaitError, match="on rank 2: each of the 1 items needs a length"):
         post_balance([0], [1] * (1 + (dist.get_rank() == 2)))
     pair = dist.new_group([1, 2])

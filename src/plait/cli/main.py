@@ -165,6 +165,8 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
     """Run this layout on CPU with a shrunken model, and compare it with one process."""
+    if not as_json:
+        print("Checking, which takes about a minute", flush=True)
     verdict = api.verify(recipe, overrides or (), cluster=cluster)
     print(json.dumps(verdict) if as_json else printable(verdict["explanation"]))
     raise typer.Exit(0 if verdict["passed"] else 1)

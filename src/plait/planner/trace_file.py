@@ -70,6 +70,9 @@ def predicted_trace(batch: BatchShape, plan: Plan, cluster: Cluster, parallel: P
         {
             "format_version": FORMAT_VERSION,
             "devices": plan.ranks,
+            "unused": sum(
+                not any(each.stages_on(rank) for each in plan.phases.values()) for rank in range(plan.ranks)
+            ),
             "device": cluster.gpu.kind,
             "calibrated": bool(cluster.gpu.measured),
             "parallel": asdict(parallel.with_preset()),

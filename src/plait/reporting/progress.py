@@ -50,6 +50,8 @@ class TrainingDisplay:
             TimeRemainingColumn(elapsed_when_finished=True),
             TextColumn("{task.description}", markup=False),
             console=self.console,
+            # By default it forgets steps after 30 s, and so never estimates a run of longer ones.
+            speed_estimate_period=float("inf"),
         )
         self.started: Started | None = None
         self.profile: Path | None = None

@@ -38,7 +38,8 @@ class Recorder:
     ) -> None:
         self.recipe, self.plan, self.cluster, self.world, self.output = recipe, plan, cluster, world, output
         self.total, self.group = total, world.new_host_group()
-        self.count, self.traced = 0, False
+        self.count = self.traced = 0
+        """The steps that this process has run, and how many it had when it last traced one."""
         self.seconds = deque[list[float]](maxlen=_STEPS_AVERAGED)
 
     def add(self, metrics: StepMetrics, batch: BatchShape, spans: Sequence[Span]) -> None:
@@ -51,10 +52,10 @@ class Recorder:
             self.seconds.clear()
         self.seconds.append(list(seconds.values()))
         # The last step's batch may be short.
-        ending = metrics.step == self.total - 1 or (metrics.step == self.total and not self.traced)
+        ending = metrics.step == self.total - 1 or (metrics.step == self.total and self.traced < 2)
         if len(batch) and (ending or self.count in _EARLY or self.count % _EVERY == 0):
             self._write(metrics, batch, spans)
-            self.traced = True
+            self.traced = self.count
 
     def _write(self, metrics: StepMetrics, batch: BatchShape, spans: Sequence[Span]) -> None:
         rank = self.world.rank

@@ -48,7 +48,9 @@ class _Unpacker(pickle.Unpickler):
 
     def persistent_load(self, place: Any) -> Tensor:
         kind, offset, shape, device = place
-        return self.buffers[_Kind(*kind)][offset : offset + torch.Size(shape).numel()].view(shape).to(device)
+        numbers = self.buffers[_Kind(*kind)][offset : offset + torch.Size(shape).numel()]
+        # A copy, or changing one tensor in place would spoil the others' graphs.
+        return numbers.view(shape).to(device, copy=True)
 
 
 class _AllToAll(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """A step's gradient from the unmodified model's own `forward`, a sample at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +12,21 @@ from plait.data.samples import SampleReader
 from plait.models.family import Source
 
 
+class _Call(NamedTuple):
+    arguments: dict[str, Any]
+    supervised: int
+    targets: int
+    phases: set[str]
+
+
 def backpropagate(
     module: Any, source: Source, reader: SampleReader, rows: Sequence[int], seed: int, step: int
-) -> tuple[float, int]:
-    """Gives the loss and the number of samples. `step` counts from 0."""
+) -> tuple[float, list[set[str]]]:
+    """Gives the loss and the phases that each sample reached. `step` counts from 0."""
     samples = [each for row in rows for each in _arguments(source, reader, row, [seed, step, row])]
-    tokens, targets = sum(each[1] for each in samples), sum(each[2] for each in samples)
+    tokens, targets = sum(each.supervised for each in samples), sum(each.targets for each in samples)
     total = 0.0
-    for arguments, supervised, drawn in samples:
+    for arguments, supervised, drawn, _ in samples:
         output = module(**arguments)
         loss = getattr(output, "text_loss", output.loss) * (supervised / tokens) if supervised else 0.0
         if drawn:
@@ -27,13 +34,11 @@ def backpropagate(
         if isinstance(loss, torch.Tensor):
             loss.backward()
             total += loss.item()
-    return total, len(samples)
+    return total, [each.phases for each in samples]
 
 
-def _arguments(
-    source: Source, reader: SampleReader, row: int, key: list[int]
-) -> Iterator[tuple[dict[str, Any], int, int]]:
-    """For each of its samples, with the counts of supervised tokens and targets. A bad row has none."""
+def _arguments(source: Source, reader: SampleReader, row: int, key: list[int]) -> Iterator[_Call]:
+    """One for each of its samples. A bad row has none."""
     try:
         samples = reader.samples(row)
         decoded = [
@@ -55,4 +60,4 @@ def _arguments(
             keys = (np.random.SeedSequence([*key, at]) for at in range(place, place + drawn))
             arguments |= {"noise_seeds": [int(each.generate_state(1, np.uint64)[0]) for each in keys]}
         place += drawn
-        yield arguments, sample.shape.supervised, drawn
+        yield _Call(arguments, sample.shape.supervised, drawn, {phase for phase in items if items[phase]})

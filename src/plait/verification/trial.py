@@ -18,6 +18,7 @@ from plait.runtime.checkpoints.manifest import read_manifest
 from plait.runtime.checkpoints.reading import Checkpoint
 from plait.runtime.events import Event, Started, Stepped
 from plait.runtime.output import Output
+from plait.verification.choosing import with_telling_batch
 from plait.verification.one_process import backpropagate
 from plait.verification.shrinking import save_shrunken
 
@@ -31,16 +32,20 @@ class Comparison:
     parallel: ParallelSettings
     """As it ran."""
     samples: int
+    unchecked: list[str]
+    """The phases that no sample reached."""
     errors: dict[str, float]
     """Of the loss, and of each learning tensor's gradient, relative to one process's."""
 
 
 def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
-    recipe, events = _shrunken(recipe, layouts, scratch), list[Event]()
-    launch.train(recipe, events.append, restart=False)
-    source, data, seed = open_model(recipe.model), recipe.data, recipe.train.seed
+    longest, recipe, events = recipe.data.max_length, _shrunken(recipe, layouts, scratch), list[Event]()
+    source, data = open_model(recipe.model), recipe.data
     reader = SampleReader.of(open_dataset(data.sources, data), source.preprocessor(), data)
-    batches = reader.batches(recipe.train.global_batch, seed, shuffle=data.shuffle)
+    recipe = with_telling_batch(recipe, reader, longest)
+    launch.train(recipe, events.append, restart=False)
+    reader, seed = replace(reader, max_length=recipe.data.max_length), recipe.train.seed
+    batches = reader.batches(recipe.train.global_batch, seed, shuffle=True)
 
     def after(step: int) -> tuple[Any, list[str]]:
         skeleton, folder = source.skeleton(seed), Output(recipe.output).checkpoints.of(max(step, 1))
@@ -59,7 +64,7 @@ def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
         module, trained, learning, metrics.lr
     )
     ran = next(each for each in events if isinstance(each, Started)).recipe.parallel
-    return Comparison(ran, samples, errors)
+    return Comparison(ran, len(samples), sorted(set(reader.preprocessor.phases).difference(*samples)), errors)
 
 
 @torch.no_grad()
@@ -116,7 +121,6 @@ def _shrunken(recipe: Recipe, layouts: Layouts, scratch: Path) -> Recipe:
             lr_schedule="constant",
             grad_clip=None,
             precision="fp32",
-            seed=recipe.train.seed,
         ),
         replace(parallel, device_type="cpu", microbatch_tokens=tokens),
         CheckpointSettings(every=1, background=False),

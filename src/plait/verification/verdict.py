@@ -10,7 +10,7 @@ import psutil
 
 from plait.core.errors import PlaitError, ProgramError
 from plait.planner.cluster_file import open_cluster
-from plait.planner.layouts import Layouts, complete_layouts, least_devices
+from plait.planner.layouts import Layouts, complete_layouts, devices_of, least_devices
 from plait.planner.plan import fill_in, make_plan
 from plait.planner.settle import best_effort
 from plait.recipe import ParallelSettings, Recipe, check_parts
@@ -41,6 +41,8 @@ def verify(recipe: Recipe, cluster: str | os.PathLike[str] | None) -> dict[str, 
         devices *= 1 + (not any(each.dp for each in parallel.layout.given.values()))
     parallel = replace(parallel, devices=devices)
     layouts = complete_layouts(parallel, sizes, devices)
+    if parallel.with_preset().strategy == "disttrain":  # Devices without a part have nothing to check.
+        parallel = replace(parallel, devices=(devices := sum(map(devices_of, layouts.values()))))
     room = min(_MOST_RANKS, max(2, psutil.virtual_memory().available // _RANK_BYTES))
     choices = [parallel, with_replicas(parallel, layouts, 2), with_replicas(parallel, layouts, 1)]
     chosen = next((each for each in choices if int(each.devices) <= room), None)
@@ -52,7 +54,7 @@ def verify(recipe: Recipe, cluster: str | os.PathLike[str] | None) -> dict[str, 
             )
         return verdict
     reason = (
-        "Without a model and rows to run"
+        "The recipe lacks data.path, or gives a part by its dimensions, so"
         if chosen
         else f"Even one replica needs {choices[-1].devices} ranks, and this machine can start {room}, so"
     )
@@ -78,9 +80,12 @@ def _by_running(recipe: Recipe, layouts: Layouts, devices: int) -> dict[str, Any
     text += f" {len(found.errors)} values, the loss and each gradient, "
     text += "differ from one process's by more than" if wrong else "equal one process's to within"
     text += f" {TOLERANCE:g}. The worst is {name}, by {error:.1e}."
+    if found.unchecked:
+        text += f" NOT CHECKED: {', '.join(found.unchecked)}, which no row that was tried uses."
     return _verdict(not wrong, "scaled" if scaled else "whole", found.parallel, text) | {
         "error": error,
         "worst": name,
+        "unchecked": found.unchecked,
     }
 
 
@@ -108,7 +113,7 @@ def _by_the_verifier(
 def _ranks(parallel: ParallelSettings, devices: int) -> str:
     scaling = f", scaled down in dp alone from {devices:,}" * (parallel.devices != devices)
     layout = describe(parallel.strategy, parallel.layout.given, parallel.microbatch_tokens)
-    return f"{parallel.devices} ranks{scaling} ({layout})"
+    return f"{parallel.devices} rank{'s' * (parallel.devices != 1)}{scaling} ({layout})"
 
 
 def _verdict(passed: bool, method: str, parallel: ParallelSettings, explanation: str) -> dict[str, Any]:
@@ -120,5 +125,6 @@ def _verdict(passed: bool, method: str, parallel: ParallelSettings, explanation:
         "layout": {name: asdict(each) for name, each in parallel.layout.given.items()},
         "error": None,
         "worst": None,
+        "unchecked": None,
         "explanation": explanation,
     }

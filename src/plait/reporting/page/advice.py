@@ -24,6 +24,8 @@ def advise(findings: Findings) -> str:
         return "This layout does not fit in memory. Leave it out, and plait plan will look for one that does."
     if not findings.facts:
         return "No step has been traced yet. The third is the first."
+    if (unused := findings.facts["unused"]) >= _NEGLIGIBLE * (devices := findings.facts["devices"]):
+        return f"The layout gives no part to {unused:,} of the {devices:,} devices. Raise a dp to use them."
     parallel = findings.facts["parallel"]
     layouts = [each for each in parallel["layout"].values() if each]
     cause, share = max(findings.idle.items(), key=lambda pair: pair[1])

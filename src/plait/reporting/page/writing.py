@@ -98,7 +98,7 @@ def _charts(findings: Findings) -> list[_Chart]:
         step = f"Step {facts['step']:,}: {facts['measured_s']:.3g} s measured, "
         step += f"{facts['predicted_s']:.3g} s predicted"
         step += "." if facts["calibrated"] else " from typical rates; plait profile measures your own."
-        source = f"Measured over {facts['idle_steps']:,} steps, up to that one."
+        source = f"Measured over the last {facts['idle_steps']:,} of the steps up to that one."
     if len(facts["ranks"]) < facts["devices"]:
         step += f" These are {len(facts['ranks'])} of the busiest of {facts['devices']:,} ranks."
     step += " White is idle. Drag to zoom, and double-click to go back."
