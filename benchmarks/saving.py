@@ -2,18 +2,21 @@
 
 import argparse
 import json
+import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
+import plait
 from benchmarks import workload
 from benchmarks.running import Running, alive, prepare
 from plait.recipe import dump_recipe
 
-EVERY, SAVES = 16, 5
+EVERY, SAVES = 8, 3
 LONG_STEPS, MARKS = 2000, (250, 500, 1000, 1500, 2000)
 
 
@@ -21,23 +24,37 @@ def steps_of(output: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
-def stall(recipe: Path, ranks: int, background: bool) -> tuple[float, float]:
-    """The median seconds that a save adds to the step after it, and to all the steps until the next.
+def train_timing_saves(recipe: str, *keys: str) -> None:
+    """As a rank. Notes how long each save holds it, including any wait for the one before."""
+    from plait.runtime.checkpoints.saver import Saver
+
+    save, held = Saver.save, []
+
+    def timed(*arguments: object, **options: object) -> None:
+        began = time.perf_counter()
+        save(*arguments, **options)
+        held.append(time.perf_counter() - began)
+
+    Saver.save = timed
+    output = plait.train(recipe, keys, restart=True).parent
+    (output / f"held-{os.environ['RANK']}.json").write_text(json.dumps(held[:SAVES]))
+
+
+def costs(recipe: Path, ranks: int, background: bool) -> tuple[float, float]:
+    """The median seconds for which a save holds the slowest rank, and that it adds to the run in all.
 
     Every step has the same rows. The last ones before a save, with no writing beside them, are the measure.
     """
-    keys = f"parallel.devices={ranks}", f"checkpoint.background={background}", f"checkpoint.every={EVERY}"
-    with Running.train(recipe, "--restart", *keys) as run:
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command += [f"--nproc-per-node={ranks}", "-m", "benchmarks.saving", recipe]
+    with Running([*command, f"checkpoint.background={background}", f"checkpoint.every={EVERY}"]) as run:
         assert run.end(3600) == 0, run.errors
-    seconds = [line["step_s"] for line in steps_of(recipe.parent / "run")]
+    output = recipe.parent / "run"
+    held = [json.loads((output / f"held-{rank}.json").read_text()) for rank in range(ranks)]
+    seconds = [line["step_s"] for line in steps_of(output)]
     rounds = [seconds[first : first + EVERY] for first in range(EVERY, len(seconds), EVERY)]
-    quiet = [statistics.median(each[EVERY // 2 :]) for each in rounds]
-    return (
-        statistics.median(each[0] - usual for each, usual in zip(rounds, quiet, strict=True)),
-        statistics.median(
-            sum(each[: EVERY // 2]) - EVERY // 2 * usual for each, usual in zip(rounds, quiet, strict=True)
-        ),
-    )
+    added = (sum(each[: EVERY // 2]) - EVERY // 2 * statistics.median(each[EVERY // 2 :]) for each in rounds)
+    return statistics.median(map(max, zip(*held, strict=True))), statistics.median(added)
 
 
 def measure_stalls(folder: Path) -> None:
@@ -45,13 +62,14 @@ def measure_stalls(folder: Path) -> None:
     workload.save_rows(folder / "rows.jsonl", 2, seed=1)
     recipe = workload.recipe_of(folder, EVERY * (SAVES + 1), 2, "strategy=orchmllm microbatch_tokens=2048")
     (folder / "recipe.yaml").write_text(dump_recipe(recipe))
-    print("| ranks | blocking save, s | in the background: stall | share | with the slowing of later steps |")
+    print("| ranks | a blocking save, s | a background save's stall, s | share | with the slowed steps |")
     print("|---|---|---|---|---|")
     for ranks in (1, 2):
-        blocking, _ = stall(folder / "recipe.yaml", ranks, background=False)
-        paused, in_all = stall(folder / "recipe.yaml", ranks, background=True)
+        blocking, _ = costs(folder / "recipe.yaml", ranks, background=False)
+        held, in_all = costs(folder / "recipe.yaml", ranks, background=True)
         print(
-            f"| {ranks} | {blocking:.2f} | {paused:.2f} | {paused / blocking:.0%} | {in_all / blocking:.0%} |"
+            f"| {ranks} | {blocking:.2f} | {held:.2f} | {held / blocking:.0%} | {in_all / blocking:.0%} |",
+            flush=True,
         )
     size = sum(file.stat().st_size for file in max((folder / "run/checkpoints").iterdir()).iterdir())
     print(f"\nA checkpoint has {size / 1e6:.0f} MB.\n", flush=True)
@@ -91,4 +109,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if "RANK" in os.environ:
+        train_timing_saves(*sys.argv[1:])
+    else:
+        main()

@@ -81,14 +81,10 @@ def save_data(folder):
     # Their headers are whole, so they fail only after their step has been compiled.
     (folder / "cut.png").write_bytes((folder / picture()).read_bytes()[:100])
     bad_target, bad_input = row("vagg"), row("vagg")
-    films = [row(spelling) for spelling in ("", "va", "g")]
-    for number, each in enumerate(films):
-        each["video"] = save_video(folder / f"{number}.mp4", 6 + 15 * number, seed=number).name
     bad_target["images"][2] = bad_input["images"][0] = "cut.png"
     files = {
         "mixed": rows("vvaggg - a g/v aav - vg/ag ggg v"),
         "one_of_each": rows("- - vag - -"),
-        "videos": films,
         "one_row": rows("vavaggg"),
         "only_drawing": rows("g gg g"),
         "no_drawing": rows("va - aa v"),
@@ -96,6 +92,10 @@ def save_data(folder):
         # In batches of three: all, text alone, then each alone, targets that all fail, and a short batch.
         "epoch": [*rows("vag - g  - - -  v - vv  - aa a  gg - -  - -"), bad_target, *rows("avg")],
     }
+    files["videos"] = [
+        each | {"video": save_video(folder / f"{number}.mp4", 6 + 15 * number, seed=number).name}
+        for number, each in enumerate(rows("- va g"))
+    ]
     for name, content in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in content))
 
