@@ -58,7 +58,7 @@ def test_equals_one_process(runs, key, index, record_property):
     print(TABLE[key][index])
     if failure:
         raise failure
-    # The unmodified Qwen3-VL in bf16 is itself off by 0.083.
-    rounding = 0.1 if TABLE[key][index].model == "qwen3_vl" else 0.08
+    # In bf16 the unmodified classes of the families are themselves off by up to 0.083.
+    rounding = 0.1 if key[1] == "families" else 0.08
     tolerance = rounding if recipe.train.precision == "bf16" else 1e-4
     record_property("error", assert_equals_one_process(recipe, reference.train(recipe), tolerance))
