@@ -14,16 +14,16 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, timeout=600):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command += [f"--nproc-per-node={ranks}", *map(str, arguments)]
-    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=timeout)
 
 
 def run_recipes(ranks, jobs, folder):
     """`jobs` pairs each recipe with the conditions that `_simulating` describes, and any `last` step."""
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
-    result = torchrun(ranks, "-m", "tests.support.ranks", folder / "jobs")
+    result = torchrun(ranks, "-m", "tests.support.ranks", folder / "jobs", timeout=600 + 20 * len(jobs))
     assert result.returncode == 0, result.stderr[-6000:]
 
 
