@@ -35,6 +35,7 @@ def test_a_run_exports_a_stock_model_and_replays_from_its_recipe(recipe, tiny, t
         "metrics.jsonl",
         "rejected.jsonl",
         "recipe.yaml",
+        "trace.json",
     }
     metrics = support.read_lines(run / "metrics.jsonl")
     assert [line["samples"] for line in metrics] == [4, 4, 1] * 3

@@ -51,7 +51,8 @@ OTHER = {
         [(2, 2, f"parallel.strategy=auto {keys_of(backbone='pp=2')}"), (1, None, "")],
     ),
     "many ranks": (
-        Case(ADAMW, "epoch", "deep"),
+        # Untied, one number's first gradient is AdamW's epsilon, and its rounding becomes 1% of a step.
+        Case(ADAMW, "epoch", "deep_tied"),
         [
             (6, 1, f"parallel.strategy=disttrain {keys_of(backbone='tp=2 pp=2', vision='tp=2')}"),
             (4, 2, f"{MONOLITHIC} {keys_of(backbone='tp=4')}"),
