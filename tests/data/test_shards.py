@@ -1,10 +1,12 @@
 """Shards in a bucket are read as they are on a disk, once an epoch, and within the cache's bound."""
 
+import gc
 import json
 import os
 import random
 import threading
 import time
+import weakref
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -222,6 +224,13 @@ def test_a_server_that_stays_down_is_named(s3):
     s3.stop()
     with pytest.raises(PlaitError, match=f"could not be read for {storage.OPENING_PATIENCE_SECONDS:g} s"):
         opened("s3://set/000.tar")
+
+
+def test_a_store_outlives_the_cache_that_a_fork_empties():
+    store = weakref.ref(storage._store("s3://set/a"))
+    type(store()).clear_instance_cache()
+    gc.collect()
+    assert store() is not None
 
 
 @pytest.mark.parametrize("denial", [FileNotFoundError, PermissionError])

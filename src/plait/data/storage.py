@@ -20,6 +20,8 @@ _PACKAGES = {
     "oss": "ossfs",
 }
 _NOT_WORTH_RETRYING = (IsADirectoryError, ValueError)
+# fsspec lets go of them in a forked worker, whose collector would then close its parent's connections.
+_stores: dict[int, Any] = {}
 
 
 class Absent(PlaitError):
@@ -90,7 +92,8 @@ def _store(url: str) -> Any:
     import fsspec
 
     try:
-        return fsspec.url_to_fs(url)[0]
+        store = fsspec.url_to_fs(url)[0]
     except (ImportError, ValueError):
         package = _PACKAGES[url.partition("://")[0].lower()]
         raise PlaitError(f"Reading {url} needs another package. Run `pip install '{package}'`.") from None
+    return _stores.setdefault(id(store), store)
