@@ -10,16 +10,13 @@ from benchmarks.running import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and limits on other processes")
 
-QUICK = [
-    ("SIGKILL of a rank", "in a save"),
+QUICK = [("SIGKILL of a rank", "in a save"), ("SIGSTOP of a rank", "in a step")]
+MORE = [
     ("a truncated checkpoint shard", "in a step"),
     ("SIGKILL of a data worker", "in a step"),
-    ("SIGSTOP of a rank", "in a step"),
     ("a full disk", "in a step"),
     ("SIGKILL of the launcher", "in a save"),
     ("a missing data shard", "in a step"),
-]
-MORE = [
     ("SIGSTOP of a rank", "at the start"),
     ("SIGTERM", "at the start"),
     ("SIGSTOP of a data worker", "in a step"),
