@@ -60,6 +60,7 @@ class Sample:
         items = {
             phase: [(item.tokens, item.backbone_tokens) for item in listed]
             for phase, listed in self.items.items()
+            if listed
         }
         filled = sum(rows for listed in items.values() for _, rows in listed)
         # Nothing predicts the first token, so its label never counts.

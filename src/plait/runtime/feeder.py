@@ -1,22 +1,23 @@
 """Prepares steps ahead of the executor: shapes first, then the program, and only then media."""
 
-from collections import Counter
+import zlib
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from plait.core.batches import Batches
+from plait.core.census import Census
 from plait.core.errors import ProgramError
 from plait.core.parts import BACKBONE, GENERATORS
 from plait.core.plan import Plan
 from plait.core.preprocessor import Payload, Sample
 from plait.core.program import Forward, Microbatch
-from plait.core.shapes import BatchShape, ItemKey, ItemTable, SampleShape
+from plait.core.shapes import BatchShape, ItemKey
 from plait.data.samples import Rejection
 from plait.models.family import Bundle
 from plait.runtime import tasks
@@ -27,7 +28,7 @@ from plait.runtime.collate import (
     map_tensors,
     weightless_sample,
 )
-from plait.runtime.measuring import Measuring, begin_together
+from plait.runtime.measuring import begin_census
 from plait.runtime.tasks import Wanted
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
@@ -62,14 +63,6 @@ class PreparedStep:
         return max(1, self.counted.targets)
 
 
-class _Origin(NamedTuple):
-    """Of a sample."""
-
-    row: int
-    place: int
-    shape: SampleShape
-
-
 @dataclass(frozen=True)
 class Feeder:
     """The work is the workers'; this only hands it out, and exchanges the results with the other ranks."""
@@ -89,7 +82,7 @@ class Feeder:
         """Starts to measure the step's rows, and gives what does the rest."""
         rows = self.batches.indices(step)
         self._fetch_early(step)
-        return partial(self._prepare, step, rows, begin_together(self.workers, rows, self.world))
+        return partial(self._prepare, step, rows, begin_census(self.workers, rows, self.world))
 
     def _fetch_early(self, step: int) -> None:
         asked = set(self.batches.blocks_ahead(step - 1, self.length) if step > self.first else ())
@@ -97,16 +90,11 @@ class Feeder:
             if block not in asked and self.workers.reader.dataset.object_of(block.start):
                 self.workers.read(block.start, tasks.fetch_early, block.start)
 
-    def _prepare(self, step: int, rows: Sequence[int], measuring: Measuring) -> PreparedStep:
-        measured = list(zip(rows, measuring(), strict=True))
-        origins = [
-            _Origin(row, *each)
-            for row, result in measured
-            if isinstance(result, list)
-            for each in enumerate(result)
-        ]
-        batch = BatchShape.of([origin.shape for origin in origins])
-
+    def _prepare(
+        self, step: int, rows: Sequence[int], measuring: Callable[[], tuple[Census, list[Rejection]]]
+    ) -> PreparedStep:
+        census, rejections = measuring()
+        batch = census.batch
         verify = step == self.first and self.world.rank == 0
         compiled = self.workers.submit(tasks.compile_step, batch, self.plan, self.world.rank, verify).result()
         microbatches = [
@@ -115,19 +103,13 @@ class Feeder:
             if isinstance(action, Forward) and action.microbatch.members
         ]
         with self.world.together():
-            samples, payloads, failed_here = self._decode(microbatches, origins, batch)
+            samples, payloads, failed_here = self._decode(microbatches, census)
+        self._check_agreement(step, compiled)
 
-        failed: dict[int, Rejection] = {}
-        for rank, (digest, failures) in enumerate(self.world.gather((compiled.digest, failed_here))):
-            if digest != compiled.digest:
-                raise ProgramError(f"ranks {self.world.rank} and {rank} assigned step {step + 1} differently")
-            failed = failures | failed
+        failed = dict(ChainMap(*self.world.news(failed_here)))
         # A row stands or falls with all its samples.
-        samples |= {at: weightless_sample(origins[at].shape) for at in samples if origins[at].row in failed}
-        counted = (
-            BatchShape.of([each.shape for each in origins if each.row not in failed]) if failed else batch
-        )
-        noise = {phase: _number_targets(batch.items[phase], origins) for phase in batch.generators}
+        samples |= {at: weightless_sample(census.shape_of(at)) for at in samples if census.rows[at] in failed}
+        noise = {phase: census.number_items(phase) for phase in batch.generators}
 
         def collate(phase: str, members: Sequence[int]) -> Bundle:
             if phase == BACKBONE:
@@ -138,27 +120,39 @@ class Feeder:
             if phase not in GENERATORS:
                 places = map(batch.items[phase].locate, members)
                 return collate_items(decoded, [samples[at].items[phase][place].note for at, place in places])
-            keys = [noise[phase][member] for member in members]
+            keys = [[column.item(member) for column in noise[phase]] for member in members]
             seeds = [self._noise_seed(step, *key) for key in keys]
             return collate_targets(decoded, seeds, [row not in failed for row, _ in keys])
 
         inputs = {each: self._pinned(collate(each.phase, each.members)) for each in microbatches}
-        rejections = [result for _, result in measured if isinstance(result, Rejection)]
-        rejections += [failed[row] for row in rows if row in failed]
+        rejections += [failed[row] for row in rows if row in failed] if failed else []
         accepted, locate = len(rows) - len(rejections), self.workers.reader.dataset.locate
-        return PreparedStep(
-            compiled, batch, counted, inputs, rejections, accepted, lambda sample: locate(origins[sample].row)
-        )
+
+        def place_of(sample: int) -> tuple[str, int]:
+            return locate(census.rows.item(sample))
+
+        return PreparedStep(compiled, batch, census.without(failed), inputs, rejections, accepted, place_of)
+
+    def _check_agreement(self, step: int, compiled: CompiledStep) -> None:
+        own = np.uint32(zlib.crc32(compiled.digest.encode()))
+        others = np.flatnonzero(np.frombuffer(self.world.join(own.tobytes()), own.dtype) != own)
+        if len(others):
+            raise ProgramError(
+                f"ranks {self.world.rank} and {others[0]} assigned step {step + 1} differently"
+            )
 
     def _decode(
-        self, microbatches: Sequence[Microbatch], origins: Sequence[_Origin], batch: BatchShape
+        self, microbatches: Sequence[Microbatch], census: Census
     ) -> tuple[dict[int, Sample], dict[ItemKey, Payload], dict[int, Rejection]]:
         """Only what this rank will compute. Failures are listed by row."""
+        batch = census.batch
         wanted: dict[int, dict[int, Wanted]] = {}
 
         def want(sample: int) -> Wanted:
-            row, place, shape = origins[sample]
-            return wanted.setdefault(row, {}).setdefault(sample, Wanted(place, shape, {}))
+            of_row = wanted.setdefault(census.rows.item(sample), {})
+            if sample not in of_row:
+                of_row[sample] = Wanted(census.places.item(sample), census.shape_of(sample), {})
+            return of_row[sample]
 
         for microbatch in microbatches:
             for member in microbatch.members:
@@ -197,13 +191,3 @@ class Feeder:
         # Only a copy from pinned memory leaves the host free. A new thread starts on GPU 0.
         with torch.cuda.device(self.world.device):
             return map_tensors(bundle, Tensor.pin_memory)
-
-
-def _number_targets(targets: ItemTable, origins: Sequence[_Origin]) -> list[tuple[int, int]]:
-    """Each one's row, and its place among the step's targets from that row."""
-    numbered, seen = [], Counter[int]()
-    for sample in targets.sample.tolist():
-        row = origins[sample].row
-        numbered.append((row, seen[row]))
-        seen[row] += 1
-    return numbered

@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 
+from plait.core.census import Census, tabulate
+from plait.data.samples import Rejection
 from plait.runtime import tasks
 from plait.runtime.tasks import Measured
 from plait.runtime.workers import Workers
@@ -31,18 +34,31 @@ def begin_measuring(workers: Workers, rows: Sequence[int], *, decoding: bool = F
     return finished
 
 
-def begin_together(workers: Workers, rows: Sequence[int], world: World) -> Measuring:
+def begin_census(
+    workers: Workers, rows: Sequence[int], world: World
+) -> Callable[[], tuple[Census, list[Rejection]]]:
     """Each rank measures its share, and gets them all."""
-    own = begin_measuring(workers, rows[world.rank :: world.size])
+    turns = _share(len(rows), world)
+    measuring = begin_measuring(workers, rows[turns])
 
-    def gathered() -> list[Measured]:
+    def joined() -> tuple[Census, list[Rejection]]:
         with world.together():
-            share = own()
-        shares = world.gather(share)
-        return [shares[at % world.size][at // world.size] for at in range(len(rows))]
+            own = measuring()
+        shapes = {turn: each for turn, each in enumerate(own, turns.start) if isinstance(each, list)}
+        table = world.join(tabulate(shapes))
+        rejections = world.news([each for each in own if isinstance(each, Rejection)])
+        return Census.of(table, rows), list(chain.from_iterable(rejections))
 
-    return gathered
+    return joined
 
 
 def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
-    return begin_together(workers, rows, world)()
+    """The same row by row, for a few."""
+    measuring = begin_measuring(workers, rows[_share(len(rows), world)])
+    with world.together():
+        own = measuring()
+    return list(chain.from_iterable(world.news(own)))
+
+
+def _share(rows: int, world: World) -> slice:
+    return slice(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)

@@ -19,6 +19,7 @@ from plait.recipe import ParallelSettings
 from plait.runtime import hardware
 from plait.runtime.events import Listener, Stalled
 from plait.runtime.failures import reporting_once
+from plait.runtime.joining import join_bytes, join_news
 from plait.runtime.launchers import find_seat, node_name, own_seat
 from plait.runtime.meeting import meet
 from plait.runtime.watchdog import Watchdog
@@ -84,10 +85,20 @@ class World:
         with self.watchdog.gathering():
             return gather_over(value, self.host)
 
+    def join(self, own: bytes) -> bytes:
+        """Unlike `gather`, this and `news` suit every step on any number of ranks."""
+        with self.watchdog.gathering():
+            return join_bytes(own, self.host)
+
+    def news(self, value: T) -> list[T]:
+        """Those of the ranks' values that are not empty."""
+        with self.watchdog.gathering():
+            return join_news(value, self.host)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If any rank meets a user's mistake in this block, all raise it, so that none is left waiting."""
-        with _together(self.gather):
+        with _together(self.news):
             yield
 
     def from_first(self, call: Callable[[], T]) -> T:
@@ -142,8 +153,8 @@ def _settle(
     watchdog: Watchdog,
 ) -> World:
     """Takes this rank's device, and its share of the cores and the memory."""
-    gather, rank = partial(gather_over, group=host), host.rank()
-    with _together(gather):
+    rank = host.rank()
+    with _together(partial(join_news, group=host)):
         device = _claim_device(settings, local_rank)
     places = gather_over((node_name(), cores), host)
     node_ids = {node: index for index, node in enumerate(dict.fromkeys(node for node, _ in places))}
@@ -198,11 +209,11 @@ def gather_over(value: T, group: dist.ProcessGroup) -> list[T]:
 
 
 @contextmanager
-def _together(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+def _together(news: Callable[[Any], list[Any]]) -> Iterator[None]:
     mistake = None
     try:
         yield
     except PlaitError as error:
         mistake = error
-    if messages := [message for message in gather(mistake and str(mistake)) if message]:
+    if messages := news(mistake and str(mistake)):
         raise PlaitError(messages[0]) from mistake

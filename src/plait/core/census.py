@@ -1,0 +1,86 @@
+"""A step's shapes as a table of integers, so that a rank reads the others' without a loop over samples.
+
+A sample is a line, and its items follow it. The tables of consecutive rows are joined end to end.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from plait.core.parts import BACKBONE, PHASE_NAMES
+from plait.core.shapes import BatchShape, Ints, ItemTable, SampleShape
+
+_CODES = {phase: code for code, phase in enumerate(sorted(PHASE_NAMES))}
+_NUMBER, _COLUMNS = np.dtype("<i4"), 4
+
+
+def tabulate(shapes: Mapping[int, Sequence[SampleShape]]) -> bytes:
+    """Of some rows' samples, by each row's turn in the step."""
+    lines = []
+    for turn, samples in shapes.items():
+        for sample in samples:
+            lines.append((turn, _CODES[BACKBONE], sample.tokens, sample.supervised))
+            lines += [(turn, _CODES[phase], *item) for phase, items in sample.items.items() for item in items]
+    return np.array(lines, _NUMBER).tobytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Census:
+    batch: BatchShape
+    rows: Ints
+    """Each sample's."""
+    places: Ints
+    """Each sample's among those of its row."""
+
+    @classmethod
+    def of(cls, table: bytes, rows: Sequence[int]) -> Self:
+        turns, codes, tokens, others = np.frombuffer(table, _NUMBER).reshape(-1, _COLUMNS).T
+        sample_of_line = np.cumsum(codes == _CODES[BACKBONE]) - 1
+
+        def columns(phase: str, *wanted: np.ndarray) -> list[Ints]:
+            lines = np.flatnonzero(codes == _CODES[phase])
+            return [column[lines].astype(np.int64) for column in wanted]
+
+        items = {
+            phase: ItemTable(*columns(phase, sample_of_line, tokens, others))
+            for phase in _CODES
+            if phase != BACKBONE
+        }
+        sample_turns, lengths, supervised = columns(BACKBONE, turns, tokens, others)
+        batch = BatchShape(lengths, supervised, {phase: each for phase, each in items.items() if len(each)})
+        return cls(batch, np.array(rows, np.int64)[sample_turns], _count_earlier(sample_turns))
+
+    def without(self, rows: Collection[int]) -> BatchShape:
+        if not rows:
+            return self.batch
+        kept, items = ~np.isin(self.rows, list(rows)), {}
+        renumbered = np.cumsum(kept) - 1
+        for phase, each in self.batch.items.items():
+            if (stays := kept[each.sample]).any():
+                items[phase] = ItemTable(
+                    renumbered[each.sample[stays]], each.tokens[stays], each.backbone_tokens[stays]
+                )
+        return BatchShape(self.batch.tokens[kept], self.batch.supervised[kept], items)
+
+    def shape_of(self, sample: int) -> SampleShape:
+        items = {
+            phase: [(each.tokens.item(at), each.backbone_tokens.item(at)) for at in own]
+            for phase, each in self.batch.items.items()
+            if (own := each.of_sample(sample))
+        }
+        text = self.batch.tokens.item(sample) - sum(rows for own in items.values() for _, rows in own)
+        return SampleShape(text, self.batch.supervised.item(sample), items, bool(self.places[sample]))
+
+    def number_items(self, phase: str) -> tuple[Ints, Ints]:
+        """Each one's row, and its place among the step's items from that row."""
+        rows = self.rows[self.batch.items[phase].sample]
+        return rows, _count_earlier(rows)
+
+
+def _count_earlier(values: Ints) -> Ints:
+    """For each, how many before it are equal to it."""
+    order, counts = np.argsort(values, kind="stable"), np.empty_like(values)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts
