@@ -13,13 +13,13 @@ from plait.core.program import Backward, Forward, Microbatch, Recompute, Slices
 from plait.models.attention import Packing
 from plait.models.family import Bundle
 from plait.runtime.boundary import Boundary
-from plait.runtime.collate import map_tensors
 from plait.runtime.collectives import Pending, wait_for
 from plait.runtime.feeder import PreparedStep
 from plait.runtime.loss import summed_cross_entropy
 from plait.runtime.nonfinite import LossTrail
 from plait.runtime.placing import PlacedModel, parts_at
 from plait.runtime.slices import SlicedPass
+from plait.runtime.uploads import Uploads
 
 Leaf = tuple[Tensor, Callable[[Tensor], None]]
 """Rows that a pass takes, and what hands their gradient back."""
@@ -38,6 +38,7 @@ class Passes:
         self.outputs, self.gradients = boundary.outputs, boundary.gradients
         self.passes_gradients = plan.passes_gradients(step.batch)
         self.device = model.no_rows.device
+        self.uploads = Uploads(step.inputs, step.compiled.actions, self.device)
         self.text_loss, self.generator_loss = torch.zeros(2, device=self.device)
         self.trail = LossTrail()
         # The optimizer divides every gradient by the supervised tokens, where this loss wants the images.
@@ -112,9 +113,7 @@ class Passes:
     def _inputs(self, microbatch: Microbatch, again: bool) -> Bundle:
         if not again:
             self.leaves[microbatch] = self._take_leaves(microbatch)
-        inputs = map_tensors(
-            self.step.inputs[microbatch], lambda tensor: tensor.to(self.device, non_blocking=True)
-        )
+        inputs = self.uploads.take(microbatch)
         return inputs | self._receive(microbatch, inputs)
 
     def _compute(self, microbatch: Microbatch, again: bool) -> Graph:
