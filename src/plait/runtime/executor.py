@@ -118,7 +118,8 @@ class _Step:
         for action in self.step.compiled.actions:
             whereabouts.begin(action)
             try:
-                self._perform(action)
+                with torch.profiler.record_function(f"plait::{type(action).__name__}"):
+                    self._perform(action)
             except (RuntimeError, MemoryError) as error:
                 if is_out_of_memory(error):
                     raise in_action(self.world.rank, action, self.step) from error
