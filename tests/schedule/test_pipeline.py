@@ -131,6 +131,16 @@ def check_random_program(seed, most_ranks, random_plan=random_plan):
     program = compile_all(batch, plan)
     verify(program, batch, plan)
     assert compile_rank(batch, plan, rank).actions == program[rank]
+    # NCCL holds the host in a pair's first message, and so may the allocator while any transfer is queued.
+    play([list(blocking(actions)) for actions in program], plan, one_queue=True)
+
+
+def blocking(actions):
+    for action in actions:
+        if not isinstance(action, Wait):
+            yield action
+        if isinstance(action, Post):
+            yield Wait(action.transfer)
 
 
 @pytest.mark.parametrize(
