@@ -15,7 +15,11 @@ from tests.support.ranks import run_recipes
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 CUDA = "parallel.device_type=cuda"
-BF16 = {"bf16": Case("train.precision=bf16"), "bf16, tied": Case("train.precision=bf16", model="tied")}
+BF16 = {
+    "bf16": Case("train.precision=bf16"),
+    "bf16, tied": Case("train.precision=bf16", model="tied"),
+    "bf16, compiled": Case("train.precision=bf16 parallel.compile=true"),
+}
 COMPOSED = COMPOSED_CASES | {"bf16": ComposedCase("train.precision=bf16")}
 
 

@@ -44,6 +44,11 @@ def use_packed_attention(model: PreTrainedModel) -> None:
     model.set_attn_implementation(_NAME)
 
 
+def leave_attention_uncompiled() -> None:
+    """The compiler would make a graph for each number of samples."""
+    AttentionInterface.register(_NAME, torch.compiler.disable(packed_attention))
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,

@@ -205,6 +205,7 @@ _PLAIN: dict[str, Any] = {
     "bubbles": "none",
     "overlap": False,
 }
+_STEPS_WORTH_COMPILING = 500
 _PRESETS: dict[str, dict[str, Any]] = {
     "monolithic": _PLAIN,
     "disttrain": _PLAIN | {"reorder": ("intra", "inter"), "overlap": True},
@@ -237,8 +238,18 @@ class ParallelSettings:
     layout: LayoutSettings = field(default_factory=LayoutSettings)
     """A [layout](layouts.md) for each phase. What is left out is [planned](planning.md)."""
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    compile: bool | Literal["auto"] = "auto"
+    """Whether blocks go through [`torch.compile`](speed.md#compiling). `auto` is on GPUs, in a run of 500
+    steps or more.
+    """
     timeout_s: Annotated[float, Range(least=1, most=10**6)] = 600.0
     """[The watchdog](failures.md#the-watchdog) ends a run in which nothing moves for so long."""
+
+    def compiles(self, steps: int) -> bool:
+        """Once `device_type` is filled in."""
+        if self.compile == "auto":
+            return self.device_type == "cuda" and steps >= _STEPS_WORTH_COMPILING
+        return self.compile
 
     @property
     def is_pipelined(self) -> bool:

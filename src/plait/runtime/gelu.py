@@ -4,6 +4,7 @@ x (1 + tanh(u)) / 2 is x sigmoid(2u), so this is the same function, in half the 
 """
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class SigmoidGelu(nn.Module):
         return _GeluFunction.apply(x)
 
 
-def use_sigmoid_gelu(root: nn.Module) -> None:
+def use_sigmoid_gelu(root: nn.Module, spared: Container[nn.Module] = ()) -> None:
     for name, module in list(root.named_modules()):
-        if type(module) is GELUTanh:
+        if type(module) is GELUTanh and module not in spared:
             root.set_submodule(name, SigmoidGelu())

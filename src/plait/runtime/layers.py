@@ -4,7 +4,7 @@ Autograd would build each one anew for every microbatch and then add it: an allo
 over memory of the weight's size, which for an embedding is nearly all zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -139,9 +139,11 @@ class AccumulatingEmbedding(nn.Module):
         return embed(ids, self.weight, self.padding_idx)
 
 
-def accumulate_in_place(root: nn.Module, gradients: MatrixGradients) -> None:
+def accumulate_in_place(
+    root: nn.Module, gradients: MatrixGradients, spared: Container[nn.Module] = ()
+) -> None:
     """Swap the trainable layers under `root`. Their weights keep their names, and must have a `grad`."""
-    for parent in list(root.modules()):
+    for parent in [each for each in root.modules() if each not in spared]:
         for name, child in parent.named_children():
             # Exact types: a subclass may compute something else.
             if type(child) is AdaptedLinear or (type(child) is nn.Linear and child.weight.requires_grad):

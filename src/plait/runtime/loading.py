@@ -34,7 +34,13 @@ class Loaded:
 
 
 def load(
-    recipe: Recipe, source: Source, plan: Plan, world: World, checkpoint: Checkpoint | None = None
+    recipe: Recipe,
+    source: Source,
+    plan: Plan,
+    world: World,
+    checkpoint: Checkpoint | None = None,
+    *,
+    compiling: bool = False,
 ) -> Loaded:
     with world.together():
         base = skeleton = source.skeleton(recipe.train.seed)
@@ -51,7 +57,7 @@ def load(
     adapted = {
         name: list(found) for name, part in parts.parts.items() if (found := peft_layers(part.modules))
     }
-    model = place(skeleton, parts, plan, recipe.model.frozen, dtype, world)
+    model = place(skeleton, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
     with making_room(world.rank, "the optimizer's state"):
         optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
     learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))

@@ -13,6 +13,7 @@ from plait.models.adapted import make_adapters_plain
 from plait.models.family import Model, Part
 from plait.models.skeleton import Skeleton, stand_in
 from plait.models.tensor_files import Region, read_into, shape_of, whole
+from plait.runtime.compiled_blocks import CompiledBlocks, can_compile
 from plait.runtime.full_sharding import HEAD, STEM, ShardedParameters, ShardedPart, local
 from plait.runtime.gelu import use_sigmoid_gelu
 from plait.runtime.layers import accumulate_in_place
@@ -47,7 +48,14 @@ def parts_at(name: str, phase: Phase, stage: int) -> dict[str, slice]:
 
 
 def place(
-    skeleton: Skeleton, model: Model, plan: Plan, frozen: Collection[str], dtype: torch.dtype, world: World
+    skeleton: Skeleton,
+    model: Model,
+    plan: Plan,
+    frozen: Collection[str],
+    dtype: torch.dtype,
+    world: World,
+    *,
+    compiling: bool = False,
 ) -> PlacedModel:
     """`model` is the skeleton's module, in parts. The plan's groups must have been formed."""
     stages: dict[str, list[slice]] = {}
@@ -56,7 +64,7 @@ def place(
             for part, blocks in parts_at(name, phase, stage).items():
                 stages.setdefault(part, []).append(blocks)
     placer = _Placer(skeleton, model, plan, dtype, world)
-    runners = {part: placer.runner(part) for part in stages}
+    runners = {part: placer.runner(part, compiling) for part in stages}
     with world.together():
         lots = []
         for part in stages:
@@ -85,7 +93,7 @@ class _Placer:
         self.sharded: dict[Tensor, nn.Parameter] = {}
         """What FSDP2 has put in each weight's place."""
 
-    def runner(self, name: str) -> Runner:
+    def runner(self, name: str, compiling: bool) -> Runner:
         part, phase = self.model.parts[name], self.plan.phases.get(name)
         if phase is None:
             return Runner(part)
@@ -99,6 +107,8 @@ class _Placer:
         runner = Runner(part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width)
         if self.plan.slices(name):
             runner.allow_slices()
+        if compiling and can_compile(name, self.plan):
+            runner.compiled = CompiledBlocks(part.blocks)
         return runner
 
     def load(self, name: str, runner: Runner, stages: Sequence[slice], frozen: bool) -> list[Lot]:
@@ -115,10 +125,12 @@ class _Placer:
         part.modules.to(device)
         for weight in held:
             weight.data = stand_in(shape_of(self._region(weight)), torch.float32)
+        # The compiler fuses the stock layers, and cannot follow a backward pass that writes to `grad`.
+        spared = {each for block in part.blocks for each in block.modules()} if runner.compiled else set()
         for root in part.modules:
             if device.type == "cpu" and self.dtype == torch.float32:
-                use_sigmoid_gelu(root)
-            accumulate_in_place(root, runner.spread.gradients)
+                use_sigmoid_gelu(root, spared)
+            accumulate_in_place(root, runner.spread.gradients, spared)
 
         if self.plan.shards(name):
             replicas = self.world.group(self.plan.phases[name].copies(self.world.rank))

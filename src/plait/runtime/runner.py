@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from plait.core.phases import Recomputation
 from plait.models.family import Bundle, Part
 from plait.models.sublayers import find_sublayers
+from plait.runtime.compiled_blocks import CompiledBlocks
 from plait.runtime.full_sharding import HEAD, STEM, ShardedPart, Step
 from plait.runtime.slices import PausableAttention
 from plait.runtime.split_layers import Spread, Tape, whole_rows
@@ -37,6 +38,7 @@ class Runner:
     width: int = 0
     """Of `hidden`, where rows from the stage before may have more beside it."""
     sharded: ShardedPart | None = None
+    compiled: CompiledBlocks | None = None
     pausable: dict[nn.Module, PausableAttention] = field(default_factory=dict)
 
     def __call__(self, inputs: Bundle, blocks: slice, finish: Callable[[Bundle], Bundle] = dict) -> Bundle:
@@ -120,7 +122,7 @@ class Runner:
         def call(hidden: Tensor, **options: Any) -> Tensor:
             # Inside what is recomputed, since other microbatches run in between.
             with self.spread.during(shape, tape):
-                return block(hidden, **options)
+                return self.compiled(block, hidden, **options) if self.compiled else block(hidden, **options)
 
         return self.part.run_block(number, self._checkpointed(call), bundle)
 

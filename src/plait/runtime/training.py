@@ -1,6 +1,7 @@
 """One rank's life: take the output, find where to start, plan, train, export."""
 
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from pathlib import Path
 
 from plait.core.errors import RankError
@@ -12,6 +13,7 @@ from plait.runtime.checkpoints.marks import mark_data
 from plait.runtime.checkpoints.reading import Checkpoint
 from plait.runtime.checkpoints.resuming import check_same_run, is_finished, newest_whole
 from plait.runtime.checkpoints.saver import Saver
+from plait.runtime.compiled_blocks import will_compile
 from plait.runtime.events import Finished, Listener, Started, Stopped, Warned
 from plait.runtime.export import written
 from plait.runtime.holding import holding_output
@@ -92,7 +94,9 @@ class _Life:
         world.watchdog.doing("plans", patient=True)
         recipe, plan = planning.plan(shapes, self.batches.rows)
         world.watchdog.doing("loads the model", patient=True)
-        loaded = load(recipe, self.source, plan, world, checkpoint)
+        compiling = will_compile(recipe.parallel, self.steps, plan, world, self._warn)
+        recipe = replace(recipe, parallel=replace(recipe.parallel, compile=compiling))
+        loaded = load(recipe, self.source, plan, world, checkpoint, compiling=compiling)
 
         progress = checkpoint.manifest.progress if checkpoint else Progress()
         run = Run(plain_recipe(recipe), self.steps, data, loaded.base, planning.devices)

@@ -1,0 +1,77 @@
+"""`torch.compile` for one block at a time, so that a part's blocks share their kernels at every length."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental import _config as symbolic_shapes
+
+from plait.core.errors import PlaitError
+from plait.core.parts import GENERATORS
+from plait.core.plan import Plan
+from plait.models.attention import leave_attention_uncompiled
+from plait.recipe import ParallelSettings
+from plait.runtime.world import World
+
+# With a graph, and again without one. What has not come up by then is too rare to stall all ranks for.
+_WARM_UP_PASSES = 8
+_LEFT_OUT = (
+    "parallel.compile leaves out {}: it takes no generator, and no part with tp, full sharding, "
+    "selective recomputation or slices."
+)
+
+
+def can_compile(phase: str, plan: Plan) -> bool:
+    """Not where a block has collectives or pauses inside it, or keeps only some of its results."""
+    layout = plan.phases[phase]
+    return not (
+        phase in GENERATORS
+        or layout.computes_jointly
+        or plan.slices(phase)
+        or layout.recompute == "selective"
+    )
+
+
+def will_compile(
+    parallel: ParallelSettings, steps: int, plan: Plan, world: World, warn: Callable[[str], None]
+) -> bool:
+    """Every rank must ask."""
+    if not parallel.compiles(steps):
+        return False
+    insists, left = parallel.compile is True, [name for name in plan.phases if not can_compile(name, plan)]
+    if insists and left:
+        warn(_LEFT_OUT.format(", ".join(left)))
+    if len(left) == len(plan.phases):
+        return False
+    if faults := world.news(_compiler_fault(world.device)):
+        if insists:
+            raise PlaitError(f"parallel.compile is true, but torch.compile fails here: {faults[0]}")
+        warn(f"Blocks are not compiled, since torch.compile fails here: {faults[0]}")
+    return not faults
+
+
+def _compiler_fault(device: torch.device) -> str | None:
+    """It needs a C++ compiler, and on a GPU Triton, which many containers lack."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(4, device=device))
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    return None
+
+
+class CompiledBlocks:
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        leave_attention_uncompiled()
+        self.compiled = {block: torch.compile(block.forward, dynamic=True) for block in blocks}
+        self.calls = Counter[tuple[nn.Module, bool]]()
+
+    def __call__(self, block: nn.Module, hidden: Tensor, **options: Any) -> Tensor:
+        kind = block, torch.is_grad_enabled()
+        self.calls[kind] += 1
+        stance = "default" if self.calls[kind] <= _WARM_UP_PASSES else "eager_on_recompile"
+        # Otherwise a first length that happens to equal a width is taken to equal it always.
+        apart = symbolic_shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with torch.compiler.set_stance(stance), apart:
+            return self.compiled[block](hidden, **options)
