@@ -136,7 +136,9 @@ def survive(
     """Gives each fault with the seconds from it to the end of the run's last process."""
     keys = f"output={output}", "parallel.devices=2", f"parallel.timeout_s={TIMEOUT_S}"
     for name, moment in faults:
-        with Running.train(recipe, *keys) as run:
+        # Of two workers, one that is stopped while idle may never be missed.
+        alone = ["data.workers=1"] * (name == "SIGSTOP of a data worker")
+        with Running.train(recipe, *keys, *alone) as run:
             scene, (fault, phrase) = Scene(run, recipe, output, rng), FAULTS[name]
             await_moment(moment, scene)
             with fault(scene):

@@ -10,7 +10,7 @@ from benchmarks.running import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and limits on other processes")
 
-QUICK = [("SIGKILL of a rank", "in a save"), ("SIGSTOP of a rank", "in a step")]
+QUICK = [("SIGKILL of a rank", "in a save"), ("SIGSTOP of a data worker", "in a step")]
 MORE = [
     ("a truncated checkpoint shard", "in a step"),
     ("SIGKILL of a data worker", "in a step"),
@@ -19,7 +19,7 @@ MORE = [
     ("a missing data shard", "in a step"),
     ("SIGSTOP of a rank", "at the start"),
     ("SIGTERM", "at the start"),
-    ("SIGSTOP of a data worker", "in a step"),
+    ("SIGSTOP of a rank", "in a step"),
     ("a missing checkpoint shard", "in a save"),
     ("a truncated data shard", "in a save"),
     ("SIGSTOP of a rank", "in a save"),
