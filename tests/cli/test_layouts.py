@@ -37,6 +37,7 @@ def large(tmp_path):
     return tmp_path / "large.yaml"
 
 
+@pytest.mark.slow
 def test_disttrain_starts_the_ranks_that_its_layout_needs_and_records_it(file):
     result = plait("train", file, "parallel.strategy=disttrain", "parallel.layout.backbone.pp=2")
     assert (result.returncode, result.stderr) == (0, "")

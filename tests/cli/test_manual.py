@@ -25,6 +25,7 @@ def commands(text):
     return [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("plait ")]
 
 
+@pytest.mark.slow
 def test_the_guides_run_from_top_to_bottom(tiny, tmp_path, monkeypatch):
     """With a small model in the hub's place."""
     monkeypatch.chdir(tmp_path)

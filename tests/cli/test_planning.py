@@ -128,6 +128,7 @@ def test_dimensions_cannot_be_trained(inline):
         api.train(inline, [f"data.path={inline.with_name('shapes.jsonl')}"])
 
 
+@pytest.mark.slow
 def test_training_plans_from_the_profile_and_says_what_it_chose(tiny, tmp_path):
     file, cluster, cache = tmp_path / "recipe.yaml", tmp_path / "cluster.json", str(tmp_path / "cache")
     file.write_text(yaml.safe_dump(recipe(tiny, tmp_path / "run", model="deep")))

@@ -10,7 +10,7 @@ from tests.support.ranks import run_recipes
 
 # Ranks, with the numbers of seeded layouts that have a fixed order, and of those that are woven.
 SEEDED = {2: (8, 6), 3: (6, 2), 4: (12, 8), 6: (12, 2), 8: (14, 4)}
-QUICK = [(2, "chosen"), (4, "chosen"), (2, "families")]
+QUICK = [(2, "chosen"), (4, "chosen")]
 TABLE = {
     (ranks, "chosen"): cases for ranks, cases in layouts.CHOSEN.items() if (ranks, "chosen") in QUICK
 } | {

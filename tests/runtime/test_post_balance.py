@@ -103,7 +103,8 @@ def test_alone_nothing_moves():
         shared.restore([1])
 
 
-@pytest.mark.parametrize("example", ["ddp", pytest.param("trainer", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["ddp", "trainer"])
 def test_an_example_ends_with_its_unbalanced_loops_weights(example, tmp_path):
     # Each rank's are all long or all short, in DDP's order, so that some must move.
     (tmp_path / "shapes.json").write_text(
