@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import multiprocessing.connection
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 import torch
 
 from plait.core.errors import PlaitError
+from plait.core.garbage import uncollected
 from plait.data.samples import SampleReader
 
 if TYPE_CHECKING:
@@ -43,7 +45,8 @@ class Workers:
             others = set(multiprocessing.active_children())
             self.pool = ProcessPoolExecutor(count, context, _start_worker, (self._readers,))
             # The first task starts them: now, before this process has a model, devices or sockets.
-            self.pool.submit(os.getpid).result()
+            with uncollected():
+                self.pool.submit(os.getpid).result()
             self._processes = set(multiprocessing.active_children()) - others
             threading.Thread(target=self._kill_with_first, daemon=True).start()
 
@@ -126,6 +129,9 @@ class _Call(Generic[T]):
 def _start_worker(readers: Sequence[SampleReader]) -> None:
     global _readers
     _readers = readers
+    # What a fork inherits is its parent's to finalise: sockets, and groups whose threads are not here.
+    gc.freeze()
+    gc.enable()
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if hasattr(os, "nice"):
