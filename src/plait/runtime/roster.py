@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from distributed import Client
+from distributed.core import Status
 from distributed.protocol.serialize import to_serialize
 
 from plait.core.errors import cause_of
@@ -36,6 +37,11 @@ async def call(client: Client, address: str, key: str, method: str, *arguments: 
         )
     except OSError as error:
         raise Lost(cause_of(error)) from None
+    except RuntimeError:
+        # A client that has lost its scheduler closes its connections to the workers too.
+        if client.rpc.status == Status.running:
+            raise
+        raise Lost("the client has closed") from None
     except KeyError:
         raise Forgotten from None
     if reply["status"] != "OK":
