@@ -119,7 +119,9 @@ def recipe_at(tiny):
 
 def test_it_resumes_and_exports_and_holds_no_state_for_frozen_weights(recipe_at, tmp_path, monkeypatch):
     load, loaded = training.load, []
-    monkeypatch.setattr(training, "load", lambda *given: loaded.append(load(*given)) or loaded[-1])
+    monkeypatch.setattr(
+        training, "load", lambda *given, **how: loaded.append(load(*given, **how)) or loaded[-1]
+    )
     started = next(each for each in train_here(recipe_at(tmp_path / "whole")) if isinstance(each, Started))
     assert len(started.adapted["backbone"]) == 2 * 7 and started.adapted.keys() == {"backbone"}
     assert all("lora_" in name or "connector" in name for name in loaded[0].shapes)

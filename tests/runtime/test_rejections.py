@@ -15,7 +15,13 @@ from plait.runtime.setting_up import open_datasets, start_workers
 from plait.runtime.trial import try_sources
 from tests.support.tiny import recipe
 
-ALONE = SimpleNamespace(rank=0, size=1, gather=lambda value: [value], together=nullcontext)
+ALONE = SimpleNamespace(
+    rank=0,
+    size=1,
+    gather=lambda value: [value],
+    news=lambda value: [value] * bool(value),
+    together=nullcontext,
+)
 
 
 def bad(rows):
