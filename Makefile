@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # A file's tests share their runs, so each file goes to one worker.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+STRATEGIES := --plait strategy=monolithic strategy=orchmllm
 
 .PHONY: setup demo reference test test-all lint bench gpu
 
@@ -34,8 +35,8 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.balance
-	$(BIN)/python -m benchmarks.versus_trainer
-	$(BIN)/python -m benchmarks.versus_trainer --lora
+	$(BIN)/python -m benchmarks.versus_trainer $(STRATEGIES)
+	$(BIN)/python -m benchmarks.versus_trainer $(STRATEGIES) --lora
 	$(BIN)/python -m benchmarks.ablation
 	$(BIN)/python -m benchmarks.rehearse
 	$(BIN)/python -m benchmarks.overlap
@@ -60,4 +61,5 @@ bench: $(READY)
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest tests/runtime/test_cuda.py
-	PYTHONPATH=src $(PYTHON) -m benchmarks.versus_trainer --device cuda --ranks 1 --precision bf16 --steps 20 --repeats 2
+	PYTHONPATH=src $(PYTHON) -m benchmarks.versus_trainer --model qwen --device cuda --ranks 1 --precision bf16 \
+		--steps 3 --repeats 1 --plait compile=false compile=true

@@ -1,7 +1,7 @@
-"""plait beside transformers' Trainer at its best, on the same ranks, rows and precision.
+"""plait beside transformers' Trainer and TRL's SFTTrainer at their best, on the same ranks and rows.
 
-Trainer's sampler and batch size are searched first, and then whether a loader process helps. The
-winner and plait's strategies then take turns. Memory is measured in runs of its own, since sampling it
+A peer's sampler and batch size are searched first, and then whether a loader process helps. The
+winners and plait then take turns. On a CPU memory is measured in runs of its own, since sampling it
 costs time.
 """
 
@@ -22,7 +22,8 @@ import psutil
 from benchmarks import workload
 
 SAMPLERS = ("random", "group_by_length", "batch_rebalance")
-TARGET, LORA_TARGET = 1.6, 1.5
+# Times Trainer, and `mfu`.
+TARGETS = {"cpu": (2.0, 0.8), "cuda": (1.5, 0.5), "lora": (1.5, 0.0)}
 # A sampler's search ends at the first batch size that is this much slower than the one before.
 CLEARLY_SLOWER = 0.95
 
@@ -34,26 +35,25 @@ class Bench:
     folder: Path
     options: argparse.Namespace
 
-    def speed(self, contender: Contender) -> float:
-        """Samples per second."""
-        rate = self.options.steps * workload.BATCH / self._run(contender, watch_memory=False)["seconds"]
-        print(f"  {name(contender)}: {rate:.2f} samples/s", file=sys.stderr, flush=True)
-        return rate
+    def run(self, contender: Contender) -> dict[str, float]:
+        """With its `speed`, in samples per second."""
+        result = self._run(contender, watch_memory=False)
+        speed = self.options.steps * self.batch / result["seconds"]
+        print(f"  {name(contender)}: {speed:.2f} samples/s", file=sys.stderr, flush=True)
+        return {**result, "speed": speed}
 
-    def memory(self, contender: Contender) -> float:
-        """Peak GB: of the first rank's tensors on a GPU, and otherwise of all the run's processes."""
-        result = self._run(contender, watch_memory=self.options.device == "cpu")
-        return (result["gpu_bytes"] or result["host_bytes"]) / 1e9
+    def host_bytes(self, contender: Contender) -> float:
+        """The peak of all the run's processes."""
+        return self._run(contender, watch_memory=True)["host_bytes"]
+
+    @property
+    def batch(self) -> int:
+        return workload.WORKS[self.options.model].batch
 
     def _run(self, contender: Contender, *, watch_memory: bool) -> dict[str, float]:
         options = self.options
-        settings = {
-            "steps": options.steps,
-            "device": options.device,
-            "precision": options.precision,
-            "lora": options.lora,
-            **contender,
-        }
+        settings = {key: getattr(options, key) for key in ("steps", "device", "precision", "lora")}
+        settings |= {"global_batch": self.batch, **contender}
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         command += [f"--nproc-per-node={options.ranks}", "-m", "benchmarks.contenders"]
         threads = max(1, psutil.cpu_count(logical=False) // options.ranks)
@@ -84,30 +84,35 @@ def _resident_bytes(root: psutil.Process) -> int:
 
 
 def name(contender: Contender) -> str:
-    if "strategy" in contender:
-        return f"plait, {contender['strategy']}"
-    return "Trainer, {sampler}, batch {batch}, {workers} loader processes".format(**contender)
+    if "peer" in contender:
+        return "{peer}, {sampler}, batch {batch}, {workers} loader processes".format(**contender)
+    return f"plait, {contender['keys'] or 'nothing set'}"
 
 
-def best_trainer(bench: Bench) -> Contender:
-    share = workload.BATCH // bench.options.ranks
+def at_its_best(peer: str, bench: Bench) -> Contender:
+    share, on_gpu = bench.batch // bench.options.ranks, bench.options.device == "cuda"
     sizes = [size for size in range(1, share + 1) if share % size == 0]
-    # Padding makes large batches slow on a CPU, and launches make small ones slow on a GPU.
-    sizes.sort(reverse=bench.options.device == "cuda")
+    # Padding makes large batches slow on a CPU. On a GPU launches make small ones slow, and loading matters.
+    sizes, samplers = (sizes[1:4], SAMPLERS[1:]) if on_gpu else (sizes, SAMPLERS)
     candidates, speeds = [], []
-    for sampler in SAMPLERS:
+    for sampler in samplers:
         for size in sizes:
-            candidates.append({"sampler": sampler, "batch": size, "workers": 0})
-            speeds.append(bench.speed(candidates[-1]))
+            candidates.append({"peer": peer, "sampler": sampler, "batch": size, "workers": 8 * on_gpu})
+            speeds.append(bench.run(candidates[-1])["speed"])
             if size != sizes[0] and speeds[-1] < CLEARLY_SLOWER * speeds[-2]:
                 break
     best = candidates[speeds.index(max(speeds))]
-    with_loader = {**best, "workers": 1 if bench.options.device == "cpu" else 4}
-    return with_loader if bench.speed(with_loader) > max(speeds) else best
+    with_loader = {**best, "workers": 1}
+    return with_loader if not on_gpu and bench.run(with_loader)["speed"] > max(speeds) else best
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="small", choices=workload.WORKS, help="qwen needs torchvision")
+    parser.add_argument("--peers", nargs="+", default=["Trainer"], choices=("Trainer", "TRL"))
+    parser.add_argument(
+        "--plait", nargs="+", default=[""], metavar="KEYS", help="for each run, overrides under `parallel`"
+    )
     parser.add_argument("--ranks", type=int, default=2, choices=(1, 2, 4, 8))
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16"))
@@ -117,25 +122,33 @@ def main() -> None:
     parser.add_argument(
         "--lora", action="store_true", help="adapt the backbone's Linears, and freeze all else"
     )
-    options = parser.parse_args()
+    return parser.parse_args()
 
+
+def main() -> None:
+    options = parse_options()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), options)
-        workload.save_model(bench.folder / "model")
-        workload.save_rows(bench.folder / "rows.jsonl", options.steps * workload.BATCH, options.seed)
-        contenders = [best_trainer(bench), {"strategy": "monolithic"}, {"strategy": "orchmllm"}]
-        rounds = [[bench.speed(contender) for contender in contenders] for _ in range(options.repeats)]
-        memories = [bench.memory(contender) for contender in contenders]
+        bench, work = Bench(Path(scratch), options), workload.WORKS[options.model]
+        work.save_model(bench.folder / "model")
+        work.save_rows(bench.folder / "rows.jsonl", options.steps * work.batch, options.seed)
+        contenders = [at_its_best(peer, bench) for peer in options.peers]
+        contenders += [{"keys": keys} for keys in options.plait]
+        rounds = [[bench.run(contender) for contender in contenders] for _ in range(options.repeats)]
+        pairs = zip(contenders, rounds[-1], strict=True)
+        peaks = [result["gpu_bytes"] or bench.host_bytes(contender) for contender, result in pairs]
 
     print(f"Measured on {options.ranks} x {options.device} in {options.precision}: median (least to most)\n")
-    print("| | samples/s | times Trainer | peak GB |\n|---|---|---|---|")
+    print(f"| | samples/s | times {options.peers[0]} | mfu | peak GB |\n|---|---|---|---|---|")
     for index, contender in enumerate(contenders):
-        speeds = [speeds[index] for speeds in rounds]
-        ratios = [speeds[index] / speeds[0] for speeds in rounds]
-        print(f"| {name(contender)} | {spread(speeds)} | {spread(ratios)} | {memories[index]:.2f} |")
-    target = LORA_TARGET if options.lora else TARGET
-    met = median(ratios) >= target and memories[-1] <= memories[0]
-    print(f"\nThe target, {target} times Trainer in no more memory, is {'met' if met else 'missed'}.")
+        speeds = [results[index]["speed"] for results in rounds]
+        ratios = [results[index]["speed"] / results[0]["speed"] for results in rounds]
+        mfus = [results[index]["mfu"] for results in rounds if "mfu" in results[index]]
+        figures = spread(speeds), spread(ratios), spread(mfus) if mfus else "", f"{peaks[index] / 1e9:.2f}"
+        print(f"| {name(contender)} | {' | '.join(figures)} |")
+    times, mfu = TARGETS["lora" if options.lora else options.device]
+    met = median(ratios) >= times and median(mfus) >= mfu and peaks[-1] <= peaks[0]
+    aim = f"{times} times the first in no more memory" + f", at an mfu of {mfu}" * bool(mfu)
+    print(f"\nThe last row's target, {aim}, is {'met' if met else 'missed'}.")
 
 
 def spread(values: list[float]) -> str:

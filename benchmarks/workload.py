@@ -1,17 +1,22 @@
-"""The work that plait and Trainer are both given: a model of SmolVLM's shape, and seeded conversations."""
+"""The work that plait and its peers are given: a model, and seeded conversations."""
 
 import json
 import string
+from collections.abc import Callable
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import transformers
 from PIL import Image
 
+from benchmarks.random_qwen import PIXELS_PER_TOKEN, save_random_qwen
 from benchmarks.random_smolvlm import save_random_model
 from plait.recipe import Recipe, load_recipe
 
-BATCH = 16
+BATCH, WARMUP_STEPS, LEARNING_RATE, LORA_RANK = 16, 1, 1e-4, 16
 # A part's layout that leaves the planner no choice.
 WHOLE = {"recompute": "none", "sharding": "optimizer"}
 MOST_IMAGES = 4
@@ -66,17 +71,45 @@ def sentence(rng: np.random.Generator, words: list[str], median: int) -> str:
     return " ".join(words[index] for index in rng.integers(len(words), size=length))
 
 
-def save_rows(file: Path, count: int, seed: int) -> None:
+def save_rows(file: Path, count: int, seed: int, *, native: bool = False) -> None:
+    """A `native` row has up to two pictures, each of a log-normal 256 to 2,048 tokens."""
     rng = np.random.default_rng(seed)
+
+    def size() -> tuple[int, int]:
+        if not native:
+            return 320, 240
+        pixels = np.clip(rng.lognormal(6, 0.7), 256, 2048) * PIXELS_PER_TOKEN
+        return round((pixels * 4 / 3) ** 0.5), round((pixels * 3 / 4) ** 0.5)
 
     with file.open("w") as lines:
         for row in range(count):
-            images = [f"{row}-{index}.jpg" for index in range(rng.integers(MOST_IMAGES + 1))]
+            shown = rng.choice([0, 1, 1, 2]) if native else rng.integers(MOST_IMAGES + 1)
+            images = [f"{row}-{index}.jpg" for index in range(shown)]
             for name in images:
                 coarse = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8))
-                coarse.resize((320, 240)).save(file.parent / name)
+                coarse.resize(size()).save(file.parent / name)
             messages = [
                 {"role": "user", "content": "<image>" * len(images) + sentence(rng, WORDS, MEDIAN_WORDS)},
                 {"role": "assistant", "content": sentence(rng, WORDS, MEDIAN_WORDS)},
             ]
             lines.write(json.dumps({"messages": messages, "images": images}) + "\n")
+
+
+def save_smolvlm(folder: Path) -> None:
+    """The released weights. Split into 13 tiles, a picture would take a CPU's core a minute."""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    transformers.AutoModelForImageTextToText.from_pretrained(name).save_pretrained(folder)
+    transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False).save_pretrained(folder)
+
+
+class Work(NamedTuple):
+    save_model: Callable[[Path], None]
+    save_rows: Callable[[Path, int, int], None]
+    batch: int
+
+
+WORKS = {
+    "small": Work(save_model, save_rows, BATCH),
+    "smolvlm": Work(save_smolvlm, save_rows, 4),
+    "qwen": Work(partial(save_random_qwen, words=WORDS), partial(save_rows, native=True), 64),
+}
