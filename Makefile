@@ -57,6 +57,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.nodes
 	$(BIN)/python -m benchmarks.own_loop
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.breakdown
+	$(BIN)/python -m benchmarks.scaling
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 gpu:
