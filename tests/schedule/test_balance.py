@@ -102,7 +102,7 @@ def test_lpt_is_within_four_thirds(problem):
 
 @examples
 @given(problems(most_items=30, most_ranks=5), st.sampled_from([1, 2, 1000]))
-def test_greedy_gives_each_item_to_the_rank_it_leaves_cheapest(problem, long_streak):
+def test_greedy_gives_each_item_to_the_rank_it_leaves_cheapest(problem, least_served):
     cost, _, ranks = problem
     held = [[] for _ in range(ranks)]
 
@@ -112,7 +112,7 @@ def test_greedy_gives_each_item_to_the_rank_it_leaves_cheapest(problem, long_str
     for turn, item in enumerate(sorted(range(len(cost)), key=lambda i: (-cost.padded[i], -cost.own[i]))):
         (held[turn] if turn < ranks else min(held, key=lambda items: load([*items, item]))).append(item)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(import_module(greedy.__module__), "LONG_STREAK", long_streak)
+        patch.setattr(import_module(greedy.__module__), "LEAST_SERVED", least_served)
         assert cost.loads(greedy(cost, ranks), ranks).tolist() == [load(items) for items in held]
 
 

@@ -78,6 +78,21 @@ def test_the_linear_assignment_has_the_least_total(route):
     assert total(host) == min(map(total, permutations(node_of)))
 
 
+def test_the_greedy_matching_of_large_clusters_keeps_nearly_as_many_rows(monkeypatch):
+    random = np.random.default_rng(0)
+    rank_of, destination = random.integers(500, size=(2, 3000))
+    volume, node_of = random.integers(1, 999, size=3000), np.arange(500) // 8
+
+    def kept():
+        host = nodewise._assign_linearly(nodewise._Traffic(rank_of, destination, volume, node_of))
+        assert sorted(host) == sorted(node_of)
+        return volume[host[rank_of] == node_of[destination]].sum()
+
+    most = kept()
+    monkeypatch.setattr(nodewise, "EXACT_RANKS", 0)
+    assert 0.95 * most < kept() < most
+
+
 @examples
 @given(routes(most_ranks=24, most_items=80, most_nodes=7))
 def test_batches_keep_their_lengths_and_the_peak_never_rises(route):

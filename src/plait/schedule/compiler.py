@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from plait.core.garbage import uncollected
 from plait.core.plan import Plan
 from plait.core.program import Program, RankProgram
 from plait.core.shapes import BatchShape, Ints
@@ -34,6 +35,7 @@ class CompiledStep:
     """By the cost model. None where ranks wait inside a phase, which takes the simulator."""
 
 
+@uncollected()
 def compile_rank(batch: BatchShape, plan: Plan, rank: int, *, verify_all: bool = False) -> CompiledStep:
     steps = _compile(batch, plan, share_out(batch, plan), range(plan.ranks) if verify_all else [rank])
     if verify_all:

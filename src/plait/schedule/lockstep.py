@@ -97,7 +97,10 @@ class Lockstep:
     def _packed(self, name: str, drawing: bool, leaders: Sequence[int]) -> dict[int, list[Microbatch]]:
         phase, rank_of = self.plan.phases[name], self.assignment.rank_of[name]
         wanted: NDArray[np.bool_] | bool = self._draws == drawing if name == BACKBONE else True
-        shares = {leader: np.flatnonzero((rank_of == leader) & wanted).tolist() for leader in leaders}
+        members = np.flatnonzero(np.isin(rank_of, leaders) & wanted)
+        shares: dict[int, list[int]] = {leader: [] for leader in leaders}
+        for member, leader in zip(members.tolist(), rank_of[members].tolist(), strict=True):
+            shares[leader].append(member)
         return pack_shares(
             name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, alike=phase.sharded
         )

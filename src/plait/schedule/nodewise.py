@@ -13,11 +13,14 @@ import numpy as np
 
 from plait.core.shapes import Ints
 from plait.schedule.locality import redeal
+from plait.schedule.matching import Wishes, match_exactly, match_greedily
 
 # Up to this many ways of sharing the batches among the nodes, all are tried.
 EXACT_SHARINGS = 5040
 # The linear assignment considers, for each batch, the nodes that it sends most to.
 NODES_PER_BATCH = 4
+# Its time grows with the square of the ranks, so beyond this many it is greedy.
+EXACT_RANKS = 1024
 SWAPS = 128
 
 
@@ -148,26 +151,12 @@ def _try_every_sharing(traffic: _Traffic) -> Ints:
 
 def _assign_linearly(traffic: _Traffic) -> Ints:
     """The hosts that keep the most rows on their node, in total."""
-    from scipy.sparse import csr_matrix
-    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-
     ranks, node_of = traffic.ranks, traffic.node_of
     codes, kept = _sum_by(traffic.batch * ranks + node_of[traffic.destination], traffic.rows)
     batch, node = np.divmod(codes, ranks)
     leading = np.lexsort((-kept, batch))[np.arange(len(batch)) - batch.searchsorted(batch) < NODES_PER_BATCH]
-    batch, node, kept = batch[leading], node[leading], kept[leading]
-
-    members = _members(node_of)
-    edge, seat = np.nonzero(np.arange(members.shape[1]) < np.bincount(node_of)[node, None])
-    # Each batch also has a column of its own, meaning "anywhere", so that a full matching exists.
-    everyone = np.arange(ranks)
-    row = np.concatenate((batch[edge], everyone))
-    column = np.concatenate((members[node[edge], seat], ranks + everyone))
-    lost = kept.max() + 1 - np.concatenate((kept[edge], np.zeros_like(everyone)))
-    _, rank = min_weight_full_bipartite_matching(csr_matrix((lost, (row, column))))
-    anywhere = rank >= ranks
-    rank[anywhere] = np.setdiff1d(everyone, rank[~anywhere])
-    return node_of[rank]
+    match = match_exactly if ranks <= EXACT_RANKS else match_greedily
+    return match(Wishes(batch[leading], node[leading], kept[leading]), np.bincount(node_of))
 
 
 def _swap_down(traffic: _Traffic, host: Ints) -> Ints:
