@@ -79,7 +79,8 @@ GPUS = {
     "h200": _board(989e12, 141, 4.8e12, 450e9, 50e9, _HOPPER),
 }
 # PyTorch's CPU attention reaches about a third of the matmul rate on samples of a few hundred tokens.
-CPU_CORE = Gpu(1e11, 0, 2e10, Link(1.6e9, 1e-4), Link(8e8, 2e-4), Kernels(0.6, 0.2), "cpu", "fp32")
+_CPU_KERNELS = Kernels(matmul=0.62, attention=0.2, ramp_rows=32)
+CPU_CORE = Gpu(1e11, 0, 2e10, Link(1.6e9, 1e-4), Link(8e8, 2e-4), _CPU_KERNELS, "cpu", "fp32")
 
 
 def like(kind: str, flops: float) -> Gpu:
