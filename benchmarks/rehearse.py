@@ -33,7 +33,7 @@ from plait.runtime.feeder import PreparedStep
 from plait.runtime.optimizer import Lot, ShardedOptimizer
 from plait.runtime.placing import PlacedModel
 from plait.runtime.runner import Runner
-from plait.runtime.sharding import FlatParameters
+from plait.runtime.sharding import STEM_PLACE, FlatParameters
 from plait.runtime.split_layers import Spread
 from plait.runtime.tensor_group import TensorGroup
 from plait.runtime.world import join
@@ -140,7 +140,7 @@ def sleepers(plan, world):
             runners[part] = Sleeper(part in plan.phases, TensorGroup(group))
             replicas = world.group(phase.copies(world.rank))
             store = FlatParameters(
-                [runners[part].weight],
+                {runners[part].weight: STEM_PLACE},
                 lambda *_: None,
                 torch.float32,
                 world.device,

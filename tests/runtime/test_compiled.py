@@ -15,6 +15,7 @@ from plait.recipe import ParallelSettings
 from plait.runtime import compiled_blocks
 from tests.schedule.test_pipeline import plain
 from tests.support import reference
+from tests.support.cases import CASES as EXACT
 from tests.support.cases import SMALL, Case, ComposedCase, assert_equals_one_process
 from tests.support.ranks import ENVIRONMENT, run_recipes
 
@@ -25,6 +26,7 @@ CASES = {
         "parallel.layout.backbone.recompute=full"
     ),
     "woven": Case(f"{SMALL} parallel.strategy=auto parallel.layout.backbone.pp=2"),
+    "staggered": EXACT["staggered buckets"],
     "adapters": Case("model.lora.rank=2"),
     "bf16": Case("train.precision=bf16"),
     "composed": ComposedCase(),
@@ -69,7 +71,7 @@ def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(monk
         transformers.LlamaConfig(vocab_size=8, num_hidden_layers=4, **sizes)
     )
     part = LlamaBackbone(model.model, model.lm_head)
-    blocks = compiled_blocks.CompiledBlocks(part.blocks)
+    blocks = compiled_blocks.CompiledBlocks()
     torch.compiler.reset()
     counters.clear()
 
@@ -79,7 +81,7 @@ def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(monk
         inputs = {"positions": torch.arange(sum(lengths)), "packing": packing}
         options = part.block_arguments(inputs, hidden)[0]
         for block in part.blocks[:count]:
-            torch.testing.assert_close(blocks(block, hidden, **options), block(hidden, **options))
+            torch.testing.assert_close(blocks(block.forward, hidden, **options), block(hidden, **options))
         return counters["stats"]["unique_graphs"]
 
     first = graphs_after([16], 1)
@@ -97,7 +99,9 @@ def test_compiled_runs_equal_one_process(tiny, omni, tmp_path, monkeypatch):
         case.recipe(tiny if type(case) is Case else omni, tmp_path / name, "parallel.compile=true")
         for name, case in CASES.items()
     ]
-    run_recipes(2, [(recipe, {}) for recipe in recipes], tmp_path)
+    run_recipes(
+        2, [(recipe, case.conditions) for recipe, case in zip(recipes, CASES.values(), strict=True)], tmp_path
+    )
     assert len(list((tmp_path / "kernels").rglob("*.so"))) > len(CASES)
     for recipe in recipes:
         assert_equals_one_process(

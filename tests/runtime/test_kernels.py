@@ -18,7 +18,9 @@ def flat(parameters, dtype, rank, ranks):
     def read(parameter, view):
         view.copy_(parameter.detach())
 
-    return sharding.FlatParameters(parameters, read, dtype, torch.device("cpu"), rank, ranks)
+    return sharding.FlatParameters(
+        dict.fromkeys(parameters, 0), read, dtype, torch.device("cpu"), rank, ranks
+    )
 
 
 def test_swapped_layers_accumulate_the_stock_gradients():
@@ -49,18 +51,22 @@ def test_the_sigmoid_form_of_gelu_equals_the_tanh_form():
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 23])
-def test_chunked_loss_equals_cross_entropy(monkeypatch, tokens):
+@pytest.mark.parametrize(("tokens", "scale"), [(0, 1), (1, 1), (23, 1), (23, 300)])
+def test_chunked_loss_equals_cross_entropy(monkeypatch, tokens, scale):
+    """At the larger scale most labels' probabilities underflow."""
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 250)
     torch.manual_seed(0)
     hidden, head = torch.randn(tokens, 8, requires_grad=True), nn.Linear(8, 50, bias=False)
     vocabulary = head.weight
+    vocabulary.data *= scale
     targets = torch.randint(50, (tokens,))
     expected = nn.functional.cross_entropy(hidden @ vocabulary.T, targets, reduction="sum")
     gradients = torch.autograd.grad(expected, [hidden, vocabulary])
     vocabulary.grad = torch.ones_like(vocabulary)
     total, gradient = loss.summed_cross_entropy(hidden, head, targets, TensorGroup(), differentiate=True)
-    torch.testing.assert_close((total, gradient, vocabulary.grad - 1), (expected, *gradients))
+    torch.testing.assert_close(
+        (total, gradient, vocabulary.grad - 1), (expected, *gradients), rtol=1e-5, atol=1e-5 * scale
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -38,12 +38,20 @@ class ComposedCase(Case):
 
 SMALL = "parallel.microbatch_tokens=40"
 EPOCH = "train.global_batch=3 train.weight_decay=0.1 train.grad_clip=1.0"
+STAGGERED = f"{SMALL} {EPOCH} parallel.strategy=auto train.lr=0.5 model.freeze=[vision,vision_projector]"
 
 CASES = {
     "balanced": Case(),
     "dealt in turn": Case("parallel.strategy=monolithic"),
     "balanced jointly": Case(f"{SMALL} parallel.strategy=auto"),
     "one sample, jointly": Case("parallel.strategy=auto", data="one_row", conditions={"held_tokens": 40}),
+    "staggered buckets": Case(STAGGERED, data="epoch", conditions={"staggered": True}),
+    "staggered buckets, tied and recomputed": Case(
+        f"{STAGGERED} parallel.layout.backbone.recompute=full",
+        data="epoch",
+        model="tied",
+        conditions={"staggered": True},
+    ),
     "as the planner chooses": Case("parallel.strategy=auto", conditions={"searched": True}),
     "tied embeddings": Case(model="tied"),
     "clipping": Case("train.grad_clip=0.05", model="tied"),

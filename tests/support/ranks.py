@@ -28,12 +28,21 @@ def run_recipes(ranks, jobs, folder):
 
 
 @contextmanager
-def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, performs=(), searched=False):
+def _simulating(
+    nodes=None,
+    held_tokens=None,
+    symmetric=False,
+    most_read=None,
+    performs=(),
+    searched=False,
+    staggered=False,
+):
     """Plans as if the ranks were on these nodes, or had room for only so many encoder activations.
 
     `symmetric` takes the path of symmetric memory, with PyTorch's own stand-ins for its GPU operations.
     `most_read` is the share of the model that a rank may read before it trains. `performs` has
     phrases that some rank's program must contain. Unless `searched`, what is open gets the plainest choice.
+    `staggered` moves buckets as a GPU does, and requires that some move inside the backbone's passes.
     """
     import torch
 
@@ -66,6 +75,8 @@ def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, p
         if "for the weights" in performs:
             # Whether or not splitting pays in so small a step.
             stack.enter_context(mock.patch("plait.schedule.bubbles.loom.Woven.__lt__", lambda *_: True))
+        if staggered:
+            stack.enter_context(_staggered())
         if most_read:
             stack.enter_context(_reading_at_most(most_read))
         run = stack.enter_context(mock.patch.object(Executor, "run", autospec=True, side_effect=Executor.run))
@@ -75,6 +86,49 @@ def _simulating(nodes=None, held_tokens=None, symmetric=False, most_read=None, p
             torch.distributed.all_gather_object(programs, run.call_args.args[1].compiled.actions)
             assert all(phrase in format_program(programs) for phrase in performs), format_program(programs)
         assert not symmetric or nodes or probe.called
+
+
+@contextmanager
+def _staggered():
+    """Gradients leave the moment that they are posted, and weights are NaN until they are waited for."""
+    import torch
+
+    from plait.runtime import collectives, staggering
+    from plait.runtime.passes import Passes
+
+    inside, seen = [], set()
+
+    def noting(name):
+        original = getattr(Passes, name)
+
+        def run(*arguments, **options):
+            inside.append(name)
+            original(*arguments, **options)
+            inside.pop()
+
+        return mock.patch.object(Passes, name, run)
+
+    def reduce(rows, group):
+        seen.update(("reduce", name) for name in inside)
+        return collectives.start_reducing_rows(rows, group)
+
+    def gather(rows, group):
+        pending = collectives.gather_rows(copy := rows.clone(), group)
+        rows.fill_(torch.nan)
+
+        def wait():
+            seen.update(("gather", name) for name in inside)
+            collectives.wait_for(pending)
+            rows.copy_(copy)
+
+        return [wait]
+
+    moving = mock.patch.multiple(staggering, reduce_rows=reduce, gather_rows=gather)
+    with noting("forward"), noting("backward"), moving:
+        yield
+    everyones = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyones, seen)
+    assert set().union(*everyones) == {("reduce", "backward"), ("gather", "forward")}
 
 
 def _reading_at_most(share):

@@ -1,11 +1,11 @@
 """`torch.compile` for one block at a time, so that a part's blocks share their kernels at every length."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.fx.experimental import _config as symbolic_shapes
 
 from plait.core.errors import PlaitError
@@ -62,16 +62,18 @@ def _compiler_fault(device: torch.device) -> str | None:
 
 
 class CompiledBlocks:
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        leave_attention_uncompiled()
-        self.compiled = {block: torch.compile(block.forward, dynamic=True) for block in blocks}
-        self.calls = Counter[tuple[nn.Module, bool]]()
+    """Calls a block's `forward`, or any function of tensors, through the compiler."""
 
-    def __call__(self, block: nn.Module, hidden: Tensor, **options: Any) -> Tensor:
-        kind = block, torch.is_grad_enabled()
+    def __init__(self) -> None:
+        leave_attention_uncompiled()
+        self.compiled = cache(partial(torch.compile, dynamic=True))
+        self.calls = Counter[tuple[object, bool]]()
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        kind = function, torch.is_grad_enabled()
         self.calls[kind] += 1
         stance = "default" if self.calls[kind] <= _WARM_UP_PASSES else "eager_on_recompile"
         # Otherwise a first length that happens to equal a width is taken to equal it always.
         apart = symbolic_shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
         with torch.compiler.set_stance(stance), apart:
-            return self.compiled[block](hidden, **options)
+            return self.compiled(function)(*arguments, **options)

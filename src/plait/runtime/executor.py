@@ -32,7 +32,7 @@ from plait.core.program import (
     WeightGradients,
 )
 from plait.runtime.boundary import Boundary
-from plait.runtime.collectives import Pending, gather_rows, reduce_rows, wait_for
+from plait.runtime.collectives import Pending, wait_for
 from plait.runtime.feeder import PreparedStep
 from plait.runtime.memory_faults import in_action, is_out_of_memory
 from plait.runtime.nonfinite import LossTrail
@@ -40,6 +40,7 @@ from plait.runtime.optimizer import ShardedOptimizer
 from plait.runtime.passes import Passes
 from plait.runtime.placing import PlacedModel
 from plait.runtime.slices import Gaps
+from plait.runtime.staggering import Milestones, Replicas
 from plait.runtime.whereabouts import Whereabouts
 from plait.runtime.world import World
 
@@ -107,8 +108,10 @@ class _Step:
         )
         self.passes = Passes(model, executor.plan, step, self.boundary, seed)
         self.gaps = Gaps(self.world.device, recomputes=self.plan.backbone.recompute != "none")
-        if BACKBONE in model.runners:
-            model.runners[BACKBONE].spread.ranks.in_gap = self.gaps.fill
+        if backbone := model.runners.get(BACKBONE):
+            backbone.spread.ranks.in_gap = self.gaps.fill
+        self.milestones = backbone.milestones if backbone else Milestones()
+        self.replicas = Replicas(self.optimizer, self.milestones, step.compiled.actions)
         self.pending: dict[Transfer, Pending] = {}
         self.totals = torch.zeros(4, device=self.world.device)
         """The two losses, the squared norm, and the wishes to stop."""
@@ -134,10 +137,12 @@ class _Step:
             case Forward(microbatch, keep):
                 with torch.set_grad_enabled(keep):
                     self.passes.forward(microbatch)
+                self.milestones.catch_up()
                 self.gaps.close()
             case Recompute(microbatch):
                 self.passes.forward(microbatch, again=True)
             case Backward(microbatch, _, split):
+                self.replicas.prepare_for(action)
                 self.passes.backward(microbatch, split=split)
                 self.gaps.close()
             case WeightGradients(microbatch):
@@ -177,10 +182,7 @@ class _Step:
                     if lot.sharers
                 ]
             case ReduceGradients(part):
-                buckets = self.optimizer.buckets([part])
-                return [
-                    wait for lot, bucket in buckets for wait in reduce_rows(bucket.gradients, lot.replicas)
-                ]
+                return self.replicas.reduce(part)
             case SumTotals(parts):
                 losses = self.passes.text_loss, self.passes.generator_loss
                 wish = losses[0].new_full((), bool(self.stop))
@@ -189,5 +191,4 @@ class _Step:
                     return []
                 return [dist.all_reduce(self.totals, group=self.world.tensors, async_op=True).wait]
             case GatherWeights(part):
-                buckets = self.optimizer.buckets([part])
-                return [wait for lot, bucket in buckets for wait in gather_rows(bucket.weights, lot.replicas)]
+                return self.replicas.gather(part)

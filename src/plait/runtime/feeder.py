@@ -1,6 +1,5 @@
 """Prepares steps ahead of the executor: shapes first, then the program, and only then media."""
 
-import zlib
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +32,9 @@ from plait.runtime.tasks import Wanted
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 from plait.schedule.compiler import CompiledStep
+
+# Verifying compiles every rank's program on one, while all the others wait.
+_MOST_VERIFIED_RANKS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +97,7 @@ class Feeder:
     ) -> PreparedStep:
         census, rejections = measuring()
         batch = census.batch
-        verify = step == self.first and self.world.rank == 0
+        verify = step == self.first and self.world.rank == 0 and self.world.size <= _MOST_VERIFIED_RANKS
         compiled = self.workers.submit(tasks.compile_step, batch, self.plan, self.world.rank, verify).result()
         microbatches = [
             action.microbatch
@@ -134,7 +136,7 @@ class Feeder:
         return PreparedStep(compiled, batch, census.without(failed), inputs, rejections, accepted, place_of)
 
     def _check_agreement(self, step: int, compiled: CompiledStep) -> None:
-        own = np.uint32(zlib.crc32(compiled.digest.encode()))
+        own = np.uint64(int(compiled.digest[:16], 16))
         others = np.flatnonzero(np.frombuffer(self.world.join(own.tobytes()), own.dtype) != own)
         if len(others):
             raise ProgramError(

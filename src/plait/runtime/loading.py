@@ -34,13 +34,7 @@ class Loaded:
 
 
 def load(
-    recipe: Recipe,
-    source: Source,
-    plan: Plan,
-    world: World,
-    checkpoint: Checkpoint | None = None,
-    *,
-    compiling: bool = False,
+    recipe: Recipe, source: Source, plan: Plan, world: World, checkpoint: Checkpoint | None = None
 ) -> Loaded:
     with world.together():
         base = skeleton = source.skeleton(recipe.train.seed)
@@ -57,6 +51,7 @@ def load(
     adapted = {
         name: list(found) for name, part in parts.parts.items() if (found := peft_layers(part.modules))
     }
+    compiling = recipe.parallel.compile is True
     model = place(skeleton, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
     with making_room(world.rank, "the optimizer's state"):
         optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)

@@ -1,17 +1,26 @@
 """Cross-entropy that never holds more than one chunk of logits."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from plait.cost.memory import CHUNK_LOGITS
 from plait.runtime.collectives import wait_for
+from plait.runtime.compiled_blocks import CompiledBlocks
 from plait.runtime.layers import add_product
 from plait.runtime.tensor_group import TensorGroup
 
 
 @torch.no_grad()
 def summed_cross_entropy(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, ranks: TensorGroup, *, differentiate: bool
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    ranks: TensorGroup,
+    *,
+    differentiate: bool,
+    compiled: CompiledBlocks | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """This rank's terms of the summed loss and of its gradient for `hidden`. It has a run of the `head`.
 
@@ -19,6 +28,7 @@ def summed_cross_entropy(
     the gradients are final as soon as a chunk's logits exist, and the logits are neither kept nor made twice.
     """
     vocabulary, own = head.weight, ranks.share(head.out_features)
+    softmax = partial(compiled, _softmax_) if compiled else _softmax_
     loss = hidden.new_zeros((), dtype=torch.float32)
     gradient = torch.empty_like(hidden) if differentiate else None
     chunks = max(1, -(-len(hidden) * head.out_features // (ranks.size * CHUNK_LOGITS[hidden.device.type])))
@@ -27,23 +37,29 @@ def summed_cross_entropy(
         chunk = slice(start, start + size)
         nearest = targets[chunk].clamp(own.start, own.stop - 1).unsqueeze(1)
         labels, is_own = nearest - own.start, nearest == targets[chunk].unsqueeze(1)
-        scores = _log_softmax_((hidden[chunk] @ vocabulary.T).float(), ranks)
-        chosen = scores.gather(1, labels)
+        errors, chosen = softmax(hidden[chunk] @ vocabulary.T, labels, ranks if ranks.size > 1 else None)
         loss -= chosen.where(is_own, 0).sum()
         if gradient is not None:
-            errors = (
-                scores.exp_().scatter_(1, labels, chosen.expm1().where(is_own, chosen.exp())).to(hidden.dtype)
-            )
+            errors.scatter_(1, labels, chosen.expm1().where(is_own, chosen.exp()).to(errors.dtype))
             torch.mm(errors, vocabulary, out=gradient[chunk])
             if vocabulary.grad is not None:
                 add_product(vocabulary.grad, errors.T, hidden[chunk])
     return loss, gradient
 
 
-def _log_softmax_(scores: Tensor, ranks: TensorGroup) -> Tensor:
-    if ranks.size == 1:
-        return torch.log_softmax(scores, dim=1, out=scores)
-    totals = scores.new_zeros(ranks.size, len(scores), 1)
-    totals[ranks.index] = scores.logsumexp(dim=1, keepdim=True)
-    wait_for(ranks.start_summing(totals))
-    return scores.sub_(totals.logsumexp(dim=0))
+def _softmax_(logits: Tensor, labels: Tensor, ranks: TensorGroup | None) -> tuple[Tensor, Tensor]:
+    """Over all the `ranks`' logits: the probabilities, and in fp32 the logarithms of those at `labels`."""
+    scores = logits.float()
+    top, chosen = scores.amax(dim=1, keepdim=True), scores.gather(1, labels)
+    torch.softmax(scores, dim=1, out=scores)
+    # The label's probability may underflow, and the largest cannot. That saves a second pass of exponentials.
+    below_top = scores.amax(dim=1, keepdim=True).log()
+    chosen = chosen - top + below_top
+    if ranks:
+        totals = scores.new_zeros(ranks.size, len(scores), 1)
+        totals[ranks.index] = top - below_top
+        wait_for(ranks.start_summing(totals))
+        share = totals.log_softmax(dim=0)[ranks.index]
+        scores.mul_(share.exp())
+        chosen += share
+    return scores.to(logits.dtype), chosen

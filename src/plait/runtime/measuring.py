@@ -38,15 +38,12 @@ def begin_census(
     workers: Workers, rows: Sequence[int], world: World
 ) -> Callable[[], tuple[Census, list[Rejection]]]:
     """Each rank measures its share, and gets them all."""
-    turns = _share(len(rows), world)
-    measuring = begin_measuring(workers, rows[turns])
+    measuring = _begin_share(workers, rows, world)
 
     def joined() -> tuple[Census, list[Rejection]]:
-        with world.together():
-            own = measuring()
-        shapes = {turn: each for turn, each in enumerate(own, turns.start) if isinstance(each, list)}
-        table = world.join(tabulate(shapes))
-        rejections = world.news([each for each in own if isinstance(each, Rejection)])
+        own = measuring()
+        table = world.join(tabulate({turn: each for turn, each in own.items() if isinstance(each, list)}))
+        rejections = world.news([each for each in own.values() if isinstance(each, Rejection)])
         return Census.of(table, rows), list(chain.from_iterable(rejections))
 
     return joined
@@ -54,11 +51,16 @@ def begin_census(
 
 def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
     """The same row by row, for a few."""
-    measuring = begin_measuring(workers, rows[_share(len(rows), world)])
-    with world.together():
-        own = measuring()
-    return list(chain.from_iterable(world.news(own)))
+    return list(chain.from_iterable(world.news(list(_begin_share(workers, rows, world)().values()))))
 
 
-def _share(rows: int, world: World) -> slice:
-    return slice(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
+def _begin_share(workers: Workers, rows: Sequence[int], world: World) -> Callable[[], dict[int, Measured]]:
+    """Its results are by their turns among the `rows`."""
+    start, stop = (len(rows) * rank // world.size for rank in (world.rank, world.rank + 1))
+    measuring = begin_measuring(workers, rows[start:stop])
+
+    def finished() -> dict[int, Measured]:
+        with world.together():
+            return dict(enumerate(measuring(), start))
+
+    return finished

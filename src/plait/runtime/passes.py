@@ -215,9 +215,14 @@ class Passes:
         return bundle["hidden"], lambda: self._term(self.gradients.take(phase, members), phase)
 
     def _text_loss(self, targets: Tensor, bundle: Bundle) -> Bundle:
-        hidden, ranks = bundle["hidden"], self.model.runners[BACKBONE].spread.ranks
+        hidden, runner = bundle["hidden"], self.model.runners[BACKBONE]
         loss, gradient = summed_cross_entropy(
-            hidden[: len(targets)], self.model.vocabulary, targets, ranks, differentiate=hidden.requires_grad
+            hidden[: len(targets)],
+            self.model.vocabulary,
+            targets,
+            runner.spread.ranks,
+            differentiate=hidden.requires_grad,
+            compiled=runner.compiled,
         )
         return {"hidden": hidden, "loss": loss, "gradient": gradient}
 

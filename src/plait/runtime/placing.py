@@ -23,6 +23,7 @@ from plait.runtime.runner import CHECKPOINTS, Runner
 from plait.runtime.sharding import FlatParameters
 from plait.runtime.split_layers import Spread
 from plait.runtime.splitting import Cut, split_layers, split_vocabulary
+from plait.runtime.staggering import first_places
 from plait.runtime.tensor_group import SymmetricGroup, TensorGroup, has_symmetric_memory
 from plait.runtime.world import World
 
@@ -108,12 +109,12 @@ class _Placer:
         if self.plan.slices(name):
             runner.allow_slices()
         if compiling and can_compile(name, self.plan):
-            runner.compiled = CompiledBlocks(part.blocks)
+            runner.compiled = CompiledBlocks()
         return runner
 
     def load(self, name: str, runner: Runner, stages: Sequence[slice], frozen: bool) -> list[Lot]:
         """Read the stages' weights, freeze, cast, and swap in faster layers. Gives what learns."""
-        part, device = runner.part, self.world.device
+        part, device, places = runner.part, self.world.device, first_places(runner.part)
         held = list(dict.fromkeys(weight for blocks in stages for weight in part.parameters(blocks)))
         learning = set() if frozen else set(held) - set(part.fixed)
         # A frozen part is a fixed function, so it has no dropout either.
@@ -139,13 +140,14 @@ class _Placer:
         else:
             for weight in (weight for weight in held if weight not in learning):
                 weight.data = self._read(weight, torch.empty(weight.shape, dtype=self.dtype, device=device))
-        return self._lots(name, [weight for weight in held if weight in learning])
+        return self._lots(name, {weight: places[weight] for weight in held if weight in learning})
 
     def vocabulary_gradient(self) -> Tensor | None:
         gradient = self.sharded.get(self.vocabulary, self.vocabulary).grad
         return None if gradient is None else local(gradient)
 
-    def _lots(self, name: str, learning: Sequence[nn.Parameter]) -> list[Lot]:
+    def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[Lot]:
+        """Each weight comes with the place where it is first read."""
         phase, rank = self.plan.phases[phase_of(name)], self.world.rank
         replicas = self.world.group(phase.copies(rank))
         second_copy = name == BACKBONE and phase.tied_pair(rank)[1:] == (rank,)
@@ -161,7 +163,12 @@ class _Placer:
                 store=ShardedParameters([self.sharded[weight] for weight in members], replicas)
                 if self.plan.shards(name)
                 else FlatParameters(
-                    members, self._read, self.dtype, self.world.device, replicas.rank(), replicas.size()
+                    {weight: learning[weight] for weight in members},
+                    self._read,
+                    self.dtype,
+                    self.world.device,
+                    replicas.rank(),
+                    replicas.size(),
                 ),
                 decays=is_matrix,
                 counts=counts,

@@ -14,8 +14,10 @@ from plait.models.family import Bundle, Part
 from plait.models.sublayers import find_sublayers
 from plait.runtime.compiled_blocks import CompiledBlocks
 from plait.runtime.full_sharding import HEAD, STEM, ShardedPart, Step
+from plait.runtime.sharding import STEM_PLACE
 from plait.runtime.slices import PausableAttention
 from plait.runtime.split_layers import Spread, Tape, whole_rows
+from plait.runtime.staggering import Milestones
 from plait.runtime.tensor_group import TensorGroup
 
 _PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.convolution.default]
@@ -39,6 +41,7 @@ class Runner:
     """Of `hidden`, where rows from the stage before may have more beside it."""
     sharded: ShardedPart | None = None
     compiled: CompiledBlocks | None = None
+    milestones: Milestones = field(default_factory=Milestones)
     pausable: dict[nn.Module, PausableAttention] = field(default_factory=dict)
 
     def __call__(self, inputs: Bundle, blocks: slice, finish: Callable[[Bundle], Bundle] = dict) -> Bundle:
@@ -80,6 +83,7 @@ class Runner:
 
     def _steps(self, blocks: slice, finish: Callable[[Bundle], Bundle]) -> list[Step]:
         def head(bundle: Bundle) -> Bundle:
+            self.milestones.come_to(len(self.part.blocks), bundle.get("hidden"))
             if self.sequence_parallel:
                 ranks, shape = self.spread.ranks, bundle["shape"]
                 bundle = _changed(
@@ -97,6 +101,7 @@ class Runner:
         return list(enumerate(self.part.blocks))[blocks]
 
     def _stem(self, inputs: Bundle) -> Bundle:
+        self.milestones.come_to(STEM_PLACE)
         bundle = self.part.stem(inputs)
         if not self.sequence_parallel:
             return bundle
@@ -116,13 +121,14 @@ class Runner:
         return {**bundle, "shape": bundle["hidden"].shape, **own}
 
     def _block(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
+        self.milestones.come_to(number, bundle["hidden"])
         shape = bundle["shape"] if self.sequence_parallel else None
         tape = Tape() if self.recompute == "selective" else None
 
         def call(hidden: Tensor, **options: Any) -> Tensor:
             # Inside what is recomputed, since other microbatches run in between.
             with self.spread.during(shape, tape):
-                return self.compiled(block, hidden, **options) if self.compiled else block(hidden, **options)
+                return (partial(self.compiled, block.forward) if self.compiled else block)(hidden, **options)
 
         return self.part.run_block(number, self._checkpointed(call), bundle)
 

@@ -1,7 +1,8 @@
 """Trainable weights and their gradients in flat buffers, of which each rank owns a shard."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 ALIGNMENT = 128
 # Numbers per collective. gloo needs scratch memory of this size; NCCL works in place and likes them large.
 _BUCKET_NUMBERS = {"cpu": 2**22, "cuda": 2**27}
+# A pass's places are its stem, its blocks by their numbers, and then its head.
+STEM_PLACE = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,8 @@ class Bucket:
     master: Tensor
     """This rank's row of the weights in fp32. When training in fp32 it is that row itself."""
     rank: int
+    first_place: int = STEM_PLACE
+    """Where a forward pass first reads any of it."""
 
     @property
     def own_gradients(self) -> Tensor:
@@ -44,14 +49,14 @@ class FlatParameters:
 
     def __init__(
         self,
-        parameters: Sequence[nn.Parameter],
+        first_places: Mapping[nn.Parameter, int],
         read: Callable[[nn.Parameter, Tensor], object],
         dtype: torch.dtype,
         device: torch.device,
         rank: int,
         ranks: int,
     ) -> None:
-        self.parameters = parameters
+        self.parameters = parameters = list(first_places)
         self.starts = [0]
         for parameter in parameters:
             self.starts.append(self.starts[-1] + _round_up(parameter.numel(), ALIGNMENT))
@@ -72,10 +77,14 @@ class FlatParameters:
         for parameter, view in zip(parameters, self.views(self.gradients), strict=True):
             parameter.grad_dtype = torch.float32
             parameter.grad = view
+        places: list[list[int]] = [[] for _ in masters]
+        for place, (start, stop) in zip(first_places.values(), pairwise(self.starts), strict=True):
+            for touched in places[start // size : -(-stop // size)]:
+                touched.append(place)
         self.buckets = [
-            Bucket(stretch.view(ranks, -1), gradients.view(ranks, -1), master, rank)
-            for stretch, gradients, master in zip(
-                weights.split(size), self.gradients.split(size), masters, strict=True
+            Bucket(stretch.view(ranks, -1), gradients.view(ranks, -1), master, rank, min(touched))
+            for stretch, gradients, master, touched in zip(
+                weights.split(size), self.gradients.split(size), masters, places, strict=True
             )
         ]
 

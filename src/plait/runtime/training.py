@@ -96,7 +96,7 @@ class _Life:
         world.watchdog.doing("loads the model", patient=True)
         compiling = will_compile(recipe.parallel, self.steps, plan, world, self._warn)
         recipe = replace(recipe, parallel=replace(recipe.parallel, compile=compiling))
-        loaded = load(recipe, self.source, plan, world, checkpoint, compiling=compiling)
+        loaded = load(recipe, self.source, plan, world, checkpoint)
 
         progress = checkpoint.manifest.progress if checkpoint else Progress()
         run = Run(plain_recipe(recipe), self.steps, data, loaded.base, planning.devices)
