@@ -15,7 +15,7 @@ import soundfile
 from PIL import Image
 
 import plait
-from benchmarks.versus_trainer import spread
+from benchmarks.figures import spread
 from benchmarks.workload import BATCH, WHOLE, WORDS, sentence
 from plait.demonstration import pieces
 

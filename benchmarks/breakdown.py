@@ -1,42 +1,52 @@
 """Where the ranks' time goes on the Trainer benchmark's work, under a recipe that sets no parallelism.
 
-The operators are from PyTorch's profiler. What lies between them is all Python, transformers' and the
-profiler's too, so it bounds plait's own. Idle time and `mfu` are from a run without the profiler.
+Idle time and `mfu` are from a run without a profiler. The rest is from PyTorch's, which here also follows
+Python's calls and so slows them: their shares are upper bounds. Arguments are overrides of the recipe.
 """
 
 import json
+import os
 import sys
 import tempfile
 from collections import Counter
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
+
+import torch
 
 import plait
 from benchmarks import workload
-from benchmarks.versus_trainer import spread
+from benchmarks.ranks import run_ranks
 from plait.recipe import plain_recipe
 
-STEPS, OPERATORS_SHOWN = 8, 12
-TIMED = ("cpu_op", "user_annotation")
+STEPS = 8
+TIMED = ("cpu_op", "user_annotation", "python_function")
+ATTENTION = "aten::_scaled_dot_product"
+# By how a name begins. The first that matches counts.
 KINDS = {
     "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "mkldnn::"),
-    "attention": ("aten::_scaled_dot_product",),
+    "attention": (ATTENTION,),
     "other operators": ("aten::", "Torch-Compiled", "## Call Compiled"),
-    "transfers and waiting": ("plait::Wait", "plait::Post", "c10d::", "gloo:"),
+    "transfers and waiting": ("<built-in method wait", "c10d::", "gloo:"),
+    "plait's Python": ("plait",),
+    "other Python, and autograd": ("",),
 }
 
 
-def operator_seconds(trace: Path) -> Counter:
-    """Each one's own time, on the thread that computes. Attention keeps that of the products inside it."""
+def own_seconds(trace: Path) -> Counter:
+    """Of each call within the actions, on the thread that computes. Attention keeps its products'."""
     events = [each for each in json.loads(trace.read_text())["traceEvents"] if each.get("cat") in TIMED]
-    thread = Counter(each["tid"] for each in events).most_common(1)[0][0]
+    actions = [each for each in events if each["name"].startswith("plait::")]
+    start, end = min(each["ts"] for each in actions), max(each["ts"] + each["dur"] for each in actions)
+    events = [each for each in events if each["tid"] == actions[0]["tid"] and start <= each["ts"] < end]
     seconds, around = Counter(), []
-    for event in sorted(
-        (each for each in events if each["tid"] == thread), key=lambda e: (e["ts"], -e["dur"])
-    ):
+    for event in sorted(events, key=lambda each: (each["ts"], -each["dur"])):
         while around and around[-1]["ts"] + around[-1]["dur"] <= event["ts"]:
             around.pop()
-        if around and around[-1]["name"].startswith(KINDS["attention"]):
+        if around and around[-1]["name"].startswith(ATTENTION):
             continue
         seconds[event["name"]] += event["dur"] / 1e6
         if around:
@@ -45,34 +55,42 @@ def operator_seconds(trace: Path) -> Counter:
     return seconds
 
 
-def run(folder: Path, steps: int, *overrides: str) -> list[dict]:
+def kind_of(name: str) -> str:
+    # A Python function is named by its file, with as much of the path as Python's own do not explain.
+    name = "plait" if "plait/" in name and "site-packages" not in name else name
+    return next(kind for kind, beginnings in KINDS.items() if name.startswith(beginnings))
+
+
+def train(folder: Path, steps: int, *overrides: str) -> list[dict]:
     recipe = plain_recipe(workload.recipe_of(folder, steps, workload.BATCH))
-    metrics = plait.train(recipe, [*overrides, *sys.argv[1:]], restart=True).with_name("metrics.jsonl")
+    with redirect_stdout(sys.stderr):
+        metrics = plait.train(recipe, overrides, restart=True).with_name("metrics.jsonl")
     return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
 def main() -> None:
+    if "RANK" in os.environ:
+        # The last step, so that writing the profile is in no step's time.
+        with mock.patch("torch.profiler.profile", partial(torch.profiler.profile, with_stack=True)):
+            train(Path(sys.argv[1]), 2, "monitor.profile_steps=[2,2]", *sys.argv[2:])
+        return
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        folder, os.environ["PLAIT_CACHE"] = Path(scratch), scratch
         workload.save_model(folder / "model")
         workload.save_rows(folder / "rows.jsonl", STEPS * workload.BATCH, seed=0)
-        mfus = [line["mfu"] for line in run(folder, STEPS)[1:]]
+        steps = train(folder, STEPS, "parallel.devices=2", *sys.argv[1:])[1:]
         idle = json.loads((folder / "run/trace.json").read_text())["plait"]["idle"]
-        # The last step, so that writing the profile is in no step's time. The second leaves a trace.
-        profiled = run(folder, 2, "monitor.profile_steps=[2,2]")[-1]["step_s"]
-        ranks = [operator_seconds(file) for file in (folder / "run/profiler").iterdir()]
-    print(f"\nmfu: {spread(mfus)}\nidle: {sum(idle.values()):.1%}, of which")
-    print(", ".join(f"{cause} {share:.1%}" for cause, share in idle.items()))
-    shares = Counter({name: fmean(each[name] for each in ranks) / profiled for name in set().union(*ranks)})
+        run_ranks(2, "benchmarks.breakdown", folder, *sys.argv[1:])
+        seconds = sum(map(own_seconds, (folder / "run/profiler").iterdir()), Counter())
+    mfu = fmean([line["mfu"] for line in steps], [line["step_s"] for line in steps])
+    causes = ", ".join(f"{cause} {share:.1%}" for cause, share in idle.items())
+    print(f"mfu: {mfu:.2f}\nidle: {sum(idle.values()):.1%}, of which {causes}")
     print("\n| work | share of a step |\n|---|---|")
-    for kind, prefixes in KINDS.items():
-        own = [name for name in shares if name.startswith(prefixes)]
-        print(f"| {kind} | {sum(shares[name] for name in own):.1%} |")
-        for name in sorted(own, key=shares.get, reverse=True)[:OPERATORS_SHOWN]:
-            if shares[name] > 0.002:
-                print(f"| ... `{name}` | {shares[name]:.1%} |")
-        shares = Counter({name: share for name, share in shares.items() if name not in own})
-    print(f"| Python and autograd | {shares.total():.1%} |")
+    for kind in KINDS:
+        own = sum(each for name, each in seconds.items() if kind_of(name) == kind)
+        print(f"| {kind} | {own / seconds.total():.1%} |")
+    for name, each in seconds.most_common(40):
+        print(f"{each / seconds.total():6.1%} {name}", file=sys.stderr)
 
 
 if __name__ == "__main__":

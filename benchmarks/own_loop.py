@@ -5,14 +5,14 @@ import json
 import os
 import random
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
+from benchmarks.figures import spread
+from benchmarks.ranks import torchrun
 from benchmarks.settings import WORKLOADS_HELP, shapes_of
-from benchmarks.versus_trainer import spread
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "balancing"
 # All lengths are divided by this, which keeps their skew.
@@ -20,8 +20,7 @@ SHRINKING = 4
 
 
 def run(example: str, result: Path, *flags: object) -> dict:
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command += ["--nproc-per-node=2", EXAMPLES / f"{example}.py", "--save", result, *flags]
+    command = [*torchrun(2), EXAMPLES / f"{example}.py", "--save", result, *flags]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     ended = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr

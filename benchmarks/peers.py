@@ -113,6 +113,7 @@ def run_peer(
     sampler: str,
     batch: int,
     workers: int,
+    recompute: bool = False,
 ) -> dict[str, float]:
     arguments = {
         "output_dir": str(folder / "trainer"),
@@ -123,6 +124,7 @@ def run_peer(
         "dataloader_num_workers": workers,
         "dataloader_persistent_workers": workers > 0,
         "dataloader_pin_memory": device == "cuda",
+        "gradient_checkpointing": recompute,
         "learning_rate": LEARNING_RATE,
         "optim": "adamw_torch_fused",
         "use_cpu": device == "cpu",
@@ -143,7 +145,6 @@ def run_peer(
         # Its packing and padding-free batches refuse images. Its loss is fused and chunked by default.
         config = trl.SFTConfig(
             **arguments,
-            gradient_checkpointing=False,
             max_length=None,
             dataset_kwargs={"skip_prepare_dataset": True},
         )

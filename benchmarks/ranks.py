@@ -6,11 +6,15 @@ import sys
 from collections.abc import Sequence
 
 
+def torchrun(count: int) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return [*launcher, f"--nproc-per-node={count}"]
+
+
 def run_ranks(count: int, module: str, *arguments: object, inside: Sequence[str] = ()) -> None:
     """`inside` is a command that runs the one that follows it."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     subprocess.run(
-        [*inside, *torchrun, f"--nproc-per-node={count}", "-m", module, *map(str, arguments)],
+        [*inside, *torchrun(count), "-m", module, *map(str, arguments)],
         env={"OMP_NUM_THREADS": "1", **os.environ},
         check=True,
     )

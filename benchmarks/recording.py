@@ -5,14 +5,15 @@ Comparing whole runs could not resolve so small a share.
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import plait
 from benchmarks import workload
+from benchmarks.ranks import run_ranks
 from plait.recipe import plain_recipe
 from plait.runtime.recording import Recorder
 from plait.runtime.whereabouts import Whereabouts
@@ -35,7 +36,8 @@ def main() -> None:
     for owner, name in ((Whereabouts, "mark"), (Whereabouts, "spans"), (Recorder, "add")):
         setattr(owner, name, timed(getattr(owner, name)))
     recipe = plain_recipe(workload.recipe_of(folder, STEPS, workload.BATCH, "strategy=orchmllm"))
-    metrics = plait.train(recipe, restart=True).with_name("metrics.jsonl")
+    with redirect_stdout(sys.stderr):
+        metrics = plait.train(recipe, restart=True).with_name("metrics.jsonl")
     if os.environ["RANK"] == "0":
         seconds = sum(json.loads(line)["step_s"] for line in metrics.read_text().splitlines())
         print(f"Recording took {1000 * sum(spent):.1f} ms of {seconds:.1f} s: {sum(spent) / seconds:.3%}.")
@@ -48,14 +50,4 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             workload.save_model(Path(scratch, "model"))
             workload.save_rows(Path(scratch, "rows.jsonl"), STEPS * workload.BATCH, seed=0)
-            launcher = [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                "--local-addr",
-                "127.0.0.1",
-            ]
-            subprocess.run(
-                [*launcher, "--nproc-per-node=2", "-m", "benchmarks.recording", scratch], check=True
-            )
+            run_ranks(2, "benchmarks.recording", scratch)

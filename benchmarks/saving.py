@@ -13,6 +13,7 @@ import psutil
 
 import plait
 from benchmarks import workload
+from benchmarks.ranks import torchrun
 from benchmarks.running import Running, alive, prepare
 from plait.recipe import dump_recipe
 
@@ -45,8 +46,7 @@ def costs(recipe: Path, ranks: int, background: bool) -> tuple[float, float]:
 
     Every step has the same rows. The last ones before a save, with no writing beside them, are the measure.
     """
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command += [f"--nproc-per-node={ranks}", "-m", "benchmarks.saving", recipe]
+    command = [*torchrun(ranks), "-m", "benchmarks.saving", recipe]
     with Running([*command, f"checkpoint.background={background}", f"checkpoint.every={EVERY}"]) as run:
         assert run.end(3600) == 0, run.errors
     output = recipe.parent / "run"

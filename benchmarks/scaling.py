@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from benchmarks.figures import spread
 from benchmarks.settings import SETTINGS, WORKLOADS_HELP, shapes_of
-from benchmarks.versus_trainer import spread
 from plait.core.batches import Batches
 from plait.core.census import Census, tabulate
 from plait.cost.cluster import named_cluster

@@ -20,12 +20,21 @@ from statistics import median
 import psutil
 
 from benchmarks import workload
+from benchmarks.figures import spread
+from benchmarks.ranks import torchrun
 
 SAMPLERS = ("random", "group_by_length", "batch_rebalance")
 # Times Trainer, and `mfu`.
 TARGETS = {"cpu": (2.0, 0.8), "cuda": (1.5, 0.5), "lora": (1.5, 0.0)}
 # A sampler's search ends at the first batch size that is this much slower than the one before.
 CLEARLY_SLOWER = 0.95
+# There is time for few. Beside a 2B model's state, 80 GB hold the activations of about 4,500 tokens.
+GPU_CANDIDATES = [
+    {"sampler": "group_by_length", "batch": 1},
+    {"sampler": "batch_rebalance", "batch": 2},
+    {"sampler": "batch_rebalance", "batch": 4},
+    {"sampler": "batch_rebalance", "batch": 8, "recompute": True},
+]
 
 Contender = dict[str, str | int]
 
@@ -54,8 +63,7 @@ class Bench:
         options = self.options
         settings = {key: getattr(options, key) for key in ("steps", "device", "precision", "lora")}
         settings |= {"global_batch": self.batch, **contender}
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        command += [f"--nproc-per-node={options.ranks}", "-m", "benchmarks.contenders"]
+        command = [*torchrun(options.ranks), "-m", "benchmarks.contenders"]
         threads = max(1, psutil.cpu_count(logical=False) // options.ranks)
         log, peak = self.folder / "log.txt", 0
         with log.open("w") as output:
@@ -85,25 +93,25 @@ def _resident_bytes(root: psutil.Process) -> int:
 
 def name(contender: Contender) -> str:
     if "peer" in contender:
-        return "{peer}, {sampler}, batch {batch}, {workers} loader processes".format(**contender)
+        words = "{peer}, {sampler}, batch {batch}, {workers} loader processes".format(**contender)
+        return words + ", recomputing" * ("recompute" in contender)
     return f"plait, {contender['keys'] or 'nothing set'}"
 
 
 def at_its_best(peer: str, bench: Bench) -> Contender:
-    share, on_gpu = bench.batch // bench.options.ranks, bench.options.device == "cuda"
-    sizes = [size for size in range(1, share + 1) if share % size == 0]
-    # Padding makes large batches slow on a CPU. On a GPU launches make small ones slow, and loading matters.
-    sizes, samplers = (sizes[1:4], SAMPLERS[1:]) if on_gpu else (sizes, SAMPLERS)
-    candidates, speeds = [], []
-    for sampler in samplers:
-        for size in sizes:
-            candidates.append({"peer": peer, "sampler": sampler, "batch": size, "workers": 8 * on_gpu})
+    if bench.options.device == "cuda":
+        candidates = [{"peer": peer, "workers": 8, **each} for each in GPU_CANDIDATES]
+        return max(candidates, key=lambda each: bench.run(each)["speed"])
+    share, candidates, speeds = bench.batch // bench.options.ranks, [], []
+    for sampler in SAMPLERS:
+        for size in (size for size in range(1, share + 1) if share % size == 0):
+            candidates.append({"peer": peer, "sampler": sampler, "batch": size, "workers": 0})
             speeds.append(bench.run(candidates[-1])["speed"])
-            if size != sizes[0] and speeds[-1] < CLEARLY_SLOWER * speeds[-2]:
+            if size > 1 and speeds[-1] < CLEARLY_SLOWER * speeds[-2]:
                 break
     best = candidates[speeds.index(max(speeds))]
     with_loader = {**best, "workers": 1}
-    return with_loader if not on_gpu and bench.run(with_loader)["speed"] > max(speeds) else best
+    return with_loader if bench.run(with_loader)["speed"] > max(speeds) else best
 
 
 def parse_options() -> argparse.Namespace:
@@ -149,10 +157,6 @@ def main() -> None:
     met = median(ratios) >= times and median(mfus) >= mfu and peaks[-1] <= peaks[0]
     aim = f"{times} times the first in no more memory" + f", at an mfu of {mfu}" * bool(mfu)
     print(f"\nThe last row's target, {aim}, is {'met' if met else 'missed'}.")
-
-
-def spread(values: list[float]) -> str:
-    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 if __name__ == "__main__":

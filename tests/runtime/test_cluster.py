@@ -1,5 +1,6 @@
 """Calls to a real Dask cluster: where they go, and what a worker's loss or a wrong setting does."""
 
+import asyncio
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from distributed.core import Status
 
 from plait.core.errors import PlaitError
 from plait.runtime import cluster, roster
@@ -144,3 +146,10 @@ def test_a_worker_that_lacks_the_data_is_left_out(dask, connect, tmp_path):
 def test_a_wrong_address_is_named(connect, form):
     with closed_port() as port, pytest.raises(PlaitError, match=f"{form.format(port)} cannot be reached"):
         connect(form.format(port))
+
+
+@pytest.mark.parametrize(("status", "raised"), [(Status.closed, roster.Lost), (Status.running, RuntimeError)])
+def test_a_call_through_a_closed_client_counts_as_lost(status, raised):
+    rpc = mock.Mock(status=status, side_effect=RuntimeError("ConnectionPool is closed"))
+    with pytest.raises(raised):
+        asyncio.run(roster.call(SimpleNamespace(rpc=rpc), "tcp://worker", "key", "answer"))

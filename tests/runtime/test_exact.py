@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from tests.support import reference
-from tests.support.cases import CASES, Case, assert_equals_one_process
+from tests.support.cases import CASES, Case, assert_equals_one_process, table_of
 from tests.support.ranks import run_recipes
 from tests.support.tiny import read_lines, save_model
 
@@ -39,7 +39,9 @@ def expected(tiny):
 
 @pytest.mark.parametrize("name", CASES)
 def test_equals_one_process(runs, expected, name, record_property):
-    record_property("error", assert_equals_one_process(runs[name], expected(name)))
+    record_property(
+        table_of("SmolVLM's architecture", runs[name]), assert_equals_one_process(runs[name], expected(name))
+    )
 
 
 def test_the_clipping_case_clips(expected):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import reference
-from tests.support.cases import COMPOSED_CASES, PIECES, ComposedCase, assert_equals_one_process
+from tests.support.cases import COMPOSED_CASES, PIECES, ComposedCase, assert_equals_one_process, table_of
 from tests.support.ranks import run_recipes
 from tests.support.tiny import read_lines
 
@@ -37,7 +37,9 @@ def expected(omni):
 
 @pytest.mark.parametrize("name", COMPOSED_CASES)
 def test_equals_one_process(runs, expected, name, record_property):
-    record_property("error", assert_equals_one_process(runs[name], expected(name)))
+    record_property(
+        table_of("composed models", runs[name]), assert_equals_one_process(runs[name], expected(name))
+    )
 
 
 def test_the_cases_hold_what_they_are_named_for(expected):

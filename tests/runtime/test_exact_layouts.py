@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from tests.support import layouts, reference
-from tests.support.cases import ComposedCase, assert_equals_one_process
+from tests.support.cases import ComposedCase, assert_equals_one_process, table_of
 from tests.support.ranks import run_recipes
 
 # Ranks, with the numbers of seeded layouts that have a fixed order, and of those that are woven.
@@ -61,4 +61,5 @@ def test_equals_one_process(runs, key, index, record_property):
     # In bf16 the unmodified classes of the families are themselves off by up to 0.083.
     rounding = 0.1 if key[1] == "families" else 0.08
     tolerance = rounding if recipe.train.precision == "bf16" else 1e-4
-    record_property("error", assert_equals_one_process(recipe, reference.train(recipe), tolerance))
+    table = table_of("released families" if key[1] == "families" else "layouts", recipe)
+    record_property(table, assert_equals_one_process(recipe, reference.train(recipe), tolerance))

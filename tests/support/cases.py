@@ -142,6 +142,11 @@ COMPOSED_CASES = {
 }
 
 
+def table_of(name, recipe):
+    """The row of `benchmarks.exactness` in which a run's error counts."""
+    return f"{name}, {recipe.train.precision}, {recipe.train.optimizer}"
+
+
 def assert_equals_one_process(recipe, expected, tolerance=1e-4):
     before, after, steps = expected
     metrics = read_lines(recipe.output / "metrics.jsonl")
