@@ -8,13 +8,17 @@ import json
 import math
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import plait
 from benchmarks.workload import LEARNING_RATE, LORA_RANK, WARMUP_STEPS
 from plait.recipe import ParallelSettings
+from plait.runtime import training
+from plait.runtime.checkpoints.saver import Saver
 
 
 def run_plait(
@@ -39,8 +43,13 @@ def run_plait(
         "parallel": {"device_type": device},
         "output": str(folder / "plait"),
     }
-    metrics = plait.train(recipe, [f"parallel.{key}" for key in keys.split()], restart=True)
-    lines = metrics.with_name("metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:-lookahead]
+    with ExitStack() as stack:
+        if device == "cuda":
+            # A 2B model's last checkpoint and export are 30 GB, and take longer than the steps.
+            stack.enter_context(mock.patch.object(Saver, "save"))
+            stack.enter_context(mock.patch.object(training._Life, "_export"))
+        plait.train(recipe, [f"parallel.{key}" for key in keys.split()], restart=True)
+    lines = (folder / "plait" / "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:-lookahead]
     timed = list(map(json.loads, lines))
     seconds = sum(line["step_s"] for line in timed)
     return {"seconds": seconds, "mfu": sum(line["mfu"] * line["step_s"] for line in timed) / seconds}

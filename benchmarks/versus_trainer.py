@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from statistics import median
 
@@ -98,20 +99,33 @@ def name(contender: Contender) -> str:
     return f"plait, {contender['keys'] or 'nothing set'}"
 
 
-def at_its_best(peer: str, bench: Bench) -> Contender:
+def searched(peer: str, bench: Bench) -> list[Contender]:
+    """The configurations that were tried, the quickest first."""
+    tried: list[tuple[float, Contender]] = []
+
+    def speed_of(candidate: Contender) -> float:
+        tried.append((bench.run(candidate)["speed"], candidate))
+        return tried[-1][0]
+
     if bench.options.device == "cuda":
-        candidates = [{"peer": peer, "workers": 8, **each} for each in GPU_CANDIDATES]
-        return max(candidates, key=lambda each: bench.run(each)["speed"])
-    share, candidates, speeds = bench.batch // bench.options.ranks, [], []
-    for sampler in SAMPLERS:
-        for size in (size for size in range(1, share + 1) if share % size == 0):
-            candidates.append({"peer": peer, "sampler": sampler, "batch": size, "workers": 0})
-            speeds.append(bench.run(candidates[-1])["speed"])
-            if size > 1 and speeds[-1] < CLEARLY_SLOWER * speeds[-2]:
-                break
-    best = candidates[speeds.index(max(speeds))]
-    with_loader = {**best, "workers": 1}
-    return with_loader if bench.run(with_loader)["speed"] > max(speeds) else best
+        for each in GPU_CANDIDATES:
+            speed_of({"peer": peer, "workers": 8, **each})
+    else:
+        share = bench.batch // bench.options.ranks
+        for sampler in SAMPLERS:
+            for size in (size for size in range(1, share + 1) if share % size == 0):
+                speed = speed_of({"peer": peer, "sampler": sampler, "batch": size, "workers": 0})
+                if size > 1 and speed < CLEARLY_SLOWER * tried[-2][0]:
+                    break
+        speed_of({**max(tried, key=itemgetter(0))[1], "workers": 1})
+    return [candidate for _, candidate in sorted(tried, key=itemgetter(0), reverse=True)]
+
+
+def at_their_best(peers: list[str], bench: Bench) -> list[Contender]:
+    """One is a subclass of the other, with the same samplers, so only the first is searched in full."""
+    leading = searched(peers[0], bench)[:2]
+    others = ([{**each, "peer": peer} for each in leading] for peer in peers[1:])
+    return [leading[0], *(max(own, key=lambda each: bench.run(each)["speed"]) for own in others)]
 
 
 def parse_options() -> argparse.Namespace:
@@ -139,7 +153,7 @@ def main() -> None:
         bench, work = Bench(Path(scratch), options), workload.WORKS[options.model]
         work.save_model(bench.folder / "model")
         work.save_rows(bench.folder / "rows.jsonl", options.steps * work.batch, options.seed)
-        contenders = [at_its_best(peer, bench) for peer in options.peers]
+        contenders = at_their_best(options.peers, bench)
         contenders += [{"keys": keys} for keys in options.plait]
         rounds = [[bench.run(contender) for contender in contenders] for _ in range(options.repeats)]
         pairs = zip(contenders, rounds[-1], strict=True)

@@ -1,5 +1,7 @@
 """The exactness table on GPUs. Nothing here downloads."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from plait.runtime.executor import Executor
 from plait.runtime.training import train_rank
 from tests.support import layouts, reference
 from tests.support.cases import CASES, COMPOSED_CASES, Case, ComposedCase, assert_equals_one_process
+from tests.support.families import save_family
+from tests.support.omni import HAS_LIBRARIES
 from tests.support.ranks import run_recipes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -18,22 +22,29 @@ CUDA = "parallel.device_type=cuda"
 BF16 = {
     "bf16": Case("train.precision=bf16"),
     "bf16, tied": Case("train.precision=bf16", model="tied"),
+    "bf16, Qwen2-VL": Case("train.precision=bf16", model="qwen2_vl"),
     "bf16, compiled": Case("train.precision=bf16 parallel.compile=true"),
 }
+NATIVE = CASES | BF16 | {"Qwen2-VL": Case(model="qwen2_vl")}
 COMPOSED = COMPOSED_CASES | {"bf16": ComposedCase("train.precision=bf16")}
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny):
+    save_family(tiny / "qwen2_vl", "qwen2_vl")
+    return tiny
 
 
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
-    cases = CASES | BF16
-    recipes = {name: case.recipe(tiny, folder / name, CUDA) for name, case in cases.items()}
-    jobs = [(recipes[name], cases[name].conditions) for name in cases]
+    recipes = {name: case.recipe(tiny, folder / name, CUDA) for name, case in NATIVE.items()}
+    jobs = [(recipes[name], NATIVE[name].conditions) for name in NATIVE]
     run_recipes(min(torch.cuda.device_count(), 4), jobs, folder)
     return recipes
 
 
-@pytest.mark.parametrize("name", CASES | BF16)
+@pytest.mark.parametrize("name", NATIVE)
 def test_equals_one_process(runs, name):
     assert_equals_one_process(runs[name], reference.train(runs[name]), 0.08 if name in BF16 else 1e-4)
 
@@ -54,12 +65,15 @@ def test_a_composed_model_equals_one_process(composed_runs, name):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 6])
-def test_layouts_equal_one_process_over_nccl(ranks, tiny, tmp_path):
+def test_layouts_equal_one_process_over_nccl(ranks, tiny, tmp_path, request):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
-    cases = [case for case in layouts.CHOSEN[ranks] if type(case) is Case]
-    recipes = [case.recipe(tiny, tmp_path / str(at), CUDA) for at, case in enumerate(cases)]
-    run_recipes(ranks, [(recipe, {}) for recipe in recipes], tmp_path)
+    folders = {Case: tiny} | ({ComposedCase: request.getfixturevalue("omni")} if HAS_LIBRARIES else {})
+    cases = [case for case in layouts.CHOSEN[ranks] if type(case) in folders]
+    recipes = [case.recipe(folders[type(case)], tmp_path / str(at), CUDA) for at, case in enumerate(cases)]
+    # The others stand in for a GPU, or name actions that a plan for GPUs need not have.
+    conditions = [{"held_tokens": case.conditions.get("held_tokens")} for case in cases]
+    run_recipes(ranks, list(zip(recipes, conditions, strict=True)), tmp_path)
     for recipe in recipes:
         assert_equals_one_process(
             recipe, reference.train(recipe), 0.08 if recipe.train.precision == "bf16" else 1e-4
@@ -89,7 +103,9 @@ def test_flash_attention_equals_attention_per_sample(causal, window):
         assert (flash - plain).norm() < 0.02 * plain.norm()
 
 
-@pytest.mark.parametrize(("kind", "folder"), [(Case, "tiny"), (ComposedCase, "omni")])
+@pytest.mark.parametrize(
+    ("kind", "folder"), [(Case, "tiny"), (partial(Case, model="qwen2_vl"), "tiny"), (ComposedCase, "omni")]
+)
 def test_a_step_never_waits_for_the_device(kind, folder, request, tmp_path, monkeypatch):
     run, steps = Executor.run, []
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from plait.core.errors import ProgramError
 from plait.core.phases import Cost, Phase, Stage
 from plait.core.plan import Pipeline, Plan
-from plait.core.program import Backward, Forward, Message, Post, SumTied, Update, Wait
+from plait.core.program import Backward, Forward, Message, Post, ReduceGradients, SumTied, Update, Wait
 from plait.core.shapes import BatchShape, SampleShape
 from plait.schedule.compiler import compile_all, compile_rank
 from plait.schedule.pipeline.reorder import fill_intervals
@@ -193,8 +193,11 @@ def test_the_verifier_rejects_tied_gradients_that_are_summed_early_or_never():
     ]
     with pytest.raises(ProgramError, match="needs the summed tied gradients"):
         verify(without, batch, plan)
-    with pytest.raises(ProgramError, match="after they were summed"):
-        verify([summing + actions for actions in without], batch, plan)
+    reduction = Post(ReduceGradients("backbone"))
+    for actions in without:
+        actions[actions.index(reduction) : actions.index(reduction)] = summing
+    with pytest.raises(ProgramError, match="needs reduced gradients of backbone"):
+        verify(without, batch, plan)
 
 
 def test_the_verifier_rejects_tensor_parallel_ranks_that_compute_in_different_orders():

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-import soundfile
 import torch
 import transformers
 from PIL import Image
@@ -293,6 +292,8 @@ def save_data(folder):
         elif kind == "video":
             save_video(path, int(rng.integers(5, 30)), size=(48, 32), seed=int(rng.integers(99)))
         else:
+            import soundfile
+
             soundfile.write(path, rng.uniform(-0.5, 0.5, rng.integers(3000, 24_000)), 16_000)
         return path
 

@@ -127,7 +127,7 @@ class Message:
 
 @dataclass(frozen=True)
 class SumTied:
-    """Sum the gradients of the two copies of a tied embedding, at the pipeline's ends."""
+    """Sum the reduced gradients of the two copies of a tied embedding, at the pipeline's ends."""
 
     def __str__(self) -> str:
         return "sum tied gradients"

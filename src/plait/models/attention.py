@@ -14,6 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from plait.models.uploading import uploaded
+
 _NAME = "plait_packed"
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
@@ -32,7 +34,7 @@ class Packing:
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, *, causal: bool) -> Self:
         boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(list(lengths), boundaries.to(device, non_blocking=True), causal)
+        return cls(list(lengths), uploaded(boundaries, device), causal)
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:

@@ -20,6 +20,7 @@ from plait.models.family import Bundle, Part
 from plait.models.hub import Origin
 from plait.models.pipeline_files import CLASSES, diffusers, open_component, read_pipeline
 from plait.models.skeleton import Skeleton
+from plait.models.uploading import uploaded
 from plait.recipe import PIECE_KEYS
 
 _STEPS, _GUIDANCE = 30, 3.0
@@ -119,7 +120,7 @@ class Diffusion:
         """Each image's mean squared error in denoising. `conditions` has a row for each query of each."""
         schedule, vae = self._schedule, module.vae
         timesteps, dropped, jitter, noise = (
-            torch.from_numpy(np.stack(drawn)).to(conditions.device, non_blocking=True)
+            uploaded(torch.from_numpy(np.stack(drawn)), conditions.device)
             for drawn in zip(*map(self._chance, seeds), strict=True)
         )
         with torch.no_grad():

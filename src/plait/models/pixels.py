@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 
 from plait.core.errors import RowError
 from plait.core.preprocessor import Payload
+from plait.models.uploading import uploaded
 
 
 def as_bytes(image: Image) -> Payload:
@@ -57,7 +58,7 @@ class Normalisation:
         )
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        mean, deviation = self.moments.to(pixels.device, non_blocking=True).view(2, 3, 1, 1)
+        mean, deviation = uploaded(self.moments, pixels.device).view(2, 3, 1, 1)
         return (pixels * self.scale).sub_(mean).div_(deviation)
 
 

@@ -42,10 +42,7 @@ def start_reducing_rows(rows: Tensor, group: dist.ProcessGroup) -> Pending:
     work = dist.all_to_all_single(from_peers, for_peers, others, others, group=group, async_op=True)
 
     def add_up() -> None:
-        # In the ranks' order whoever adds, or the two copies of a tied matrix would drift apart.
-        for row in from_peers[1:rank]:
-            from_peers[0].add_(row)
-        for row in (*from_peers[: min(1, rank)], *from_peers[rank:]):
+        for row in from_peers:
             rows[rank].add_(row)
 
     return [work.wait, add_up]

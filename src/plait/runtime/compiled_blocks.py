@@ -16,7 +16,7 @@ from plait.recipe import ParallelSettings
 from plait.runtime.world import World
 
 # With a graph, and again without one. What has not come up by then is too rare to stall all ranks for.
-_WARM_UP_PASSES = 8
+_WARM_UP_STEPS = 3
 _LEFT_OUT = (
     "parallel.compile leaves out {}: it takes no generator, and no part with tp, full sharding, "
     "selective recomputation or slices."
@@ -67,12 +67,20 @@ class CompiledBlocks:
     def __init__(self) -> None:
         leave_attention_uncompiled()
         self.compiled = cache(partial(torch.compile, dynamic=True))
-        self.calls = Counter[tuple[object, bool]]()
+        # A recomputation must find the graph that its forward pass found, so their order must not change.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+        self.steps = Counter[bool]()
+        self.in_this_step: set[bool] = set()
+        """Both by whether gradients are enabled."""
+
+    def begin_step(self) -> None:
+        """Warming up ends between steps, so that no pass and its recomputation fall on different sides."""
+        self.steps.update(self.in_this_step)
+        self.in_this_step.clear()
 
     def __call__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        kind = function, torch.is_grad_enabled()
-        self.calls[kind] += 1
-        stance = "default" if self.calls[kind] <= _WARM_UP_PASSES else "eager_on_recompile"
+        self.in_this_step.add(kind := torch.is_grad_enabled())
+        stance = "default" if self.steps[kind] < _WARM_UP_STEPS else "eager_on_recompile"
         # Otherwise a first length that happens to equal a width is taken to equal it always.
         apart = symbolic_shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
         with torch.compiler.set_stance(stance), apart:

@@ -103,6 +103,8 @@ class _Step:
             part: learning_rates[part] for part in executor.plan.learning_parts(step.counted, self.world.rank)
         }
         model = executor.model
+        for compiled in filter(None, (runner.compiled for runner in model.runners.values())):
+            compiled.begin_step()
         self.boundary = Boundary(
             step.compiled.actions, step.batch, executor.plan, model.no_rows, self.world.tensors
         )
@@ -174,7 +176,11 @@ class _Step:
                 return self.boundary.post_message(transfer)
             case SumTied():
                 pair = self.world.group(self.plan.group(transfer, self.world.rank))
-                return [dist.all_reduce(self.passes.model.tied_gradient, group=pair, async_op=True).wait]
+                return [
+                    dist.all_reduce(bucket.own_gradients, group=pair, async_op=True).wait
+                    for lot, bucket in self.optimizer.buckets([BACKBONE])
+                    if lot.tied
+                ]
             case SumShared(part):
                 return [
                     dist.all_reduce(bucket.gradients, group=lot.sharers, async_op=True).wait

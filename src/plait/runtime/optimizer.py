@@ -35,6 +35,8 @@ class Lot:
     replicas: dist.ProcessGroup
     sharers: dist.ProcessGroup | None
     """The ranks of its tensor group that have the same weights, if there are others."""
+    tied: bool = False
+    """Whether it is a matrix that both of a pipeline's ends have, in buckets that are alike."""
 
 
 class ShardedOptimizer:

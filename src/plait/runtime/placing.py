@@ -14,7 +14,7 @@ from plait.models.family import Model, Part
 from plait.models.skeleton import Skeleton, stand_in
 from plait.models.tensor_files import Region, read_into, shape_of, whole
 from plait.runtime.compiled_blocks import CompiledBlocks, can_compile
-from plait.runtime.full_sharding import HEAD, STEM, ShardedParameters, ShardedPart, local
+from plait.runtime.full_sharding import HEAD, STEM, ShardedParameters, ShardedPart
 from plait.runtime.gelu import use_sigmoid_gelu
 from plait.runtime.layers import accumulate_in_place
 from plait.runtime.memory_faults import making_room
@@ -37,8 +37,6 @@ class PlacedModel:
     no_rows: Tensor
     """Empty, with the width, type and device of the rows that the backbone trades."""
     generator_weight: float
-    tied_gradient: Tensor | None = None
-    """What the rank has of the gradient of the head, or of the embedding that is tied to it."""
 
 
 def parts_at(name: str, phase: Phase, stage: int) -> dict[str, slice]:
@@ -72,9 +70,7 @@ def place(
             with making_room(world.rank, f"the weights of the {part} part", part):
                 lots += placer.load(part, runners[part], stages[part], part in frozen)
     no_rows = torch.empty(0, plan.backbone.traded_width, dtype=dtype, device=world.device)
-    return PlacedModel(
-        runners, lots, model.vocabulary, no_rows, model.generator_weight, placer.vocabulary_gradient()
-    )
+    return PlacedModel(runners, lots, model.vocabulary, no_rows, model.generator_weight)
 
 
 class _Placer:
@@ -142,20 +138,16 @@ class _Placer:
                 weight.data = self._read(weight, torch.empty(weight.shape, dtype=self.dtype, device=device))
         return self._lots(name, {weight: places[weight] for weight in held if weight in learning})
 
-    def vocabulary_gradient(self) -> Tensor | None:
-        gradient = self.sharded.get(self.vocabulary, self.vocabulary).grad
-        return None if gradient is None else local(gradient)
-
     def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[Lot]:
         """Each weight comes with the place where it is first read."""
         phase, rank = self.plan.phases[phase_of(name)], self.world.rank
         replicas = self.world.group(phase.copies(rank))
-        second_copy = name == BACKBONE and phase.tied_pair(rank)[1:] == (rank,)
+        pair = phase.tied_pair(rank)
         kinds: dict[tuple[bool, range, bool], list[nn.Parameter]] = {}
         for weight in learning:
             sharers, is_matrix = self._sharers(weight, phase), len(self._region(weight)) > 1
-            tied = second_copy and weight is self.vocabulary
-            kinds.setdefault((is_matrix, sharers, sharers[0] == rank and not tied), []).append(weight)
+            tied = bool(pair) and weight is self.vocabulary
+            kinds.setdefault((is_matrix, sharers, tied), []).append(weight)
         return [
             Lot(
                 part=name,
@@ -171,11 +163,12 @@ class _Placer:
                     replicas.size(),
                 ),
                 decays=is_matrix,
-                counts=counts,
+                counts=sharers[0] == rank and not (tied and pair[1] == rank),
                 replicas=replicas,
                 sharers=self.world.group(sharers) if len(sharers) > 1 else None,
+                tied=tied,
             )
-            for (is_matrix, sharers, counts), members in kinds.items()
+            for (is_matrix, sharers, tied), members in kinds.items()
         ]
 
     def _sharers(self, weight: nn.Parameter, phase: Phase) -> range:

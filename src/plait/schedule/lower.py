@@ -54,10 +54,11 @@ def ending(batch: BatchShape, plan: Plan, rank: int, reduced: Collection[str] = 
     learning = plan.learning_parts(batch, rank)
     parts = [part for part in learning if part not in reduced]
     return [
-        *complete([SumTied()] if plan.backbone.tied_pair(rank) else []),
         *complete([SumShared(part) for part in parts if plan.phases[phase_of(part)].tp > 1]),
         # Sharded weights' gradients are reduced inside each backward pass.
         *complete([ReduceGradients(part) for part in parts if not plan.shards(part)]),
+        # Last, since a sum of two is the same at both ends, and NCCL's sums over replicas need not be.
+        *complete([SumTied()] if plan.backbone.tied_pair(rank) else []),
         *_update(learning, plan),
     ]
 

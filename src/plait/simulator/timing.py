@@ -149,9 +149,7 @@ class ClusterTiming(Timing):
                 return ring(self.number_bytes * self._parameters(part, group[0]), group), 0.0
             case SumTied():
                 backbone = self.plan.backbone
-                size = backbone.stages[0].sizes[BACKBONE].vocabulary / (
-                    backbone.tp * (backbone.dp if backbone.sharded else 1)
-                )
+                size = backbone.stages[0].sizes[BACKBONE].vocabulary / (backbone.tp * backbone.dp)
                 return 2 * ring(FP32_BYTES * size, group), 0.0
         # A few numbers go up a tree and down again.
         return 2 * (len(group) - 1).bit_length() * self.cluster.link(group[0], group[-1]).latency, 0.0

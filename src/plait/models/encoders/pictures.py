@@ -12,6 +12,7 @@ from plait.core.parts import VISION
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.stock import StockEncoder
+from plait.models.uploading import uploaded
 
 
 class PictureEncoder(StockEncoder):
@@ -55,7 +56,7 @@ class PictureEncoder(StockEncoder):
         return np.asarray(image.resize((width, height), self.resampling)).transpose(2, 0, 1).copy()
 
     def normalised(self, pixels: Tensor, dtype: torch.dtype, channel_axis: int = -3) -> Tensor:
-        statistics = torch.tensor(self.statistics).to(pixels.device, non_blocking=True)
+        statistics = uploaded(torch.tensor(self.statistics), pixels.device)
         mean, deviation = statistics.view(2, 3, *[1] * (-1 - channel_axis))
         return (pixels * self.scale).sub_(mean).div_(deviation).to(dtype)
 

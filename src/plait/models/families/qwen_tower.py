@@ -15,6 +15,7 @@ from plait.models.attention import Packing, use_packed_attention
 from plait.models.family import Bundle, Part
 from plait.models.pixels import Normalisation
 from plait.models.tiled import tower_size
+from plait.models.uploading import uploaded
 
 
 def taps_of(config: Any) -> list[int]:
@@ -88,8 +89,8 @@ class NativeTower(Part):
         if _is_windowed(self.config):
             order, lengths = self._windows(places)
             positions, windows = positions[order], Packing.of(lengths, device, causal=False)
-            bundle["order"] = torch.from_numpy(order).to(device, non_blocking=True)
-        angles = torch.from_numpy(positions).to(device, non_blocking=True)[..., None].float()
+            bundle["order"] = uploaded(torch.from_numpy(order), device)
+        angles = uploaded(torch.from_numpy(positions), device)[..., None].float()
         angles = (angles * self.modules.get_buffer("frequencies")).flatten(1).repeat(1, 2)
         # Attention is told of one item, so that it makes one call. The `packing` then keeps them apart.
         shared = {

@@ -157,8 +157,6 @@ class _Ledger:
     def _end_backward(self, microbatch: Microbatch) -> None:
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
         self._need(("unreduced gradients of", part) for part in stage.trainable)
-        if microbatch.phase == BACKBONE and self.tokens.intersection([*self.tied, ("a post of", SumTied())]):
-            raise ProgramError("adds to the tied gradients after they were summed")
         taken, before = traded_items(self.plan, self.batch, microbatch)[0], self._neighbours(microbatch)[0]
         self._make(("the gradient of", *item) for item in self._with_gradients(taken))
         self._make(
@@ -183,17 +181,17 @@ class _Ledger:
             case Message():
                 return (_load(transfer), []) if transfer.source == self.rank else ([], _load(transfer))
             case SumTied():
-                return [], self.tied
+                return [self._gradients(BACKBONE)[-1]], self.tied
             case SumShared(part):
                 growing, summed, _ = self._gradients(part)
                 return [growing], [summed]
             case ReduceGradients(part):
                 _, summed, reduced = self._gradients(part)
-                return [summed, *self.tied * (part == BACKBONE)], [reduced]
+                return [summed], [reduced]
             case SumTotals(parts):
-                whole = [self._gradients(part)[-1] for part in parts]
+                whole = [self._gradients(part)[-1] for part in parts if not (part == BACKBONE and self.tied)]
                 return (
-                    [("the unsummed loss",), *whole, *self.tied * self.plan.shards(BACKBONE)],
+                    [("the unsummed loss",), *whole, *self.tied],
                     [("the totals",), *(("measured gradients of", part) for part in parts)],
                 )
             case GatherWeights(part):
