@@ -58,7 +58,7 @@ def test_a_packed_sample_does_not_see_its_neighbours(tiny):
     def hidden(ids):
         positions = torch.tensor([0, 1, 2, 0, 1, 0, 1])
         inputs = {"input_ids": torch.tensor(ids), "positions": positions, "read": torch.arange(7)}
-        return backbone({**inputs, "packing": Packing.of([3, 2, 2], "cpu", causal=True)})["hidden"]
+        return backbone({**inputs, "packing": Packing.of([3, 2, 2], positions.device, causal=True)})["hidden"]
 
     changed = (hidden([50, 51, 52, 53, 54, 55, 56]) != hidden([50, 51, 52, 99, 54, 55, 56])).any(dim=1)
     assert changed.tolist() == [False, False, False, True, True, False, False]

@@ -96,7 +96,8 @@ def test_flash_attention_is_handed_the_layout_that_it_documents(monkeypatch, tak
         ).transpose(0, 1)
 
     inputs = [torch.randn(1, heads, 9, 8) for heads in (6, 2, 2)]
-    options = {"attention_mask": attention.Packing.of([4, 5], "cpu", causal=causal), "scaling": 0.3}
+    packing = attention.Packing.of([4, 5], torch.device("cpu"), causal=causal)
+    options = {"attention_mask": packing, "scaling": 0.3}
     options["sliding_window"] = window
     expected, _ = attention.packed_attention(None, *inputs, **options)
     monkeypatch.setattr(attention, "varlen_attn", contract)
