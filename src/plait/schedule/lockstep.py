@@ -86,8 +86,10 @@ class Lockstep:
         if (name, drawing) not in self._shared_turns:
             queues = self._packed(name, drawing, range(0, self.plan.ranks, phase.tp))
             turns = in_turns(name, queues, self._blanks)
+            # Not `passes.size`, which would keep a record of every rank's every microbatch.
+            tokens = self.batch.tokens_of(name).item
             self._shared_turns[name, drawing] = [
-                (turn, max(map(passes.size, turn.values()))) for turn in turns
+                (turn, max(sum(map(tokens, each.members)) for each in turn.values())) for turn in turns
             ]
         # All must keep a turn's activations, or none, so each is charged the largest.
         own = {turn[leader]: largest for turn, largest in self._shared_turns[name, drawing]}

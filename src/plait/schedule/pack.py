@@ -14,7 +14,7 @@ def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: i
     Opens as many as the total needs, or `least`, puts each member, longest first, in the emptiest, and
     opens another when even that has no room. A member longer than the budget goes alone.
     """
-    length = {member: int(tokens[member]) for member in members}
+    length = {member: tokens.item(member) for member in members}
     needed = max(min(least, len(members)), -(-sum(min(size, budget) for size in length.values()) // budget))
     groups: list[list[int]] = [[] for _ in range(needed)]
     emptiest = [(0, at) for at in range(needed)]
