@@ -8,7 +8,9 @@ import gc
 import time
 import timeit
 from pathlib import Path
+from statistics import median
 
+from benchmarks.figures import spread
 from benchmarks.settings import SETTINGS, WORKLOADS_HELP, best_plan, workload_of
 from plait.schedule.compiler import compile_rank
 
@@ -23,7 +25,7 @@ def compiling_seconds(plan, setting, folder, times):
     # A full collection of what planning left behind would outweigh a small compilation.
     gc.collect()
     gc.freeze()
-    return min(timeit.repeat(lambda: compile_rank(batch, plan, 0), gc.enable, time.process_time, 3, 1))
+    return timeit.repeat(lambda: compile_rank(batch, plan, 0), gc.enable, time.process_time, 3, 1)
 
 
 def main():
@@ -41,7 +43,8 @@ def main():
                 print(f"| {name} | {strategy} | does not fit | | | |", flush=True)
                 continue
             one, four = (compiling_seconds(best.plan, setting, folder, times) for times in (1, 4))
-            figures = f"{one:.2f} | {best.step_s:.2f} | {one / best.step_s:.0%} | {four / one:.1f}"
+            share, growth = median(one) / best.step_s, min(four) / min(one)
+            figures = f"{spread(one)} | {best.step_s:.2f} | {share:.0%} | {growth:.1f}"
             print(f"| {name} | {strategy} | {figures} |", flush=True)
 
 

@@ -55,9 +55,8 @@ def measure(rate, repeats=3):
         (folder / "recipe.json").write_text(json.dumps(recipe))
         for overlap in [False, True] * repeats:
             command = ["train", folder / "recipe.json", f"parallel.schedule.overlap={overlap}", "--restart"]
-            run_ranks(
-                2, "plait", *command, inside=["unshare", "--net", "--map-root-user", "sh", "-c", limit, rate]
-            )
+            inside = ["unshare", "--net", "--map-root-user", "sh", "-c", limit, rate]
+            run_ranks(2, "plait", *command, inside=inside, has_figures=False)
             lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()[1:]
             seconds[overlap].append(statistics.fmean(json.loads(line)["step_s"] for line in lines))
     ratios = sorted(plain / chunked for plain, chunked in zip(*seconds.values(), strict=True))

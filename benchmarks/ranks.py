@@ -11,10 +11,13 @@ def torchrun(count: int) -> list[str]:
     return [*launcher, f"--nproc-per-node={count}"]
 
 
-def run_ranks(count: int, module: str, *arguments: object, inside: Sequence[str] = ()) -> None:
-    """`inside` is a command that runs the one that follows it."""
+def run_ranks(
+    count: int, module: str, *arguments: object, inside: Sequence[str] = (), has_figures: bool = True
+) -> None:
+    """`inside` is a command that runs the one that follows it. Only figures go to the standard output."""
     subprocess.run(
         [*inside, *torchrun(count), "-m", module, *map(str, arguments)],
         env={"OMP_NUM_THREADS": "1", **os.environ},
+        stdout=None if has_figures else sys.stderr,
         check=True,
     )

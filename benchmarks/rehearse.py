@@ -126,7 +126,7 @@ class Sleeper(Runner):
         if not self.sleeps:
             return inputs
         leaves = [inputs[name].sum() for name in ("carried", "features") if name in inputs]
-        rows = (self.weight + sum(leaves)).expand(inputs["rows"], 1)
+        rows = (self.weight + sum(leaves)).expand(inputs["row_count"], 1)
         bundle = {"hidden": Sleep.apply(rows, self.spread.ranks, inputs["seconds"])}
         return bundle if blocks.stop else finish(bundle)
 
@@ -171,7 +171,7 @@ def prepared(batch, plan, rank, waits):
                 for way in (action, Backward(each))
             ]
             inputs[each] = {
-                "rows": rows,
+                "row_count": rows,
                 "seconds": seconds,
                 "boundaries": None,
                 "targets": torch.zeros(1).long(),
