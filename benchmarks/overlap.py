@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import workload
+from benchmarks.figures import spread
 from benchmarks.narrow import TOKENS, TP, SlowCluster
 from benchmarks.ranks import run_ranks
 from benchmarks.rehearse import RANKS, recipe_of
@@ -59,10 +60,10 @@ def measure(rate, repeats=3):
             run_ranks(2, "plait", *command, inside=inside, has_figures=False)
             lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()[1:]
             seconds[overlap].append(statistics.fmean(json.loads(line)["step_s"] for line in lines))
-    ratios = sorted(plain / chunked for plain, chunked in zip(*seconds.values(), strict=True))
+    ratios = [plain / chunked for plain, chunked in zip(*seconds.values(), strict=True)]
     plain, chunked = map(statistics.median, seconds.values())
     print(f"Measured at {rate}: {plain:.2f} s a step, and {chunked:.2f} s with overlap: ", end="")
-    print(f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) times as fast")
+    print(f"{spread(ratios)} times as fast")
 
 
 def main():

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from benchmarks import workload
+from benchmarks.figures import spread
 from benchmarks.ranks import run_ranks
 from plait.core.batches import Batches
 from plait.runtime.feeder import Feeder
@@ -73,10 +74,10 @@ def compare(folder):
             + "|"
         )
         for at, (keys, contender) in enumerate(zip(CONTENDERS, contenders, strict=True)):
-            least, median, most = sorted(times[baseline] / times[at] for times in rounds)
+            ratios = [times[baseline] / times[at] for times in rounds]
             rate = STEPS * workload.BATCH / statistics.median(times[at] for times in rounds)
             tokens = contender.recipe.parallel.microbatch_tokens
-            print(f"| `{keys}` | {tokens} | {rate:.2f} | {median:.2f} ({least:.2f} to {most:.2f}) |")
+            print(f"| `{keys}` | {tokens} | {rate:.2f} | {spread(ratios)} |")
         print(f"The targets: optimus above 1, and auto at least {TARGET}.")
 
 
