@@ -24,6 +24,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.figures import spread
 from benchmarks.running import Running, prepare, saved_steps
 
 TIMEOUT_S, FAULTS_PER_RUN = 8, 6
@@ -174,9 +175,9 @@ def measure(count: int, seed: int, folder: Path, disk: Path) -> None:
             seconds[name].append(took)
         equal.append(outcome(disk / "run") == outcome(folder / "unbroken"))
         shutil.rmtree(disk / "run")
-    print("| fault | times | longest until all had ended, s |\n|---|---|---|")
+    print("| fault | times | until all had ended, s |\n|---|---|---|")
     for name in filter(seconds.__contains__, FAULTS):
-        print(f"| {name} | {len(seconds[name])} | {max(seconds[name]):.1f} |")
+        print(f"| {name} | {len(seconds[name])} | {spread(seconds[name], '.1f')} |")
     moments = ", ".join(f"{sum(at == moment for _, at in faults)} {moment}" for moment in MOMENTS)
     kind = "a file system of its own" if disk != folder else "a limit on file sizes"
     print(f"\n{count} faults ({moments}), with a time-out of {TIMEOUT_S} s. The full disk was {kind}.")

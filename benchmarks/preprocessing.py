@@ -12,7 +12,6 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
@@ -28,7 +27,7 @@ from plait.runtime.setting_up import open_datasets, start_workers
 from tests.support.servers import DaskCluster
 from tests.support.tiny import read_lines
 
-PHOTOS, BATCH, STEPS, WARM_STEPS, REPEATS = 8, 2, 12, 2, 3
+PHOTOS, BATCH, STEPS, WARM_STEPS = 8, 2, 12, 2
 TEXT = " ".join(workload.WORDS[:40])
 
 
@@ -91,12 +90,10 @@ def rates(folder):
             way(row)
         return PHOTOS / (time.process_time() - began)
 
-    rounds = np.array([list(map(rate, ways.values())) for _ in range(REPEATS)])
+    found = list(map(rate, ways.values()))
     print("| preprocessing | samples/s on a core | times the processor |\n|---|---|---|")
-    for name, own, ratios in zip(ways, rounds.T, (rounds / rounds[:, :1]).T, strict=True):
-        print(
-            f"| {name} | {median(own):.1f} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
-        )
+    for name, own in zip(ways, found, strict=True):
+        print(f"| {name} | {own:.1f} | {own / found[0]:.2f} |")
     difference = np.abs(ways["`full`"](0).astype(int) - ways["`reduced`"](0)).mean()
     size = (folder / "0.jpg").stat().st_size / 1e6
     print(f"\nA file has {size:.1f} MB. Reduced pixels differ by {difference:.1f} of 255 on average.\n")
