@@ -130,6 +130,12 @@ def test_length_and_rate_are_those_of_the_frames(tmp_path, name, settings, lengt
     assert read_footage(path.read_bytes(), USUAL) == Footage((32, 24), length, rate)
 
 
+def test_metadata_need_not_be_utf8(tmp_path):
+    clip = save_video(tmp_path / "clip.mkv", 3)
+    assert b"Lavf" in (content := clip.read_bytes())
+    assert read_footage(content.replace(b"Lavf", b"\xff\xfevf"), USUAL).length == 3
+
+
 def test_one_frame_is_a_video(tmp_path):
     path = save_video(tmp_path / "a.mp4", 1)
     assert np.array_equal(frames_of(path), decoded(path))

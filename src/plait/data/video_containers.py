@@ -64,7 +64,7 @@ def open_track(file: BinaryIO) -> Iterator[Track]:
     decoding = {"threads": "1", "max_pixels": str(limits.PIXELS)}
     file.seek(0)
     try:
-        container = av.open(file, "r", options=decoding, container_options=_ALONE, metadata_errors="ignore")
+        container = av.open(file, "r", options=decoding, container_options=_ALONE, **_lenient(av.__version__))
     except av.FFmpegError:
         raise ValueError(_NO_VIDEO[kind_of_source(_read(file, 0, 16))]) from None
     with container:
@@ -104,3 +104,8 @@ def _promised_size(file: BinaryIO) -> int:
 def _read(file: BinaryIO, offset: int, count: int) -> bytes:
     file.seek(min(offset, file.seek(0, io.SEEK_END)))
     return file.read(count)
+
+
+def _lenient(version: str) -> dict[str, Any]:
+    """Before version 19, PyAV refuses a file whose metadata is not UTF-8 unless it is told not to."""
+    return {"metadata_errors": "ignore"} if int(version.partition(".")[0]) < 19 else {}
