@@ -1,4 +1,4 @@
-"""One timed run of plait or of a peer, as a rank under torchrun.
+"""One timed run of plait or of a peer, alone or as a rank under torchrun.
 
 Each warms up, then trains one whole epoch of the same rows, decoding images as it goes, with fused
 AdamW and clipping. The first rank writes the epoch's seconds to `result.json`.
@@ -55,8 +55,7 @@ def run_plait(
     return {"seconds": seconds, "mfu": sum(line["mfu"] * line["step_s"] for line in timed) / seconds}
 
 
-def main() -> None:
-    folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
+def run(folder: Path, settings: dict) -> None:
     if "peer" in settings:
         from benchmarks.peers import run_peer
 
@@ -66,10 +65,21 @@ def main() -> None:
             result = {"seconds": math.inf}
     else:
         result = run_plait(folder, **settings)
-    if os.environ["RANK"] == "0":
+    if os.environ.get("RANK", "0") == "0":
         gpu_bytes = torch.cuda.max_memory_allocated() if settings["device"] == "cuda" else 0
         (folder / "result.json").write_text(json.dumps({**result, "gpu_bytes": gpu_bytes}))
 
 
+def run_alone(folder: Path, settings: dict, log: Path) -> None:
+    """Without torchrun, under which a peer would pay for DDP on a single device."""
+    with log.open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    if "peer" not in settings:
+        # As a rank, so that plait trains in this process.
+        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    run(folder, settings)
+
+
 if __name__ == "__main__":
-    main()
+    run(Path(sys.argv[1]), json.loads(sys.argv[2]))

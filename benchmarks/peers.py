@@ -1,4 +1,4 @@
-"""One timed run of transformers' Trainer, or of TRL's SFTTrainer, as a rank under torchrun."""
+"""One timed run of transformers' Trainer, or of TRL's SFTTrainer."""
 
 import json
 import os
@@ -114,12 +114,17 @@ def run_peer(
     batch: int,
     workers: int,
     recompute: bool = False,
+    attention: str | None = None,
 ) -> dict[str, float]:
+    """`attention` is the kernel of a GPU's `sdpa`: flash or cuDNN."""
+    torch.backends.cuda.enable_cudnn_sdp(attention == "cuDNN")
+    # Otherwise cuDNN plans anew for each length.
+    os.environ["TORCH_CUDNN_SDPA_AVOID_RECOMPILE"] = "1"
     arguments = {
         "output_dir": str(folder / "trainer"),
         "num_train_epochs": 2,
         "per_device_train_batch_size": batch,
-        "gradient_accumulation_steps": global_batch // (batch * int(os.environ["WORLD_SIZE"])),
+        "gradient_accumulation_steps": global_batch // (batch * int(os.environ.get("WORLD_SIZE", 1))),
         "train_sampling_strategy": sampler,
         "dataloader_num_workers": workers,
         "dataloader_persistent_workers": workers > 0,
@@ -129,7 +134,7 @@ def run_peer(
         "optim": "adamw_torch_fused",
         "use_cpu": device == "cpu",
         "bf16": precision == "bf16",
-        "ddp_backend": "gloo" if device == "cpu" else None,
+        "ddp_backend": "gloo" if device == "cpu" and "RANK" in os.environ else None,
         # A batch without images leaves the encoder unused.
         "ddp_find_unused_parameters": not lora,
         "remove_unused_columns": False,

@@ -1,6 +1,7 @@
 """Compiled blocks give the same gradients, and are compiled once."""
 
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,13 @@ import transformers
 from torch._dynamo.utils import counters
 
 from plait.core.errors import PlaitError
+from plait.models import attention
 from plait.models.attention import Packing
 from plait.models.llama import LlamaBackbone
 from plait.recipe import ParallelSettings
 from plait.runtime import compiled_blocks
+from plait.runtime.layers import MatrixGradients, accumulate_in_place
+from tests.runtime.test_kernels import flat
 from tests.schedule.test_pipeline import plain
 from tests.support import reference
 from tests.support.cases import CASES as EXACT
@@ -63,26 +67,40 @@ def test_what_cannot_be_compiled_is_said(monkeypatch):
         will_compile(True, plain(1))
 
 
-def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(monkeypatch):
+@pytest.fixture
+def blocks(monkeypatch):
+    """Traces as the compiler does, and runs the graphs without making kernels."""
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda call, **how: compile_(call, backend="aot_eager", **how))
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=8, num_hidden_layers=4, **sizes)
-    )
-    part = LlamaBackbone(model.model, model.lm_head)
-    blocks = compiled_blocks.CompiledBlocks()
     torch.compiler.reset()
     counters.clear()
+    return compiled_blocks.CompiledBlocks()
+
+
+def backbone():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=8, num_hidden_layers=4, attention_bias=True, **sizes)
+    )
+    return LlamaBackbone(model.model, model.lm_head)
+
+
+def stem_of(part, lengths):
+    packing = Packing.of(lengths, torch.device("cpu"), causal=True)
+    positions = torch.arange(sum(lengths))
+    return part.stem({"input_ids": positions % 8, "positions": positions, "packing": packing, "read": None})
+
+
+def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(blocks):
+    part = backbone()
 
     def graphs_after(lengths, count):
         blocks.begin_step()
-        hidden = torch.randn(1, sum(lengths), 16, requires_grad=True) * 1
-        packing = Packing.of(lengths, hidden.device, causal=True)
-        inputs = {"positions": torch.arange(sum(lengths)), "packing": packing}
-        options = part.block_arguments(inputs, hidden)[0]
+        bundle = stem_of(part, lengths)
+        hidden, options = bundle["hidden"], bundle["block_arguments"][0]
         for block in part.blocks[:count]:
-            torch.testing.assert_close(blocks(block.forward, hidden, **options), block(hidden, **options))
+            expected, hidden = block(hidden, **options), blocks(block.forward, hidden, **options)
+            torch.testing.assert_close(hidden, expected)
         return counters["stats"]["unique_graphs"]
 
     first = graphs_after([16], 1)
@@ -90,6 +108,32 @@ def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(monk
     assert {graphs_after([length] * (1 + length % 3), 3) for length in (5, 6)} == {first}
     # A length of 1 would need graphs of its own.
     assert graphs_after([1], 3) == first
+
+
+def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks, monkeypatch):
+    def flash(query, key, value, boundaries, _, longest, __, **options):
+        return query * (key + value).mean(1, keepdim=True) * (boundaries[-1] / longest)
+
+    monkeypatch.setattr(attention, "varlen_attn", flash)
+    monkeypatch.setattr(attention, "_kernels", lambda *_: ("flash",))
+    part = backbone()
+    store = flat(part.modules.parameters(), torch.bfloat16, 0, 1)
+    accumulate_in_place(part.modules, MatrixGradients())
+
+    def gradients(call):
+        store.gradients.zero_()
+        for lengths in ([5, 7], [3, 9, 2]):
+            bundle = stem_of(part, lengths)
+            for number, block in enumerate(part.blocks):
+                bundle = part.run_block(number, call(block), bundle)
+            bundle["hidden"].square().sum().backward()
+        return store.views(store.gradients.clone())
+
+    expected, found = gradients(lambda block: block), gradients(lambda block: partial(blocks, block.forward))
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+    assert all(
+        (ours - stock).norm() <= 0.03 * stock.norm() for ours, stock in zip(found, expected, strict=True)
+    )
 
 
 @pytest.mark.slow

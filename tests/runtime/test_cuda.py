@@ -23,7 +23,7 @@ BF16 = {
     "bf16": Case("train.precision=bf16"),
     "bf16, tied": Case("train.precision=bf16", model="tied"),
     "bf16, Qwen2-VL": Case("train.precision=bf16", model="qwen2_vl"),
-    "bf16, compiled": Case("train.precision=bf16 parallel.compile=true"),
+    "bf16, compiled": Case("train.precision=bf16 parallel.compile=true", model="qwen2_vl"),
 }
 NATIVE = CASES | BF16 | {"Qwen2-VL": Case(model="qwen2_vl")}
 COMPOSED = COMPOSED_CASES | {"bf16": ComposedCase("train.precision=bf16")}
@@ -31,7 +31,8 @@ COMPOSED = COMPOSED_CASES | {"bf16": ComposedCase("train.precision=bf16")}
 
 @pytest.fixture(scope="module")
 def tiny(tiny):
-    save_family(tiny / "qwen2_vl", "qwen2_vl")
+    # With heads as wide as the released one's, which have kernels of their own.
+    save_family(tiny / "qwen2_vl", "qwen2_vl", vision={"embed_dim": 160, "initializer_range": 0.04})
     return tiny
 
 
@@ -86,12 +87,17 @@ def test_a_profile_measures_the_blocks_and_the_planner_takes_it(tiny, tmp_path):
     assert len(open_cluster(file).gpu.measured) == 2 and plait.plan(recipe, cluster=file)["fits"]
 
 
-@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 20), (False, None)])
-def test_flash_attention_equals_attention_per_sample(causal, window):
-    lengths = [5, 130, 1, 64]
+@pytest.mark.parametrize(
+    ("causal", "window", "key_heads", "width"),
+    [(True, None, 2, 64), (True, 20, 2, 64), (False, None, 2, 64)]
+    + [(False, None, 6, width) for width in (32, 64, 72, 80, 128)],
+)
+def test_attention_in_one_call_equals_attention_per_sample(causal, window, key_heads, width):
+    lengths = [5, 130, 1, 64, 700]
     packing = Packing.of(lengths, torch.device("cuda"), causal=causal)
     inputs = [
-        torch.randn(1, heads, sum(lengths), 64, device="cuda", requires_grad=True) for heads in (6, 2, 2)
+        torch.randn(1, heads, sum(lengths), width, device="cuda", requires_grad=True)
+        for heads in (6, key_heads, key_heads)
     ]
     results = []
     for dtype in (torch.bfloat16, torch.float32):

@@ -1,12 +1,15 @@
 """Attention over a packed sequence, in which each sample or item sees only itself."""
 
 import inspect
+import operator
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
-from typing import Any, Self
+from subprocess import CalledProcessError
+from types import SimpleNamespace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +19,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from plait.models.uploading import uploaded
 
-_NAME = "plait_packed"
+_NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
@@ -30,6 +33,11 @@ class Packing:
     causal: bool
     mutual: Sequence[tuple[int, int]] = ()
     """The start and stop of each run of tokens that also see the later ones of their run."""
+    longest: int = field(init=False)
+    """Worked out here, since the compiler would make a graph for each number of `lengths`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "longest", max(self.lengths, default=0))
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, *, causal: bool) -> Self:
@@ -46,9 +54,10 @@ def use_packed_attention(model: PreTrainedModel) -> None:
     model.set_attn_implementation(_NAME)
 
 
-def leave_attention_uncompiled() -> None:
-    """The compiler would make a graph for each number of samples."""
-    AttentionInterface.register(_NAME, torch.compiler.disable(packed_attention))
+def attend_at_once(attention: Any) -> None:
+    """For a module that would call its attention function item by item, unless that has flash in its name."""
+    AttentionInterface.register(_NAME_AS_FLASH, packed_attention)
+    attention.config = SimpleNamespace(_attn_implementation=_NAME_AS_FLASH)
 
 
 def packed_attention(
@@ -69,7 +78,10 @@ def packed_attention(
     `packing` is for attention that hands on its keywords, but no mask.
     """
     packing = packing or attention_mask
-    if dropout == 0 and _has_flash(query.device, query.dtype, query.shape[-1]):
+    kernels = () if dropout else _kernels(query.device, query.dtype, operator.index(query.shape[-1]))
+    if "full" in kernels and not (packing.causal or sliding_window) and key.shape[1] == query.shape[1]:
+        output = _full(query, key, value, packing, scaling)
+    elif "flash" in kernels:
         output = _flash(query, key, value, packing, scaling, sliding_window)
     else:
         output = _one_by_one(query, key, value, packing, scaling, dropout, sliding_window)
@@ -78,6 +90,7 @@ def packed_attention(
     return output, None
 
 
+@torch.compiler.disable
 def _one_by_one(
     query: Tensor,
     key: Tensor,
@@ -100,6 +113,7 @@ def _one_by_one(
     return torch.cat(outputs, dim=1)
 
 
+@torch.compiler.disable
 def _with_mutual(
     causal: Tensor,
     query: Tensor,
@@ -147,16 +161,36 @@ def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     return key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
 
 
+@torch.compiler.assume_constant_result
+def _kernels(
+    device: torch.device, dtype: torch.dtype, head_width: int
+) -> tuple[Literal["flash", "full"], ...]:
+    """Those that take all the samples in one call."""
+    if device.type != "cuda" or dtype != torch.bfloat16 or head_width % 8 or head_width > 256:
+        return ()
+    generation, _ = torch.cuda.get_device_capability(device)
+    if generation < 8 or not torch.backends.cuda.is_flash_attention_available():
+        return ()
+    return ("flash", "full") if generation == 9 and 32 <= head_width <= 128 and _has_triton() else ("flash",)
+
+
 @cache
-def _has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.backends.cuda.is_flash_attention_available()
-        and dtype == torch.bfloat16
-        and head_width % 8 == 0
-        and head_width <= 256
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+def _has_triton() -> bool:
+    """Its driver needs a C compiler, which many containers lack."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except (ImportError, OSError, RuntimeError, CalledProcessError):
+        return False
+    import plait.models.full_attention  # noqa: F401
+
+    return True
+
+
+def _full(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scaling: float) -> Tensor:
+    rows = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return torch.ops.plait.full_attention(*rows, packing.boundaries, packing.longest, scaling)[0].unsqueeze(0)
 
 
 def _flash(
@@ -170,9 +204,7 @@ def _flash(
         options["enable_gqa"] = True
     else:
         key, value = _ungrouped(query, key, value)
-    longest = max(packing.lengths)
-    output = varlen_attn(
-        query, key, value, packing.boundaries, packing.boundaries, longest, longest, **options
-    )
+    boundaries, longest = packing.boundaries, packing.longest
+    output = varlen_attn(query, key, value, boundaries, boundaries, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output.unsqueeze(0)

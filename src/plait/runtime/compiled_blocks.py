@@ -1,17 +1,18 @@
 """`torch.compile` for one block at a time, so that a part's blocks share their kernels at every length."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx.experimental import _config as symbolic_shapes
 
 from plait.core.errors import PlaitError
 from plait.core.parts import GENERATORS
 from plait.core.plan import Plan
-from plait.models.attention import leave_attention_uncompiled
 from plait.recipe import ParallelSettings
 from plait.runtime.world import World
 
@@ -65,7 +66,6 @@ class CompiledBlocks:
     """Calls a block's `forward`, or any function of tensors, through the compiler."""
 
     def __init__(self) -> None:
-        leave_attention_uncompiled()
         self.compiled = cache(partial(torch.compile, dynamic=True))
         # A recomputation must find the graph that its forward pass found, so their order must not change.
         torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
@@ -78,10 +78,28 @@ class CompiledBlocks:
         self.steps.update(self.in_this_step)
         self.in_this_step.clear()
 
-    def __call__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def __call__(self, function: Callable[..., Any], rows: Tensor, *arguments: Any, **options: Any) -> Any:
         self.in_this_step.add(kind := torch.is_grad_enabled())
-        stance = "default" if self.steps[kind] < _WARM_UP_STEPS else "eager_on_recompile"
+        if self.steps[kind] >= _WARM_UP_STEPS:
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return self.compiled(function)(rows, *arguments, **options)
+        # A graph that is made for a view takes only views, and the second block would need another.
+        rows = rows if rows._base is None else rows.clone()
         # Otherwise a first length that happens to equal a width is taken to equal it always.
         apart = symbolic_shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-        with torch.compiler.set_stance(stance), apart:
-            return self.compiled(function)(*arguments, **options)
+        with apart, torch._dynamo.config.patch(specialize_float=True), _gradients_hidden(function):
+            return self.compiled(function)(rows, *arguments, **options)
+
+
+@contextmanager
+def _gradients_hidden(function: Callable[..., Any]) -> Iterator[None]:
+    """The compiler gives up, without a word, on a bf16 weight that has an fp32 gradient."""
+    owner = getattr(function, "__self__", None)
+    gradients = {each: each.grad for each in owner.parameters()} if isinstance(owner, nn.Module) else {}
+    for weight in gradients:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in gradients.items():
+            weight.grad = gradient

@@ -7,6 +7,7 @@ over memory of the weight's size, which for an embedding is nearly all zeros.
 from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where the factors may be of a narrower type."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, total.dtype, out=total)
     else:
         total.add_(left @ right)
 
@@ -57,6 +60,39 @@ class _LinearFunction(torch.autograd.Function):
             rows.sum(dim=0) if needs_bias else None,
             None,
         )
+
+
+_WEIGHTS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+@torch.library.custom_op("plait::linear_backward", mutates_args=())
+def _linear_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, ticket: Tensor) -> Tensor:
+    """Gives the inputs' gradient, and adds the weight's unseen: the compiler cannot follow a write to `grad`.
+
+    The `ticket` is the weight's key in `_WEIGHTS`. As a tensor, it lets all blocks share one graph.
+    """
+    total = _WEIGHTS[int(ticket)].grad
+    assert total is not None
+    add_product(total, gradient.T, inputs)
+    return gradient @ weight
+
+
+@_linear_backward.register_fake
+def _(gradient: Tensor, inputs: Tensor, weight: Tensor, ticket: Tensor) -> Tensor:
+    return inputs.new_empty(inputs.shape)
+
+
+class _CompiledLinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, ticket: Tensor) -> Tensor:
+        context.save_for_backward(rows, weight, ticket)
+        context.has_bias = bias is not None
+        return functional.linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
+        of_bias = gradient.sum(dim=0) if context.has_bias else None
+        return _linear_backward(gradient, *context.saved_tensors), None, of_bias, None
 
 
 class _AdaptedFunction(torch.autograd.Function):
@@ -124,10 +160,17 @@ class AccumulatingLinear(nn.Module):
     def __init__(self, stock: nn.Linear | AdaptedLinear, gradients: MatrixGradients) -> None:
         super().__init__()
         self.weight, self.bias, self.adapter = stock.weight, stock.bias, adapter_of(stock)
-        self.gradients = gradients
+        self.gradients, self.ticket = gradients, torch.tensor([id(self.weight)])
+        _WEIGHTS[id(self.weight)] = self.weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return through(self, inputs, self.gradients)
+        if not torch.compiler.is_compiling():
+            return through(self, inputs, self.gradients)
+        # The compiler drops a call whose result nothing needs.
+        if not inputs.requires_grad:
+            return functional.linear(inputs, self.weight, self.bias)
+        rows = _CompiledLinearFunction.apply(inputs.flatten(0, -2), self.weight, self.bias, self.ticket)
+        return rows.unflatten(0, inputs.shape[:-1])
 
 
 class AccumulatingEmbedding(nn.Module):
@@ -140,13 +183,15 @@ class AccumulatingEmbedding(nn.Module):
 
 
 def accumulate_in_place(
-    root: nn.Module, gradients: MatrixGradients, spared: Container[nn.Module] = ()
+    root: nn.Module, gradients: MatrixGradients, compiled: Container[nn.Module] = ()
 ) -> None:
     """Swap the trainable layers under `root`. Their weights keep their names, and must have a `grad`."""
-    for parent in [each for each in root.modules() if each not in spared]:
+    for parent in list(root.modules()):
         for name, child in parent.named_children():
-            # Exact types: a subclass may compute something else.
-            if type(child) is AdaptedLinear or (type(child) is nn.Linear and child.weight.requires_grad):
+            # Exact types: a subclass may compute something else. The compiler fuses an adapter itself.
+            if (type(child) is AdaptedLinear and parent not in compiled) or (
+                type(child) is nn.Linear and child.weight.requires_grad
+            ):
                 setattr(parent, name, AccumulatingLinear(child, gradients))
-            elif type(child) is nn.Embedding and child.weight.requires_grad:
+            elif type(child) is nn.Embedding and child.weight.requires_grad and parent not in compiled:
                 setattr(parent, name, AccumulatingEmbedding(child))

@@ -122,12 +122,11 @@ class _Placer:
         part.modules.to(device)
         for weight in held:
             weight.data = stand_in(shape_of(self._region(weight)), torch.float32)
-        # The compiler fuses the stock layers, and cannot follow a backward pass that writes to `grad`.
-        spared = {each for block in part.blocks for each in block.modules()} if runner.compiled else set()
+        compiled = {each for block in part.blocks for each in block.modules()} if runner.compiled else set()
         for root in part.modules:
             if device.type == "cpu" and self.dtype == torch.float32:
-                use_sigmoid_gelu(root, spared)
-            accumulate_in_place(root, runner.spread.gradients, spared)
+                use_sigmoid_gelu(root, compiled)
+            accumulate_in_place(root, runner.spread.gradients, compiled)
 
         if self.plan.shards(name):
             replicas = self.world.group(self.plan.phases[name].copies(self.world.rank))

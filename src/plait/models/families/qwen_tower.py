@@ -11,7 +11,7 @@ from torch.nn.functional import interpolate, linear
 
 from plait.core.parts import PartSize
 from plait.core.shapes import Ints
-from plait.models.attention import Packing, use_packed_attention
+from plait.models.attention import Packing, attend_at_once
 from plait.models.family import Bundle, Part
 from plait.models.pixels import Normalisation
 from plait.models.tiled import tower_size
@@ -65,7 +65,8 @@ class NativeTower(Part):
         self.tower, self.config, self.taps = tower, tower.config, taps_of(tower.config)
         learned = [tower.pos_embed] if hasattr(tower, "pos_embed") else []
         super().__init__([tower.patch_embed, *learned, *tower.blocks], tower.blocks)
-        use_packed_attention(tower)
+        for block in tower.blocks:
+            attend_at_once(block.attn)
         self.normalised, self.merge = Normalisation.of(image_processor), self.config.spatial_merge_size
         half = _width(self.config) // self.config.num_heads // 2
         base = (getattr(self.config, "rope_parameters", None) or {}).get("rope_theta", 10_000.0)
@@ -92,11 +93,8 @@ class NativeTower(Part):
             bundle["order"] = uploaded(torch.from_numpy(order), device)
         angles = uploaded(torch.from_numpy(positions), device)[..., None].float()
         angles = (angles * self.modules.get_buffer("frequencies")).flatten(1).repeat(1, 2)
-        # Attention is told of one item, so that it makes one call. The `packing` then keeps them apart.
-        shared = {
-            "position_embeddings": (angles.cos(), angles.sin()),
-            "cu_seqlens": torch.tensor([0, len(hidden)]),
-        }
+        # The last two are only handed on to the attention function, which goes by the `packing`.
+        shared = {"position_embeddings": (angles.cos(), angles.sin()), "cu_seqlens": None, "max_seqlen": 0}
         seeing_all = getattr(self.config, "fullatt_block_indexes", ())
         arguments = [
             shared | {"packing": whole if number in seeing_all else windows}
