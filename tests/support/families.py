@@ -77,11 +77,12 @@ def _qwen(name, vision, rope, video_size=(8 * 8, 32 * 24)):
     text["rope_parameters"] = {
         "rope_type": "default",
         "rope_theta": 100.0,
-        "mrope_section": [2, 1, 1],
+        "mrope_section": [4, 2, 2] if rope else [2, 1, 1],
         **rope,
     }
     config = {
-        "text_config": text | ({"head_dim": 8} if rope else {}),
+        # In a head norm of 8 numbers, the unmodified class's own bf16 gradient is off by a tenth.
+        "text_config": text | ({"head_dim": 16} if rope else {}),
         "vision_config": {"depth": 4, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1, **vision},
         **dict(zip(keys, tokenizer.convert_tokens_to_ids(controls), strict=True)),
     }
