@@ -115,7 +115,7 @@ def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks, m
         return query * (key + value).mean(1, keepdim=True) * (boundaries[-1] / longest)
 
     monkeypatch.setattr(attention, "varlen_attn", flash)
-    monkeypatch.setattr(attention, "_kernels", lambda *_: ("flash",))
+    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
     part = backbone()
     store = flat(part.modules.parameters(), torch.bfloat16, 0, 1)
     accumulate_in_place(part.modules, MatrixGradients())

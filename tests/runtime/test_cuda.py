@@ -31,7 +31,7 @@ COMPOSED = COMPOSED_CASES | {"bf16": ComposedCase("train.precision=bf16")}
 
 @pytest.fixture(scope="module")
 def tiny(tiny):
-    # With heads as wide as the released one's, which have kernels of their own.
+    # With heads as wide as the released one's, which take the flash kernel.
     save_family(tiny / "qwen2_vl", "qwen2_vl", vision={"embed_dim": 160, "initializer_range": 0.04})
     return tiny
 
@@ -89,8 +89,7 @@ def test_a_profile_measures_the_blocks_and_the_planner_takes_it(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("causal", "window", "key_heads", "width"),
-    [(True, None, 2, 64), (True, 20, 2, 64), (False, None, 2, 64)]
-    + [(False, None, 6, width) for width in (32, 64, 72, 80, 128)],
+    [(True, None, 2, 128), (True, 20, 2, 64), (False, None, 6, 72), (False, None, 6, 80)],
 )
 def test_attention_in_one_call_equals_attention_per_sample(causal, window, key_heads, width):
     lengths = [5, 130, 1, 64, 700]

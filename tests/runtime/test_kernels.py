@@ -101,6 +101,6 @@ def test_flash_attention_is_handed_the_layout_that_it_documents(monkeypatch, tak
     options["sliding_window"] = window
     expected, _ = attention.packed_attention(None, *inputs, **options)
     monkeypatch.setattr(attention, "varlen_attn", contract)
-    monkeypatch.setattr(attention, "_kernels", lambda *_: ("flash",))
+    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
     monkeypatch.setattr(attention, "_FLASH_TAKES_GROUPS", takes_groups)
     torch.testing.assert_close(attention.packed_attention(None, *inputs, **options)[0], expected)

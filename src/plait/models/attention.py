@@ -5,11 +5,9 @@ import operator
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import accumulate
-from subprocess import CalledProcessError
 from types import SimpleNamespace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -78,10 +76,8 @@ def packed_attention(
     `packing` is for attention that hands on its keywords, but no mask.
     """
     packing = packing or attention_mask
-    kernels = () if dropout else _kernels(query.device, query.dtype, operator.index(query.shape[-1]))
-    if "full" in kernels and not (packing.causal or sliding_window) and key.shape[1] == query.shape[1]:
-        output = _full(query, key, value, packing, scaling)
-    elif "flash" in kernels:
+    # To the compiler the width is a symbol, until it is asked for as an index.
+    if dropout == 0 and _has_flash(query.device, query.dtype, operator.index(query.shape[-1])):
         output = _flash(query, key, value, packing, scaling, sliding_window)
     else:
         output = _one_by_one(query, key, value, packing, scaling, dropout, sliding_window)
@@ -162,35 +158,15 @@ def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
 
 
 @torch.compiler.assume_constant_result
-def _kernels(
-    device: torch.device, dtype: torch.dtype, head_width: int
-) -> tuple[Literal["flash", "full"], ...]:
-    """Those that take all the samples in one call."""
-    if device.type != "cuda" or dtype != torch.bfloat16 or head_width % 8 or head_width > 256:
-        return ()
-    generation, _ = torch.cuda.get_device_capability(device)
-    if generation < 8 or not torch.backends.cuda.is_flash_attention_available():
-        return ()
-    return ("flash", "full") if generation == 9 and 32 <= head_width <= 128 and _has_triton() else ("flash",)
-
-
-@cache
-def _has_triton() -> bool:
-    """Its driver needs a C compiler, which many containers lack."""
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()
-    except (ImportError, OSError, RuntimeError, CalledProcessError):
-        return False
-    import plait.models.full_attention  # noqa: F401
-
-    return True
-
-
-def _full(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scaling: float) -> Tensor:
-    rows = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return torch.ops.plait.full_attention(*rows, packing.boundaries, packing.longest, scaling)[0].unsqueeze(0)
+def _has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.backends.cuda.is_flash_attention_available()
+        and dtype == torch.bfloat16
+        and head_width % 8 == 0
+        and head_width <= 256
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
 
 
 def _flash(
