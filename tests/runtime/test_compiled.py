@@ -1,6 +1,7 @@
 """Compiled blocks give the same gradients, and are compiled once."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,13 +9,15 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters
+from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
 from plait.core.errors import PlaitError
 from plait.models import attention
 from plait.models.attention import Packing
+from plait.models.families.qwen_tower import NativeTower
 from plait.models.llama import LlamaBackbone
 from plait.recipe import ParallelSettings
-from plait.runtime import compiled_blocks
+from plait.runtime import compiled_blocks, layers
 from plait.runtime.layers import MatrixGradients, accumulate_in_place
 from tests.runtime.test_kernels import flat
 from tests.schedule.test_pipeline import plain
@@ -110,26 +113,60 @@ def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(bloc
     assert graphs_after([1], 3) == first
 
 
-def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks, monkeypatch):
+def test_the_number_of_mutual_runs_needs_no_graph(blocks):
+    part, counts = backbone(), set()
+    for runs in (2, 3, 4):
+        bundle = stem_of(part, [20])
+        options = bundle["block_arguments"][0]
+        mutual = [(4 * run, 4 * run + 3) for run in range(runs)]
+        options["attention_mask"] = replace(options["attention_mask"], mutual=mutual)
+        blocks(part.blocks[0].forward, bundle["hidden"], **options)
+        counts.add(counters["frames"]["total"])
+    assert len(counts) == 1
+
+
+@pytest.fixture
+def with_flash(monkeypatch):
+    """A stand-in for the kernel, which uses all that it is given."""
+
     def flash(query, key, value, boundaries, _, longest, __, **options):
         return query * (key + value).mean(1, keepdim=True) * (boundaries[-1] / longest)
 
     monkeypatch.setattr(attention, "varlen_attn", flash)
     monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
+
+
+def test_a_qwen_towers_block_is_one_graph(blocks, with_flash):
+    config = transformers.Qwen2VLVisionConfig(depth=2, embed_dim=16, hidden_size=16, num_heads=2)
+    tower = NativeTower(
+        Qwen2VisionTransformerPretrainedModel(config), transformers.Qwen2VLImageProcessorPil()
+    )
+    for count in (1, 2, 3):
+        bundle = tower.stem({"items": [torch.zeros(1, 3, 28 * count, 84)] * count})
+        for number, block in enumerate(tower.blocks):
+            bundle = tower.run_block(number, partial(blocks, block.forward), bundle)
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+
+
+def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks, with_flash, monkeypatch):
     part = backbone()
     store = flat(part.modules.parameters(), torch.bfloat16, 0, 1)
     accumulate_in_place(part.modules, MatrixGradients())
 
     def gradients(call):
         store.gradients.zero_()
-        for lengths in ([5, 7], [3, 9, 2]):
+        for lengths in ([5, 7], [3, 9, 2], [6], [4, 4], [2, 8, 3, 5]):
+            blocks.begin_step()
             bundle = stem_of(part, lengths)
             for number, block in enumerate(part.blocks):
                 bundle = part.run_block(number, call(block), bundle)
             bundle["hidden"].square().sum().backward()
         return store.views(store.gradients.clone())
 
-    expected, found = gradients(lambda block: block), gradients(lambda block: partial(blocks, block.forward))
+    expected = gradients(lambda block: block)
+    # Only an uncompiled layer would need it, also once the warm-up is over.
+    monkeypatch.delattr(layers, "through")
+    found = gradients(lambda block: partial(blocks, block.forward))
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
     assert all(
         (ours - stock).norm() <= 0.03 * stock.norm() for ours, stock in zip(found, expected, strict=True)

@@ -21,7 +21,8 @@ _NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
-@dataclass(frozen=True)
+# Not frozen, or the compiler of PyTorch 2.11 would make a graph for each value of every field.
+@dataclass
 class Packing:
     """Lengths stay on the host, so that using them never waits for the device."""
 
@@ -32,10 +33,11 @@ class Packing:
     mutual: Sequence[tuple[int, int]] = ()
     """The start and stop of each run of tokens that also see the later ones of their run."""
     longest: int = field(init=False)
-    """Worked out here, since the compiler would make a graph for each number of `lengths`."""
+    has_mutual: bool = field(init=False)
+    """Both are worked out here, since the compiler would make a graph for each length of a list."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "longest", max(self.lengths, default=0))
+        self.longest, self.has_mutual = max(self.lengths, default=0), bool(self.mutual)
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, *, causal: bool) -> Self:
@@ -81,7 +83,7 @@ def packed_attention(
         output = _flash(query, key, value, packing, scaling, sliding_window)
     else:
         output = _one_by_one(query, key, value, packing, scaling, dropout, sliding_window)
-    if packing.mutual:
+    if packing.has_mutual:
         output = _with_mutual(output, query, key, value, packing, scaling, dropout, sliding_window)
     return output, None
 
