@@ -58,7 +58,7 @@ def test_equals_one_process(runs, key, index, record_property):
     print(TABLE[key][index])
     if failure:
         raise failure
-    # In bf16 the unmodified classes of the families are themselves off by up to 0.083.
+    # In bf16 the unmodified classes of the families are themselves off by several hundredths.
     rounding = 0.1 if key[1] == "families" else 0.08
     tolerance = rounding if recipe.train.precision == "bf16" else 1e-4
     table = table_of("released families" if key[1] == "families" else "layouts", recipe)
