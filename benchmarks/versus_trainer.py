@@ -76,7 +76,7 @@ class Bench:
         return {**json.loads((self.folder / "result.json").read_text()), "host_bytes": peak}
 
     def _run_alone(self, settings: dict, log: Path) -> int:
-        """Forked from a process that has done the imports, which would take a third of a GPU's time."""
+        """Forked from a process that has done the imports, so that no run repeats them."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.contenders", "benchmarks.peers", "transformers.trainer"])
         process = context.Process(target=run_alone, args=(self.folder, settings, log))
@@ -191,10 +191,8 @@ def main() -> None:
         figures = spread(speeds), spread(ratios), spread(mfus) if mfus else "", f"{peaks[index] / 1e9:.2f}"
         print(f"| {name(contender)} | {' | '.join(figures)} |")
     times, mfu = TARGETS["lora" if options.lora else options.device]
-    # On a GPU plait is planned to use the memory that there is.
-    frugal = options.device == "cpu"
-    met = median(ratios) >= times and median(mfus) >= mfu and (peaks[-1] <= peaks[0] or not frugal)
-    aim = f"{times} times the first" + " in no more memory" * frugal + f", at an mfu of {mfu}" * bool(mfu)
+    met = median(ratios) >= times and median(mfus) >= mfu and peaks[-1] <= peaks[0]
+    aim = f"{times} times the first in no more memory" + f", at an mfu of {mfu}" * bool(mfu)
     print(f"\nThe last row's target, {aim}, is {'met' if met else 'missed'}.")
 
 

@@ -23,7 +23,8 @@ BF16 = {
     "bf16": Case("train.precision=bf16"),
     "bf16, tied": Case("train.precision=bf16", model="tied"),
     "bf16, Qwen2-VL": Case("train.precision=bf16", model="qwen2_vl"),
-    "bf16, compiled": Case("train.precision=bf16 parallel.compile=true", model="qwen2_vl"),
+    "bf16, compiled": Case("train.precision=bf16 parallel.compile=true"),
+    "bf16, Qwen2-VL, compiled": Case("train.precision=bf16 parallel.compile=true", model="qwen2_vl"),
 }
 NATIVE = CASES | BF16 | {"Qwen2-VL": Case(model="qwen2_vl")}
 COMPOSED = COMPOSED_CASES | {"bf16": ComposedCase("train.precision=bf16")}
@@ -89,7 +90,14 @@ def test_a_profile_measures_the_blocks_and_the_planner_takes_it(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("causal", "window", "key_heads", "width"),
-    [(True, None, 2, 128), (True, 20, 2, 64), (False, None, 6, 72), (False, None, 6, 80)],
+    [
+        (True, None, 2, 64),
+        (True, 20, 2, 64),
+        (False, None, 2, 64),
+        (True, None, 2, 128),
+        (False, None, 6, 72),
+        (False, None, 6, 80),
+    ],
 )
 def test_attention_in_one_call_equals_attention_per_sample(causal, window, key_heads, width):
     lengths = [5, 130, 1, 64, 700]
