@@ -19,6 +19,7 @@ from plait.models.llama import LlamaBackbone
 from plait.recipe import ParallelSettings
 from plait.runtime import compiled_blocks, layers
 from plait.runtime.layers import MatrixGradients, accumulate_in_place
+from plait.runtime.loss import _softmax_
 from tests.runtime.test_kernels import flat
 from tests.schedule.test_pipeline import plain
 from tests.support import reference
@@ -74,7 +75,9 @@ def test_what_cannot_be_compiled_is_said(monkeypatch):
 def blocks(monkeypatch):
     """Traces as the compiler does, and runs the graphs without making kernels."""
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda call, **how: compile_(call, backend="aot_eager", **how))
+    monkeypatch.setattr(
+        torch, "compile", lambda call, options, **how: compile_(call, backend="aot_eager", **how)
+    )
     torch.compiler.reset()
     counters.clear()
     return compiled_blocks.CompiledBlocks()
@@ -111,6 +114,17 @@ def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(bloc
     assert {graphs_after([length] * (1 + length % 3), 3) for length in (5, 6)} == {first}
     # A length of 1 would need graphs of its own.
     assert graphs_after([1], 3) == first
+
+
+def test_the_loss_does_not_use_up_the_warm_up_of_a_late_validation(blocks):
+    part = backbone()
+    with torch.no_grad():
+        for _ in range(compiled_blocks.WARM_UP_STEPS):
+            blocks(_softmax_, torch.randn(5, 8), torch.zeros(5, 1, dtype=torch.long), None)
+            blocks.begin_step()
+        before, bundle = counters["stats"]["unique_graphs"], stem_of(part, [7])
+        blocks(part.blocks[0].forward, bundle["hidden"], **bundle["block_arguments"][0])
+    assert counters["stats"]["unique_graphs"] > before
 
 
 def test_the_number_of_mutual_runs_needs_no_graph(blocks):
@@ -171,6 +185,17 @@ def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks, w
     assert all(
         (ours - stock).norm() <= 0.03 * stock.norm() for ours, stock in zip(found, expected, strict=True)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_compiled_dropout_draws_the_masks_of_uncompiled():
+    block, rows = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.5)), torch.randn(30, 8)
+    outputs = []
+    for call in (block, partial(compiled_blocks.CompiledBlocks(), lambda rows: block(rows))):
+        torch.manual_seed(0)
+        outputs.append(call(rows))
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.slow

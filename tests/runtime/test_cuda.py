@@ -4,10 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
+from torch._dynamo.utils import counters
 
 import plait
 from plait.models.attention import Packing, packed_attention
+from plait.models.llama import LlamaBackbone
 from plait.planner.cluster_file import open_cluster
+from plait.runtime.compiled_blocks import WARM_UP_STEPS, CompiledBlocks
 from plait.runtime.executor import Executor
 from plait.runtime.training import train_rank
 from tests.support import layouts, reference
@@ -116,15 +120,36 @@ def test_attention_in_one_call_equals_attention_per_sample(causal, window, key_h
         assert (flash - plain).norm() < 0.02 * plain.norm()
 
 
+def test_a_block_of_a_real_width_is_compiled_once_for_all_lengths():
+    sizes = {"hidden_size": 1536, "intermediate_size": 512, "num_attention_heads": 12}
+    config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=2, **sizes)
+    model = transformers.LlamaForCausalLM(config).to("cuda", torch.bfloat16)
+    part, blocks = LlamaBackbone(model.model, model.lm_head), CompiledBlocks()
+    counters.clear()
+    for lengths in ([300, 700], [3500], [3000, 2000], [4000] * 4):
+        positions = torch.arange(sum(lengths), device="cuda")
+        packing = Packing.of(lengths, positions.device, causal=True)
+        stem = {"input_ids": positions % 8, "positions": positions, "packing": packing, "read": None}
+        bundle = part.run_block(0, partial(blocks, part.blocks[0].forward), part.stem(stem))
+        bundle["hidden"].sum().backward()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 @pytest.mark.parametrize(
-    ("kind", "folder"), [(Case, "tiny"), (partial(Case, model="qwen2_vl"), "tiny"), (ComposedCase, "omni")]
+    ("kind", "folder", "compiled"),
+    [
+        (Case, "tiny", False),
+        (partial(Case, model="qwen2_vl"), "tiny", False),
+        (partial(Case, model="qwen2_vl"), "tiny", True),
+        (ComposedCase, "omni", False),
+    ],
 )
-def test_a_step_never_waits_for_the_device(kind, folder, request, tmp_path, monkeypatch):
-    run, steps = Executor.run, []
+def test_a_step_never_waits_for_the_device(kind, folder, compiled, request, tmp_path, monkeypatch):
+    # The first step sets the libraries up.
+    run, steps, warm_up = Executor.run, [], WARM_UP_STEPS if compiled else 1
 
     def strictly(*arguments, **options):
-        # The first step sets the libraries up.
-        torch.cuda.set_sync_debug_mode("error" if steps else "default")
+        torch.cuda.set_sync_debug_mode("error" if len(steps) >= warm_up else "default")
         try:
             steps.append(run(*arguments, **options))
         finally:
@@ -134,7 +159,8 @@ def test_a_step_never_waits_for_the_device(kind, folder, request, tmp_path, monk
     monkeypatch.setattr(Executor, "run", strictly)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "1")
-    case = kind("train.precision=bf16 train.optimizer=adamw train.lr=1e-3 train.grad_clip=1 train.steps=3")
+    keys = "train.precision=bf16 train.optimizer=adamw train.lr=1e-3 train.grad_clip=1"
+    case = kind(f"{keys} train.steps={warm_up + 2} parallel.compile={compiled}")
     rendezvous = tmp_path / "rendezvous"
     train_rank(
         case.recipe(request.getfixturevalue(folder), tmp_path / "run", CUDA),
@@ -142,4 +168,4 @@ def test_a_step_never_waits_for_the_device(kind, folder, request, tmp_path, monk
         restart=False,
         rendezvous=rendezvous,
     )
-    assert len(steps) == 3
+    assert len(steps) == warm_up + 2

@@ -16,8 +16,14 @@ from plait.core.plan import Plan
 from plait.recipe import ParallelSettings
 from plait.runtime.world import World
 
-# With a graph, and again without one. What has not come up by then is too rare to stall all ranks for.
-_WARM_UP_STEPS = 3
+# Of each kind of call. What has not come up by then is too rare to stall all ranks for.
+WARM_UP_STEPS = 3
+_KERNEL_OPTIONS = {
+    # On a GPU it would fuse a norm's backward pass from some length on, and so need a graph on each side.
+    "triton.mix_order_reduction": False,
+    # A pass and its recomputation must draw the same dropout masks, also where only one is compiled.
+    "fallback_random": True,
+}
 _LEFT_OUT = (
     "parallel.compile leaves out {}: it takes no generator, and no part with tp, full sharding, "
     "selective recomputation or slices."
@@ -66,12 +72,12 @@ class CompiledBlocks:
     """Calls a block's `forward`, or any function of tensors, through the compiler."""
 
     def __init__(self) -> None:
-        self.compiled = cache(partial(torch.compile, dynamic=True))
+        self.compiled = cache(partial(torch.compile, dynamic=True, options=_KERNEL_OPTIONS))
         # A recomputation must find the graph that its forward pass found, so their order must not change.
         torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-        self.steps = Counter[bool]()
-        self.in_this_step: set[bool] = set()
-        """Both by whether gradients are enabled."""
+        self.steps = Counter[tuple[object, bool]]()
+        self.in_this_step: set[tuple[object, bool]] = set()
+        """Both by the function, which a part's blocks share, and by whether gradients are enabled."""
 
     def begin_step(self) -> None:
         """Warming up ends between steps, so that no pass and its recomputation fall on different sides."""
@@ -79,8 +85,8 @@ class CompiledBlocks:
         self.in_this_step.clear()
 
     def __call__(self, function: Callable[..., Any], rows: Tensor, *arguments: Any, **options: Any) -> Any:
-        self.in_this_step.add(kind := torch.is_grad_enabled())
-        if self.steps[kind] >= _WARM_UP_STEPS:
+        self.in_this_step.add(kind := (getattr(function, "__func__", function), torch.is_grad_enabled()))
+        if self.steps[kind] >= WARM_UP_STEPS:
             with torch.compiler.set_stance("eager_on_recompile"):
                 return self.compiled(function)(rows, *arguments, **options)
         # A graph that is made for a view takes only views, and the second block would need another.
