@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
@@ -19,6 +20,8 @@ from plait.models.uploading import uploaded
 
 _NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+# Not cuDNN's, which Hopper prefers, and which plans anew for each length.
+_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 # Not frozen, or the compiler of PyTorch 2.11 would make a graph for each value of every field.
@@ -89,6 +92,7 @@ def packed_attention(
 
 
 @torch.compiler.disable
+@sdpa_kernel(_FOR_ANY_LENGTH)
 def _one_by_one(
     query: Tensor,
     key: Tensor,
@@ -112,6 +116,7 @@ def _one_by_one(
 
 
 @torch.compiler.disable
+@sdpa_kernel(_FOR_ANY_LENGTH)
 def _with_mutual(
     causal: Tensor,
     query: Tensor,
