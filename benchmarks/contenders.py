@@ -17,7 +17,7 @@ import torch
 import plait
 from benchmarks.workload import LEARNING_RATE, LORA_RANK, WARMUP_STEPS
 from plait.recipe import ParallelSettings
-from plait.runtime import training
+from plait.runtime import compiled_blocks, training
 from plait.runtime.checkpoints.saver import Saver
 
 
@@ -27,6 +27,7 @@ def run_plait(
     """`keys` are overrides under `parallel`."""
     # plait decodes ahead, so the run must go on for the timed steps to pay for a whole epoch of decoding.
     lookahead = ParallelSettings().schedule.lookahead
+    warm_up = compiled_blocks.WARM_UP_STEPS if "compile=true" in keys else WARMUP_STEPS
     recipe = {
         "model": {
             "pretrained": str(folder / "model"),
@@ -35,7 +36,7 @@ def run_plait(
         # In file order, so that any `steps` steps in a row are one epoch.
         "data": {"path": str(folder / "rows.jsonl"), "shuffle": False},
         "train": {
-            "steps": WARMUP_STEPS + steps + lookahead,
+            "steps": warm_up + steps + lookahead,
             "global_batch": global_batch,
             "lr": LEARNING_RATE,
             "precision": precision,
@@ -49,7 +50,7 @@ def run_plait(
             stack.enter_context(mock.patch.object(Saver, "save"))
             stack.enter_context(mock.patch.object(training._Life, "_export"))
         plait.train(recipe, [f"parallel.{key}" for key in keys.split()], restart=True)
-    lines = (folder / "plait" / "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:-lookahead]
+    lines = (folder / "plait" / "metrics.jsonl").read_text().splitlines()[warm_up:-lookahead]
     timed = list(map(json.loads, lines))
     seconds = sum(line["step_s"] for line in timed)
     return {"seconds": seconds, "mfu": sum(line["mfu"] * line["step_s"] for line in timed) / seconds}

@@ -116,7 +116,7 @@ def run_peer(
     recompute: bool = False,
     attention: str | None = None,
 ) -> dict[str, float]:
-    """`attention` is the kernel of a GPU's `sdpa`: flash or cuDNN."""
+    """`attention` is a GPU's kernel: cuDNN, or flash, which is the flash-attn package's where installed."""
     torch.backends.cuda.enable_cudnn_sdp(attention == "cuDNN")
     # Otherwise cuDNN plans anew for each length.
     os.environ["TORCH_CUDNN_SDPA_AVOID_RECOMPILE"] = "1"
@@ -143,7 +143,7 @@ def run_peer(
         "report_to": "none",
         "disable_tqdm": True,
     }
-    dataset, clock, model = Conversations(folder), EpochClock(steps), _model(folder, lora)
+    dataset, clock, model = Conversations(folder), EpochClock(steps), _model(folder, lora, attention)
     if peer == "TRL":
         import trl
 
@@ -166,8 +166,8 @@ def run_peer(
     return {"seconds": end - start}
 
 
-def _model(folder: Path, lora: bool) -> torch.nn.Module:
-    flash = transformers.utils.is_flash_attn_2_available()
+def _model(folder: Path, lora: bool, attention: str | None) -> torch.nn.Module:
+    flash = attention == "flash" and transformers.utils.is_flash_attn_2_available()
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         folder / "model", dtype=torch.float32, attn_implementation="flash_attention_2" if flash else "sdpa"
     )

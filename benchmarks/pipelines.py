@@ -5,7 +5,6 @@ Each gets the `microbatch_tokens` that a profile predicts to be its best, and mo
 """
 
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -75,9 +74,9 @@ def compare(folder):
         )
         for at, (keys, contender) in enumerate(zip(CONTENDERS, contenders, strict=True)):
             ratios = [times[baseline] / times[at] for times in rounds]
-            rate = STEPS * workload.BATCH / statistics.median(times[at] for times in rounds)
+            rates = [STEPS * workload.BATCH / times[at] for times in rounds]
             tokens = contender.recipe.parallel.microbatch_tokens
-            print(f"| `{keys}` | {tokens} | {rate:.2f} | {spread(ratios)} |")
+            print(f"| `{keys}` | {tokens} | {spread(rates)} | {spread(ratios)} |")
         print(f"The targets: optimus above 1, and auto at least {TARGET}.")
 
 

@@ -83,6 +83,7 @@ def main():
         "shapes s",
         "compiling s",
         "network s",
+        "in all s",
         "step s",
         "growth",
         "target",
@@ -103,7 +104,8 @@ def main():
         for step, repeats, verdict in zip(steps, (small, large), verdicts, strict=True):
             parallel, layout = step.predicted.recipe.parallel, step.predicted.layouts["backbone"]
             plan = f"`{parallel.strategy}`, `tp: {layout.tp}, pp: {layout.pp}`"
-            seconds = " | ".join(f"{median(each):.3f}" for each in zip(*repeats, strict=True))
+            parts = " | ".join(f"{median(each):.3f}" for each in zip(*repeats, strict=True))
+            seconds = f"{parts} | {spread(list(map(sum, repeats)), '.3f')}"
             figures = f"{len(step.cluster):,} | {seconds} | {step.predicted.step_s:.2f} | {verdict}"
             print(f"| {name} | {plan} | {figures} |", flush=True)
 

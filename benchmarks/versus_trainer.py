@@ -77,6 +77,8 @@ class Bench:
 
     def _run_alone(self, settings: dict, log: Path) -> int:
         """Forked from a process that has done the imports, so that no run repeats them."""
+        # With flash-attn installed, the imports ask for a GPU, after which no fork could use one.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.contenders", "benchmarks.peers", "transformers.trainer"])
         process = context.Process(target=run_alone, args=(self.folder, settings, log))
@@ -179,8 +181,10 @@ def main() -> None:
         contenders = at_their_best(options.peers, bench)
         contenders += [{"keys": keys} for keys in options.plait]
         rounds = [[bench.run(contender) for contender in contenders] for _ in range(options.repeats)]
-        pairs = zip(contenders, rounds[-1], strict=True)
-        peaks = [result["gpu_bytes"] or bench.host_bytes(contender) for contender, result in pairs]
+        peaks = [
+            [(results[index]["gpu_bytes"] or bench.host_bytes(contender)) / 1e9 for results in rounds]
+            for index, contender in enumerate(contenders)
+        ]
 
     print(f"Measured on {options.ranks} x {options.device} in {options.precision}: median (least to most)\n")
     print(f"| | samples/s | times {options.peers[0]} | mfu | peak GB |\n|---|---|---|---|---|")
@@ -188,10 +192,10 @@ def main() -> None:
         speeds = [results[index]["speed"] for results in rounds]
         ratios = [results[index]["speed"] / results[0]["speed"] for results in rounds]
         mfus = [results[index]["mfu"] for results in rounds if "mfu" in results[index]]
-        figures = spread(speeds), spread(ratios), spread(mfus) if mfus else "", f"{peaks[index] / 1e9:.2f}"
+        figures = spread(speeds), spread(ratios), spread(mfus) if mfus else "", spread(peaks[index])
         print(f"| {name(contender)} | {' | '.join(figures)} |")
     times, mfu = TARGETS["lora" if options.lora else options.device]
-    met = median(ratios) >= times and median(mfus) >= mfu and peaks[-1] <= peaks[0]
+    met = median(ratios) >= times and median(mfus) >= mfu and median(peaks[-1]) <= median(peaks[0])
     aim = f"{times} times the first in no more memory" + f", at an mfu of {mfu}" * bool(mfu)
     print(f"\nThe last row's target, {aim}, is {'met' if met else 'missed'}.")
 
