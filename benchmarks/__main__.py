@@ -22,7 +22,7 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "trainer": Benchmark("measured", "versus_trainer --peers Trainer TRL --plait strategy=monolithic ''"),
-    "smolvlm": Benchmark("measured", "versus_trainer --peers Trainer TRL --model smolvlm --steps 3"),
+    "smolvlm": Benchmark("measured", "versus_trainer --model smolvlm --steps 3"),
     "lora": Benchmark("measured", "versus_trainer --lora"),
     "breakdown": Benchmark("measured", "breakdown", 3),
     "scaling": Benchmark("measured and simulated", "scaling {workloads}"),

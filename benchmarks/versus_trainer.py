@@ -7,6 +7,7 @@ costs time.
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import subprocess
@@ -51,7 +52,8 @@ class Bench:
         """With its `speed`, in samples per second."""
         result = self._run(contender, watch_memory=False)
         speed = self.options.steps * self.batch / result["seconds"]
-        print(f"  {name(contender)}: {speed:.2f} samples/s", file=sys.stderr, flush=True)
+        said = f"{speed:#.3g} samples/s" if speed else "out of memory"
+        print(f"  {name(contender)}: {said}", file=sys.stderr, flush=True)
         return {**result, "speed": speed}
 
     def host_bytes(self, contender: Contender) -> float:
@@ -71,6 +73,9 @@ class Bench:
             status, peak = self._run_alone(settings, log), 0
         else:
             status, peak = self._run_as_ranks(settings, log, watch_memory)
+        # That is how a host runs out of memory, which a peer's larger batches may do.
+        if status and "peer" in contender and "Signal 9 (SIGKILL)" in log.read_text():
+            return {"seconds": math.inf, "gpu_bytes": 0, "host_bytes": peak}
         if status:
             sys.exit(f"{name(contender)} failed:\n{log.read_text()}")
         return {**json.loads((self.folder / "result.json").read_text()), "host_bytes": peak}
@@ -192,7 +197,7 @@ def main() -> None:
         speeds = [results[index]["speed"] for results in rounds]
         ratios = [results[index]["speed"] / results[0]["speed"] for results in rounds]
         mfus = [results[index]["mfu"] for results in rounds if "mfu" in results[index]]
-        figures = spread(speeds), spread(ratios), spread(mfus) if mfus else "", spread(peaks[index])
+        figures = spread(speeds, "#.3g"), spread(ratios), spread(mfus) if mfus else "", spread(peaks[index])
         print(f"| {name(contender)} | {' | '.join(figures)} |")
     times, mfu = TARGETS["lora" if options.lora else options.device]
     met = median(ratios) >= times and median(mfus) >= mfu and median(peaks[-1]) <= median(peaks[0])
