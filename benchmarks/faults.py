@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -55,16 +56,27 @@ def signalled(kind: str, number: int, scene: Scene) -> Iterator[None]:
 
 @contextmanager
 def full_disk(scene: Scene) -> Iterator[None]:
-    ballast = scene.output.parent / "ballast"
-    if shutil.disk_usage(scene.output).total <= SMALL_DISK:
-        room = scene.rng.randrange(2**18)
-        with ballast.open("wb", buffering=0) as file, suppress(OSError):
-            while shutil.disk_usage(scene.output).free > room:
-                file.write(bytes(2**15))
-    else:
+    if shutil.disk_usage(scene.output).total > SMALL_DISK:
         scene.victim("rank").rlimit(psutil.RLIMIT_FSIZE, (scene.rng.randrange(2**16),) * 2)
-    yield
-    ballast.unlink(missing_ok=True)
+        yield
+        return
+    ballast, room, over = scene.output.parent / "ballast", scene.rng.randrange(2**18), threading.Event()
+
+    def keep_full() -> None:
+        """Filled once, it would get the room for a checkpoint back whenever an old one is pruned."""
+        while not over.wait(0.005):
+            with suppress(OSError), ballast.open("ab", buffering=0) as file:
+                while shutil.disk_usage(scene.output).free > room:
+                    file.write(bytes(2**15))
+
+    filler = threading.Thread(target=keep_full)
+    filler.start()
+    try:
+        yield
+    finally:
+        over.set()
+        filler.join()
+        ballast.unlink(missing_ok=True)
 
 
 def spoil(file: Path, truncate: bool, rng: random.Random) -> None:
