@@ -3,7 +3,8 @@
 import inspect
 import operator
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from types import SimpleNamespace
@@ -11,7 +12,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
@@ -20,8 +20,6 @@ from plait.models.uploading import uploaded
 
 _NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-# Not cuDNN's, which Hopper prefers, and which plans anew for each length.
-_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 # Not frozen, or the compiler of PyTorch 2.11 would make a graph for each value of every field.
@@ -91,8 +89,19 @@ def packed_attention(
     return output, None
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Hopper prefers its kernel, which plans anew for each length."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 @torch.compiler.disable
-@sdpa_kernel(_FOR_ANY_LENGTH)
+@_without_cudnn()
 def _one_by_one(
     query: Tensor,
     key: Tensor,
@@ -116,7 +125,7 @@ def _one_by_one(
 
 
 @torch.compiler.disable
-@sdpa_kernel(_FOR_ANY_LENGTH)
+@_without_cudnn()
 def _with_mutual(
     causal: Tensor,
     query: Tensor,
