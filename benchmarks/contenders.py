@@ -5,7 +5,6 @@ AdamW and clipping. The first rank writes the epoch's seconds to `result.json`.
 """
 
 import json
-import math
 import os
 import sys
 from contextlib import ExitStack
@@ -60,10 +59,7 @@ def run(folder: Path, settings: dict) -> None:
     if "peer" in settings:
         from benchmarks.peers import run_peer
 
-        try:
-            result = run_peer(folder, **settings)
-        except torch.OutOfMemoryError:
-            result = {"seconds": math.inf}
+        result = run_peer(folder, **settings)
     else:
         result = run_plait(folder, **settings)
     if os.environ.get("RANK", "0") == "0":

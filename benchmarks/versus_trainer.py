@@ -7,7 +7,6 @@ costs time.
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import subprocess
@@ -43,6 +42,10 @@ GPU_CANDIDATES = [
 Contender = dict[str, str | int]
 
 
+class DoesNotFitError(MemoryError):
+    """The search passes over such a run. Anywhere else its figures would be wrong."""
+
+
 @dataclass(frozen=True)
 class Bench:
     folder: Path
@@ -52,9 +55,15 @@ class Bench:
         """With its `speed`, in samples per second."""
         result = self._run(contender, watch_memory=False)
         speed = self.options.steps * self.batch / result["seconds"]
-        said = f"{speed:#.3g} samples/s" if speed else "out of memory"
-        print(f"  {name(contender)}: {said}", file=sys.stderr, flush=True)
+        print(f"  {name(contender)}: {speed:#.3g} samples/s", file=sys.stderr, flush=True)
         return {**result, "speed": speed}
+
+    def speed_if_it_fits(self, contender: Contender) -> float:
+        try:
+            return self.run(contender)["speed"]
+        except DoesNotFitError as error:
+            print(f"  {error}", file=sys.stderr, flush=True)
+            return 0.0
 
     def host_bytes(self, contender: Contender) -> float:
         """The peak of all the run's processes."""
@@ -73,9 +82,9 @@ class Bench:
             status, peak = self._run_alone(settings, log), 0
         else:
             status, peak = self._run_as_ranks(settings, log, watch_memory)
-        # That is how a host runs out of memory, which a peer's larger batches may do.
-        if status and "peer" in contender and "Signal 9 (SIGKILL)" in log.read_text():
-            return {"seconds": math.inf, "gpu_bytes": 0, "host_bytes": peak}
+        # A host that runs out of memory kills, and a GPU raises.
+        if status and any(sign in log.read_text() for sign in ("Signal 9 (SIGKILL)", "OutOfMemoryError")):
+            raise DoesNotFitError(f"{name(contender)}: out of memory")
         if status:
             sys.exit(f"{name(contender)} failed:\n{log.read_text()}")
         return {**json.loads((self.folder / "result.json").read_text()), "host_bytes": peak}
@@ -131,7 +140,7 @@ def searched(peer: str, bench: Bench) -> list[Contender]:
     tried: list[tuple[float, Contender]] = []
 
     def speed_of(candidate: Contender) -> float:
-        tried.append((bench.run(candidate)["speed"], candidate))
+        tried.append((bench.speed_if_it_fits(candidate), candidate))
         return tried[-1][0]
 
     if bench.options.device == "cuda":
@@ -155,7 +164,7 @@ def at_their_best(peers: list[str], bench: Bench) -> list[Contender]:
     """One is a subclass of the other, with the same samplers, so only the first is searched in full."""
     leading = searched(peers[0], bench)[:2]
     others = ([{**each, "peer": peer} for each in leading] for peer in peers[1:])
-    return [leading[0], *(max(own, key=lambda each: bench.run(each)["speed"]) for own in others)]
+    return [leading[0], *(max(own, key=bench.speed_if_it_fits) for own in others)]
 
 
 def parse_options() -> argparse.Namespace:
