@@ -13,9 +13,7 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransforme
 
 from plait.core.errors import PlaitError
 from plait.models import attention
-from plait.models.attention import Packing
 from plait.models.families.qwen_tower import NativeTower
-from plait.models.llama import LlamaBackbone
 from plait.recipe import ParallelSettings
 from plait.runtime import compiled_blocks, layers
 from plait.runtime.layers import MatrixGradients, accumulate_in_place
@@ -23,9 +21,12 @@ from plait.runtime.loss import _softmax_
 from tests.runtime.test_kernels import flat
 from tests.schedule.test_pipeline import plain
 from tests.support import reference
+from tests.support.backbones import backbone, stem_of
 from tests.support.cases import CASES as EXACT
 from tests.support.cases import SMALL, Case, ComposedCase, assert_equals_one_process
 from tests.support.ranks import ENVIRONMENT, run_recipes
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 CASES = {
     "flat": Case(SMALL),
@@ -81,20 +82,6 @@ def blocks(monkeypatch):
     torch.compiler.reset()
     counters.clear()
     return compiled_blocks.CompiledBlocks()
-
-
-def backbone():
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=8, num_hidden_layers=4, attention_bias=True, **sizes)
-    )
-    return LlamaBackbone(model.model, model.lm_head)
-
-
-def stem_of(part, lengths):
-    packing = Packing.of(lengths, torch.device("cpu"), causal=True)
-    positions = torch.arange(sum(lengths))
-    return part.stem({"input_ids": positions % 8, "positions": positions, "packing": packing, "read": None})
 
 
 def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(blocks):
@@ -188,7 +175,7 @@ def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks, w
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@needs_compiler
 def test_compiled_dropout_draws_the_masks_of_uncompiled():
     block, rows = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.5)), torch.randn(30, 8)
     outputs = []
@@ -199,7 +186,7 @@ def test_compiled_dropout_draws_the_masks_of_uncompiled():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@needs_compiler
 def test_compiled_runs_equal_one_process(tiny, omni, tmp_path, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT, "TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
     recipes = [

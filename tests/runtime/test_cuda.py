@@ -4,17 +4,16 @@ from functools import partial
 
 import pytest
 import torch
-import transformers
 from torch._dynamo.utils import counters
 
 import plait
 from plait.models.attention import Packing, packed_attention
-from plait.models.llama import LlamaBackbone
 from plait.planner.cluster_file import open_cluster
 from plait.runtime.compiled_blocks import WARM_UP_STEPS, CompiledBlocks
 from plait.runtime.executor import Executor
 from plait.runtime.training import train_rank
 from tests.support import layouts, reference
+from tests.support.backbones import backbone, stem_of
 from tests.support.cases import CASES, COMPOSED_CASES, Case, ComposedCase, assert_equals_one_process
 from tests.support.families import save_family
 from tests.support.omni import HAS_LIBRARIES
@@ -121,16 +120,11 @@ def test_attention_in_one_call_equals_attention_per_sample(causal, window, key_h
 
 
 def test_a_block_of_a_real_width_is_compiled_once_for_all_lengths():
-    sizes = {"hidden_size": 1536, "intermediate_size": 512, "num_attention_heads": 12}
-    config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=2, **sizes)
-    model = transformers.LlamaForCausalLM(config).to("cuda", torch.bfloat16)
-    part, blocks = LlamaBackbone(model.model, model.lm_head), CompiledBlocks()
+    sizes = {"hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 12}
+    part, blocks = backbone("cuda", torch.bfloat16, intermediate_size=512, **sizes), CompiledBlocks()
     counters.clear()
     for lengths in ([300, 700], [3500], [3000, 2000], [4000] * 4):
-        positions = torch.arange(sum(lengths), device="cuda")
-        packing = Packing.of(lengths, positions.device, causal=True)
-        stem = {"input_ids": positions % 8, "positions": positions, "packing": packing, "read": None}
-        bundle = part.run_block(0, partial(blocks, part.blocks[0].forward), part.stem(stem))
+        bundle = part.run_block(0, partial(blocks, part.blocks[0].forward), stem_of(part, lengths, "cuda"))
         bundle["hidden"].sum().backward()
     assert counters["stats"]["unique_graphs"] == 1
 
