@@ -1,7 +1,9 @@
 """A step's shapes, through the table that the ranks exchange."""
 
+import pickle
 from dataclasses import replace
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -47,3 +49,10 @@ def test_two_ranks_tables_give_back_the_shapes(rows, cut, failed):
         assert list(zip(*census.number_items(phase), strict=True)) == [
             (row, owners[:at].count(row)) for at, row in enumerate(owners)
         ]
+
+
+def test_a_batch_reaches_its_worker_with_the_dtype_of_numpys_quick_paths():
+    batch = BatchShape.of([SampleShape(5, 2, {"vision": [(16, 4)]})])
+    sent = pickle.loads(pickle.dumps(batch))
+    assert plain(sent) == plain(batch)
+    assert sent.tokens.dtype is sent.items["vision"].backbone_tokens.dtype is np.dtype(np.int64)

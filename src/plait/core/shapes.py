@@ -44,8 +44,15 @@ class Load(NamedTuple):
     supervised: int = 0
 
 
+class _Columns:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        """An unpickled array has a copy of its dtype, with which `ufunc.at` is twenty times as slow."""
+        for name, value in state.items():
+            self.__dict__[name] = value.view(value.dtype.type) if isinstance(value, np.ndarray) else value
+
+
 @dataclass(frozen=True, eq=False)
-class ItemTable:
+class ItemTable(_Columns):
     """One phase's items, in sample order. An item's id is its index here."""
 
     sample: Ints
@@ -73,7 +80,7 @@ class ItemTable:
 
 
 @dataclass(frozen=True, eq=False)
-class BatchShape:
+class BatchShape(_Columns):
     """A step's samples as columns. A sample's id is its index here."""
 
     tokens: Ints

@@ -43,7 +43,8 @@ def place_near(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, no
         return permute_batches(placement, destination, volume, node_of)[placement]
 
     # A length that most ranks hold can be re-dealt to anywhere, so it has no say in where batches go.
-    _, kind, copies = np.unique(lengths, return_inverse=True, return_counts=True)
+    kinds, copies = np.unique(lengths, return_counts=True)
+    kind = kinds.searchsorted(lengths)  # Quicker than `return_inverse`, which sorts indices.
     scarce = copies[kind] <= ranks
     near = permute_batches(rank_of[scarce], destination[scarce], volume[scarce], node_of)[rank_of]
     near = permuted(redeal(near, kind, destination, volume, node_of))
