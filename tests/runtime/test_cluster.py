@@ -1,6 +1,7 @@
 """Calls to a real Dask cluster: where they go, and what a worker's loss or a wrong setting does."""
 
 import asyncio
+import logging
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from distributed.core import Status
+from distributed.core import CommClosedError, Status
 
 from plait.core.errors import PlaitError
 from plait.runtime import cluster, roster
@@ -71,6 +72,15 @@ def test_all_ranks_reach_all_workers_and_the_scheduler_runs_one_task_for_each(da
         ranks[1].submit(tasks.fail, None).result()
     with pytest.raises(OSError, match="no room"):
         ranks[1].submit(tasks.run_out_of_room, None).result()
+
+
+def test_a_scheduler_that_hangs_up_first_leaves_no_traceback(dask, connect, caplog, monkeypatch):
+    with_workers(dask, "127.0.0.1")
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+    stream = connect(dask.address)._client.scheduler_comm
+    stream.comm.write = mock.AsyncMock(side_effect=CommClosedError)
+    wait_until(stream.stopped.is_set)
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_waiting_calls_cost_the_rank_no_more_for_being_many(dask, connect):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import pickle
 import threading
 from collections import Counter, defaultdict
@@ -38,6 +39,8 @@ class Producers:
         self, address: str, run: str, rank: int, ranks: int, readers: Sequence[SampleReader]
     ) -> None:
         """All ranks give the same `run`. Returns once a producer is ready."""
+        # It prints a traceback if the scheduler is the first to hang up, even when a run ends well.
+        logging.getLogger("distributed.batched").setLevel(logging.WARNING)
         self._address, self._rank = address, rank
         self._poll_seconds = max(POLL_SECONDS, ranks / _POLLS_PER_SECOND) if rank else POLL_SECONDS
         self._roster: Roster = {}
