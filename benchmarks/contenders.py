@@ -47,7 +47,7 @@ def run_plait(
         if device == "cuda":
             # A 2B model's last checkpoint and export are 30 GB, and take longer than the steps.
             stack.enter_context(mock.patch.object(Saver, "save"))
-            stack.enter_context(mock.patch.object(training._Life, "_export"))
+            stack.enter_context(mock.patch.object(training._Life, "_export", return_value=None))
         plait.train(recipe, [f"parallel.{key}" for key in keys.split()], restart=True)
     lines = (folder / "plait" / "metrics.jsonl").read_text().splitlines()[warm_up:-lookahead]
     timed = list(map(json.loads, lines))
