@@ -39,7 +39,8 @@ bench: $(READY)
 	PATH="$$PATH:$(abspath $(VENV))/rclone/bin" $(BIN)/python -m benchmarks $(ONLY) $(if $(INPUTS),--inputs $(INPUTS))
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
+gpu: FROM_SOURCE = PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest tests/runtime/test_cuda.py
-	PYTHONPATH=src $(PYTHON) -m benchmarks.versus_trainer --model qwen --device cuda --ranks 1 --precision bf16 \
+	$(FROM_SOURCE) -m pytest --numprocesses 4 --dist loadgroup tests/runtime/test_cuda.py
+	$(FROM_SOURCE) -m benchmarks.versus_trainer --model qwen --device cuda --ranks 1 --precision bf16 \
 		--steps 2 --repeats 1 --plait compile=false compile=true

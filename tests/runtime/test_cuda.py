@@ -49,6 +49,7 @@ def runs(tiny, tmp_path_factory):
     return recipes
 
 
+@pytest.mark.xdist_group("native")
 @pytest.mark.parametrize("name", NATIVE)
 def test_equals_one_process(runs, name):
     assert_equals_one_process(runs[name], reference.train(runs[name]), 0.08 if name in BF16 else 1e-4)
@@ -63,6 +64,7 @@ def composed_runs(omni, tmp_path_factory):
     return recipes
 
 
+@pytest.mark.xdist_group("composed")
 @pytest.mark.parametrize("name", COMPOSED)
 def test_a_composed_model_equals_one_process(composed_runs, name):
     recipe = composed_runs[name]
