@@ -23,6 +23,8 @@ _KERNEL_OPTIONS = {
     "triton.mix_order_reduction": False,
     # A pass and its recomputation must draw the same dropout masks, also where only one is compiled.
     "fallback_random": True,
+    # It would warn of each softmax that has too few rows for it.
+    "online_softmax": False,
 }
 _LEFT_OUT = (
     "parallel.compile leaves out {}: it takes no generator, and no part with tp, full sharding, "
