@@ -56,6 +56,7 @@ def plans(draw, together=False):
             balanced=st.booleans(),
             microbatch_tokens=st.integers(1, 300),
             held_tokens=st.integers(0, 300),
+            joined_tokens=st.sampled_from([0, 200]),
         )
 
     count = draw(st.sampled_from([2, 4, 6, 12]) if together else st.integers(1, 9))
@@ -170,6 +171,20 @@ def test_encoder_activations_stay_within_their_bound():
             held += 64 * (-1 if isinstance(action, Backward) else getattr(action, "keep", True))
             most = max(most, held)
     assert (held, most) == (0, 192)
+
+
+@pytest.mark.parametrize(
+    ("joined", "kept"), [(0, [1, 1, 1, 1]), (128, [2, 2]), (1000, [4])], ids=["none", "pairs", "all"]
+)
+def test_an_encoders_kept_passes_are_joined_and_its_recomputed_ones_stay_small(joined, kept):
+    batch = BatchShape.of([SampleShape(30, 5, {"vision": [(64, 4)] * 6})])
+    plan = plan_of(vision={"microbatch_tokens": 64, "held_tokens": 260, "joined_tokens": joined})
+    plan = replace(plan, phases={name: replace(each, balanced=False) for name, each in plan.phases.items()})
+    program = compile_all(batch, plan)
+    verify(program, batch, plan)
+    passes = [each for each in program[0] if isinstance(each, Forward) and each.microbatch.phase == "vision"]
+    sizes = {keep: [len(each.microbatch.members) for each in passes if each.keep == keep] for keep in (1, 0)}
+    assert sizes == {True: kept, False: [1, 1]}
 
 
 @settings(derandomize=True)

@@ -32,6 +32,7 @@ def run_recipes(ranks, jobs, folder):
 def _simulating(
     nodes=None,
     held_tokens=None,
+    joined_tokens=None,
     symmetric=False,
     most_read=None,
     performs=(),
@@ -57,10 +58,9 @@ def _simulating(
         plan = make_plan(*arguments)
         if nodes:
             plan = replace(plan, node_of_rank=nodes[: plan.ranks])
-        if held_tokens is not None:
-            phases = {name: replace(phase, held_tokens=held_tokens) for name, phase in plan.phases.items()}
-            plan = replace(plan, phases=phases)
-        return plan
+        sizes = {"held_tokens": held_tokens, "joined_tokens": joined_tokens}
+        given = {key: size for key, size in sizes.items() if size is not None}
+        return replace(plan, phases={name: replace(phase, **given) for name, phase in plan.phases.items()})
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(planning, "make_plan", altered))

@@ -92,6 +92,8 @@ class Phase:
     microbatch_tokens: int
     held_tokens: int
     """Tokens whose activations a rank can hold at once. Without a pipeline, work beyond it is recomputed."""
+    joined_tokens: int = 0
+    """An encoder's passes that are held for the same backbone microbatch become one, up to this size."""
     width: int = 0
     """Numbers per token between its stages."""
     beside: tuple[range, ...] = ()

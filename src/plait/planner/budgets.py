@@ -16,6 +16,8 @@ LEAST_TOKENS = 256
 _MICROBATCH_SHARE, _HELD_SHARE = 0.3, 0.4
 # Of what the backbone's microbatches leave, where that is less.
 _HELD_SHARE_OF_REST = 0.6
+# A joined pass holds no more activations than its pieces, but its backward pass needs more room.
+_MOST_JOINED = 4
 
 
 def moments(recipe: Recipe) -> int:
@@ -89,6 +91,10 @@ class Budgets:
         )
         room /= max(1, waiting + (drawing and backbone.pp == 1))
         return int(room * layouts[phase].pp / self.token_bytes(phase, layouts[phase])[0])
+
+    def joined_tokens(self, microbatch_tokens: int) -> int:
+        """A GPU finishes a small encoder's pass sooner than the host can launch it."""
+        return min(_MOST_JOINED * microbatch_tokens, AMPLE_TOKENS["cuda"]) if self.gpu.kind == "cuda" else 0
 
     def _spare(self, layouts: Layouts) -> float:
         parallel = self.recipe.parallel.with_preset()

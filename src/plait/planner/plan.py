@@ -69,6 +69,7 @@ def make_plan(
             balanced=weaving == "auto" or name in (schedule.balance or ()),
             microbatch_tokens=tokens,
             held_tokens=max(tokens, budgets.held_tokens(name, layouts, longest)),
+            joined_tokens=budgets.joined_tokens(tokens),
             width=sizes[name].width,
             beside=sizes[name].beside,
             tp=layout.tp,

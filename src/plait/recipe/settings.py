@@ -233,7 +233,8 @@ class ParallelSettings:
     """`shared` or `separate`: whether the parts have the same devices."""
     microbatch_tokens: Count | Literal["auto"] = "auto"
     """The budget of one packed microbatch, in every part. A longer sample goes alone. `auto` is planned: from
-    256 up to 1,024 on a CPU and 16,384 on a GPU.
+    256 up to 1,024 on a CPU and 16,384 on a GPU, where an encoder's may be
+    [joined](architecture.md#what-makes-it-fast).
     """
     layout: LayoutSettings = field(default_factory=LayoutSettings)
     """A [layout](layouts.md) for each phase. What is left out is [planned](planning.md)."""

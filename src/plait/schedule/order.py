@@ -9,6 +9,7 @@ last, and a rank generates the images of others in the middle of its own work.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -39,9 +40,8 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
 
     def encode(microbatch: Microbatch) -> list[Forward]:
         needed = own.staying([microbatch], batch.encoders)
-        return passes.hold(
-            own.packed({phase: sorted(set(needed[phase]) - set(early[phase])) for phase in needed})
-        )
+        left = {phase: sorted(set(needed[phase]) - set(early[phase])) for phase in needed}
+        return own.joined(passes.hold(own.packed(left)))
 
     guests, opening = passes.hold(own.packed(own.guests(batch.encoders))), passes.hold(own.packed(early))
     sent = [
@@ -116,6 +116,18 @@ class _Share:
 
         ordered = sorted(microbatches, key=encoded)
         return [*ordered[-2:-1], *ordered[:-2], *ordered[-1:]] if opens else ordered
+
+    def joined(self, forwards: Sequence[Forward]) -> list[Forward]:
+        """In fewer and larger passes, where their activations are kept together anyway."""
+        result: list[Forward] = []
+        for name, run in groupby(forwards, key=lambda forward: forward.microbatch.phase):
+            own, phase = list(run), self.phases[name]
+            if phase.joined_tokens > phase.microbatch_tokens:
+                kept = [member for each in own if each.keep for member in each.microbatch.members]
+                larger = pack(name, kept, self.batch.tokens_of(name), phase.joined_tokens)
+                own = [*(each for each in own if not each.keep), *(Forward(each, True) for each in larger)]
+            result += own
+        return result
 
     def packed(self, items: Items) -> list[Microbatch]:
         return [
