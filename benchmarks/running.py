@@ -19,7 +19,8 @@ from PIL import Image
 from benchmarks.random_smolvlm import save_random_model
 from benchmarks.workload import WHOLE, WORDS, sentence
 
-SOURCES = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("src", "."))
+ROOT = Path(__file__).parents[1]
+SOURCES = os.pathsep.join(filter(None, (str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH"))))
 SHARDS, ROWS_PER_SHARD, BATCH = 10, 4, 4
 
 
