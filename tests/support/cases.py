@@ -64,7 +64,7 @@ CASES = {
     "small microbatches": Case(SMALL),
     "small microbatches, dealt": Case(f"{SMALL} parallel.strategy=monolithic"),
     "recomputed encoder": Case(SMALL, conditions={"held_tokens": 40}),
-    "joined encoder passes": Case(SMALL, conditions={"held_tokens": 100, "joined_tokens": 160}),
+    "joined encoder passes": Case(SMALL, conditions={"held_tokens": 200, "joined_tokens": 160}),
     "two nodes": Case(conditions={"nodes": (0, 1, 0, 1)}),
     "only vision balanced": Case("parallel.schedule.balance=[vision] parallel.schedule.nodewise=false"),
     "only backbone balanced": Case(

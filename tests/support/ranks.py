@@ -44,6 +44,7 @@ def _simulating(
     `symmetric` takes the path of symmetric memory, with PyTorch's own stand-ins for its GPU operations.
     `most_read` is the share of the model that a rank may read before it trains. `performs` has
     phrases that some rank's program must contain. Unless `searched`, what is open gets the plainest choice.
+    `joined_tokens` joins an encoder's passes as a GPU does, and requires that some are joined.
     `staggered` moves buckets as a GPU does, and requires that some move inside the backbone's passes.
     """
     import torch
@@ -78,6 +79,8 @@ def _simulating(
             stack.enter_context(mock.patch("plait.schedule.bubbles.loom.Woven.__lt__", lambda *_: True))
         if staggered:
             stack.enter_context(_staggered())
+        if joined_tokens:
+            stack.enter_context(_joining())
         if most_read:
             stack.enter_context(_reading_at_most(most_read))
         run = stack.enter_context(mock.patch.object(Executor, "run", autospec=True, side_effect=Executor.run))
@@ -130,6 +133,26 @@ def _staggered():
     everyones = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyones, seen)
     assert set().union(*everyones) == {("reduce", "backward"), ("gather", "forward")}
+
+
+@contextmanager
+def _joining():
+    import torch
+
+    from plait.schedule.order import _Share
+
+    join, saved = _Share.joined, []
+
+    def counted(share, forwards):
+        joined = join(share, forwards)
+        saved.append(len(forwards) - len(joined))
+        return joined
+
+    with mock.patch.object(_Share, "joined", counted):
+        yield
+    everyones = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyones, sum(saved))
+    assert sum(everyones) > 0, "no passes were joined"
 
 
 def _reading_at_most(share):
