@@ -16,11 +16,10 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.checkout import PYTHONPATH
 from benchmarks.random_smolvlm import save_random_model
 from benchmarks.workload import WHOLE, WORDS, sentence
 
-ROOT = Path(__file__).parents[1]
-SOURCES = os.pathsep.join(filter(None, (str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH"))))
 SHARDS, ROWS_PER_SHARD, BATCH = 10, 4, 4
 
 
@@ -86,7 +85,7 @@ class Running:
         self.family: set[psutil.Process] = set()
         self.process = psutil.Popen(
             list(map(str, command)),
-            env={**os.environ, "PYTHONPATH": SOURCES, "PYTHONUNBUFFERED": "1", **environment},
+            env={**os.environ, "PYTHONPATH": PYTHONPATH, "PYTHONUNBUFFERED": "1", **environment},
             stdin=subprocess.DEVNULL,
             stdout=self._files[0],
             stderr=self._files[1],

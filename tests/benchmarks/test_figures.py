@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from benchmarks.__main__ import BENCHMARKS, arguments_of
+from benchmarks.checkout import ROOT
 from benchmarks.figures import merged
-from tests.support.ranks import ROOT
 
 
 def test_numbers_that_vary_get_their_spread():

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from benchmarks.checkout import ROOT
 from benchmarks.rehearse import LAYOUTS
-from tests.support.ranks import ROOT
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from benchmarks.checkout import ROOT
 from plait.cli.main import app
 from plait.recipe import load_recipe, plain_recipe
 from tests.support.encoders import noise
-from tests.support.ranks import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.checkout import ROOT
 from plait.core.batches import Batches
 from tests.support import coco, reference
 from tests.support.command import plait
-from tests.support.ranks import ROOT
 from tests.support.tiny import read_lines
 
 pytestmark = pytest.mark.slow

@@ -10,10 +10,10 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import plait as api
+from benchmarks.checkout import ROOT
 from plait.core.batches import Batches
 from tests.support import coco, reference
 from tests.support.command import plait
-from tests.support.ranks import ROOT
 from tests.support.tiny import read_lines
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import plait
+from benchmarks.checkout import ROOT
 from tests.support import reference
 from tests.support.command import plait as run_plait
-from tests.support.ranks import ROOT
 from tests.support.tiny import read_lines
 from tests.support.videos import decoded
 

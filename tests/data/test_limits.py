@@ -10,9 +10,9 @@ import zlib
 
 import pytest
 
+from benchmarks.checkout import ROOT
 from plait.data import limits
 from tests.data.saving import as_jsonl, as_parquet, gzipped, picture, recording, save, sound
-from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 

@@ -11,12 +11,13 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from benchmarks.checkout import ROOT
 from plait.cli.main import app
 from plait.core.errors import PlaitError
 from tests.support import coco
 from tests.support import omni as pieces
 from tests.support.cases import ComposedCase
-from tests.support.ranks import ROOT, run_recipes
+from tests.support.ranks import run_recipes
 from tests.support.tiny import read_lines, recipe
 
 DATA = ROOT.parent / "shared" / "data"

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.checkout import ROOT
 from plait.core.errors import ProgramError
 from plait.core.phases import Cost, Phase, Stage
 from plait.core.plan import Pipeline, Plan
@@ -19,7 +20,6 @@ from plait.schedule.compiler import compile_all, compile_rank
 from plait.schedule.pipeline.reorder import fill_intervals
 from plait.schedule.verify import verify
 from plait.simulator.play import Timing, play
-from tests.support.ranks import ROOT
 
 PUBLISHED = ROOT.parent / "shared" / "published" / "given.json"
 LINEAR, CURVED = (Cost(1), Cost(2)), (Cost(10, 1), Cost(20, 2))

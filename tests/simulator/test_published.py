@@ -5,8 +5,8 @@ from statistics import median
 
 import pytest
 
+from benchmarks.checkout import ROOT
 from benchmarks.published import measured_seconds, predict_row
-from tests.support.ranks import ROOT
 
 PUBLISHED = ROOT.parent / "shared" / "published" / "given.json"
 pytestmark = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs ../shared/published/given.json")

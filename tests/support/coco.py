@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.ranks import ROOT
+from benchmarks.checkout import ROOT
 
 FOLDER = ROOT.parent / "shared" / "data" / "coco-mini"
 QUESTION = "Describe this picture in one sentence."

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).parents[2]
-_PATHS = (str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH"))
-ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
+from benchmarks.checkout import PYTHONPATH
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": PYTHONPATH}
 
 
 def torchrun(ranks, *arguments, timeout=600):
@@ -86,8 +86,7 @@ def _simulating(
         run = stack.enter_context(mock.patch.object(Executor, "run", autospec=True, side_effect=Executor.run))
         yield
         if performs:
-            programs = [None] * torch.distributed.get_world_size()
-            torch.distributed.all_gather_object(programs, run.call_args.args[1].compiled.actions)
+            programs = _of_every_rank(run.call_args.args[1].compiled.actions)
             assert all(phrase in format_program(programs) for phrase in performs), format_program(programs)
         assert not symmetric or nodes or probe.called
 
@@ -130,15 +129,11 @@ def _staggered():
     moving = mock.patch.multiple(staggering, reduce_rows=reduce, gather_rows=gather)
     with noting("forward"), noting("backward"), moving:
         yield
-    everyones = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(everyones, seen)
-    assert set().union(*everyones) == {("reduce", "backward"), ("gather", "forward")}
+    assert set().union(*_of_every_rank(seen)) == {("reduce", "backward"), ("gather", "forward")}
 
 
 @contextmanager
 def _joining():
-    import torch
-
     from plait.schedule.order import _Share
 
     join, saved = _Share.joined, []
@@ -150,9 +145,15 @@ def _joining():
 
     with mock.patch.object(_Share, "joined", counted):
         yield
-    everyones = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(everyones, sum(saved))
-    assert sum(everyones) > 0, "no passes were joined"
+    assert sum(_of_every_rank(sum(saved))) > 0, "no passes were joined"
+
+
+def _of_every_rank(value):
+    import torch.distributed as dist
+
+    from plait.runtime.world import gather_over
+
+    return gather_over(value, dist.group.WORLD)
 
 
 def _reading_at_most(share):
