@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from plait.core.replacing import check_replaceable
+from plait.planner.cluster_file import read_cluster
 from plait.planner.layouts import check_given, complete_layouts
 from plait.recipe import Recipe, check_parts
 from plait.runtime.events import Listener, Warned
@@ -35,7 +37,7 @@ class Job:
 def train(recipe: Recipe, listener: Listener, *, restart: bool) -> None:
     """Where the heaviest step does not fit, ranks that plait starts are started again with a lighter plan."""
     if is_launcher := not find_seat():
-        Output(recipe.output).check_usable(recipe.model.origins)
+        Output(recipe.output).check_usable(recipe)
     retreat = NO_RETREAT
     while True:
         options = {"restart": restart, "retreat": retreat}
@@ -49,6 +51,8 @@ def train(recipe: Recipe, listener: Listener, *, restart: bool) -> None:
 
 
 def profile(recipe: Recipe, listener: Listener, *, file: Path | None) -> None:
+    if file:
+        check_replaceable(file, "a profile", lambda old: read_cluster(old).gpu.measured)
     _run(Job("plait.runtime.setting_up:profile_rank", recipe, {"file": file}), listener)
 
 

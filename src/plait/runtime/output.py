@@ -5,8 +5,10 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from safetensors import SafetensorError
 
@@ -15,6 +17,7 @@ from plait.data.samples import Rejection
 from plait.recipe import Recipe, dump_recipe
 from plait.recipe.earlier import with_earlier_ways
 from plait.recipe.entries import from_file
+from plait.runtime import own_files
 from plait.runtime.checkpoints.folders import CheckpointFolders
 from plait.runtime.checkpoints.manifest import MANIFEST
 from plait.runtime.durable import publish, replace_text, sync
@@ -34,16 +37,30 @@ class Output:
         self.results = (self.model, self.adapter, self.base)
         self.trace = folder / "trace.json"
         self.flight_records = folder / "flight-recorder"
-        self.files = (*self.results, self.metrics, self.rejected, self.trace, self.recipe)
+        self.inventory = folder / own_files.INVENTORY
+        self.logs = (self.metrics, self.rejected, self.trace, self.recipe, self.inventory)
+        self.files = (*self.results, *self.logs)
         self.scratch = folder / ".plait-partial"
         self.checkpoints = CheckpointFolders(
-            folder / "checkpoints", self.scratch, folder / "damaged-checkpoints"
+            folder / "checkpoints", self.scratch, folder / "damaged-checkpoints", self._discard
         )
         self.replaced = folder / "replaced-run"
         self.attempts = folder / ".plait-attempts.json"
+        self.kept: list[Path] = []
+        """The folders into which the user's files have been moved out of the way."""
 
-    def check_usable(self, origins: Iterable[str]) -> None:
+    @property
+    def has_model(self) -> bool:
+        return (self.model / "config.json").exists()
+
+    @property
+    def has_result(self) -> bool:
+        """A user may keep only the adapter."""
+        return self.has_model or (self.adapter / "adapter_model.safetensors").exists()
+
+    def check_usable(self, recipe: Recipe) -> None:
         """Refuse ever to overwrite what plait did not write, or what the run reads."""
+        self._check_apart_from_inputs(recipe)
         with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             saved = [self.checkpoints.of(step) for step in self.checkpoints.steps()]
@@ -57,11 +74,25 @@ class Output:
                     f"output: {whole} is on another file system, where no rename can publish a checkpoint; "
                     "put the whole output there"
                 )
-        replaceable = [each.resolve() for each in (*self.results, self.replaced)]
-        if any(Path(origin).resolve().is_relative_to(each) for origin in origins for each in replaceable):
+
+    def _check_apart_from_inputs(self, recipe: Recipe) -> None:
+        def is_replaceable(path: Path) -> bool:
+            places = (*self.files, self.checkpoints.whole, self.replaced)
+            return any(path.resolve().is_relative_to(each.resolve()) for each in places)
+
+        if any(is_replaceable(Path(origin)) for origin in recipe.model.origins):
             raise PlaitError(
                 f"output: {self.folder} holds the model that this run starts from; choose another folder"
             )
+        sources = (*(recipe.data.sources if recipe.data.path else ()), *recipe.data.validation_sources)
+        for data in (each.path.resolve() for each in sources if isinstance(each.path, Path)):
+            root = Path(*takewhile(lambda name: name != "**", data.parts))
+            is_matched = any(each.resolve().match(str(data)) for each in (self.metrics, self.trace))
+            if self.folder.resolve().is_relative_to(root) or is_matched or is_replaceable(data):
+                raise PlaitError(
+                    f"output: {self.folder} overlaps the data {data}, so the run's own files would be taken "
+                    "for data; choose a folder outside it"
+                )
 
     def stored_recipe(self) -> dict[str, Any]:
         return with_earlier_ways(from_file(self.recipe).plain())
@@ -82,8 +113,8 @@ class Output:
                 self.trace.unlink(missing_ok=True)
             else:
                 self.checkpoints.set_aside_after(step)
-                if self.model.exists():
-                    self._set_aside(list(filter(Path.exists, self.results)))
+                if self.has_model:
+                    self._set_aside(list(filter(Path.exists, (*self.results, self.inventory))))
             metrics = [line for line in read_lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
             keys = Rejection.__annotations__.keys()
             rejected = [line for line in read_lines(self.rejected) if step and line.keys() == keys]
@@ -119,27 +150,39 @@ class Output:
 
     def publish_model(self, partial: Path) -> None:
         """The model comes last, since it marks the run as finished."""
-        for beside in (self.adapter, self.base):
-            shutil.rmtree(beside, ignore_errors=True)
-            if (partial / beside.name).exists():
-                publish(partial / beside.name, beside)
+        beside, files = [each for each in (self.adapter, self.base) if (partial / each.name).exists()], {}
+        for file in own_files.files_in(partial):
+            name = file.relative_to(partial)
+            is_beside = self.folder / name.parts[0] in beside
+            files[(name if is_beside else self.model.name / name).as_posix()] = file
+        for result in self.results:
+            self._discard(result)
+        replace_text(self.inventory, own_files.inventory_of(files), self.scratch)
+        for result in beside:
+            publish(partial / result.name, result)
         publish(partial, self.model)
-        self._forget_replaced_run()
+        self._discard(self.replaced)
 
-    def _forget_replaced_run(self) -> None:
-        shutil.rmtree(self.replaced, ignore_errors=True)
+    def _discard(self, folder: Path) -> None:
+        """Files that plait did not write move to `kept-files`. The rest leave by one rename."""
+        run = self.replaced if folder == self.replaced else self.folder
+        if foreign := own_files.foreign_files(folder, run, [each.name for each in self.logs]):
+            source = self.folder if foreign == [run] else run
+            self.kept.append(own_files.move_beside(foreign, source, self.folder / "kept-files"))
+        if folder.exists():
+            shutil.rmtree(folder.rename(self.scratch / f"discarded-{uuid4().hex}"), ignore_errors=True)
 
     def _set_old_run_aside(self) -> None:
         """It is kept until the new model is whole. An unfinished run never displaces a finished one."""
         saved = [self.checkpoints.of(step) for step in reversed(self.checkpoints.steps())]
-        if self.model.exists() or (saved and not (self.replaced / self.model.name).exists()):
+        if self.has_result or (saved and not Output(self.replaced).has_result):
             self._set_aside([*saved, *filter(Path.exists, self.files)])
             return
         for folder in saved:
-            shutil.rmtree(folder.rename(self.scratch / folder.name), ignore_errors=True)
+            self._discard(folder)
 
     def _set_aside(self, paths: Iterable[Path]) -> None:
-        self._forget_replaced_run()
+        self._discard(self.replaced)
         for path in paths:
             target = self.replaced / path.relative_to(self.folder)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -38,6 +38,7 @@ _NO_ROOM = "The host has too little memory for a copy of the state, so training 
 _PLANNING_AGAIN = "The plan's communicators leave {:.1f} GB of a device, too little for it. Planning again."
 # Free memory differs by less between two starts, and a resumed run must come to the same plan.
 _NOISE_BYTES = 2**28
+_KEPT = "Files that plait did not write, or that had been changed, were in its way. They are now in {}."
 _NO_END = (
     "The chat template ends an answer with no token, so nothing teaches the model to stop. "
     "Give a model.chat_template that writes eos_token there."
@@ -90,7 +91,7 @@ class _Life:
         """Gives what stopped it short of the end."""
         output, world = self.output, self.world
         again = world.from_first(lambda: output.was_started_by(self.attempts))
-        world.from_first(lambda: output.check_usable(self.recipe.model.origins))
+        world.from_first(lambda: output.check_usable(self.recipe))
         with holding_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
             # A launcher that starts the command again passes --restart again.
             restart = restart and not again
@@ -103,6 +104,8 @@ class _Life:
             if stop is None:
                 world.watchdog.doing("exports the model", patient=True)
                 world.from_first(self._export)
+            for folder in output.kept:
+                self._warn(_KEPT.format(folder))
             return stop
 
     def _train(self, checkpoint: Checkpoint | None) -> Stop | None:

@@ -1,8 +1,7 @@
 """A run's checkpoints. They enter and leave `checkpoints/` by a rename, so it holds whole ones only."""
 
 import re
-import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from plait.core.errors import PlaitError
@@ -12,8 +11,8 @@ _NAME = re.compile(r"step-([0-9]{8,})")
 
 
 class CheckpointFolders:
-    def __init__(self, whole: Path, scratch: Path, damaged: Path) -> None:
-        self.whole, self.scratch, self.damaged = whole, scratch, damaged
+    def __init__(self, whole: Path, scratch: Path, damaged: Path, discard: Callable[[Path], None]) -> None:
+        self.whole, self.scratch, self.damaged, self.discard = whole, scratch, damaged, discard
 
     def steps(self) -> list[int]:
         """The newest first."""
@@ -28,7 +27,7 @@ class CheckpointFolders:
         return _steps_among(names)
 
     def interrupted(self) -> int | None:
-        """The step of a save that was cut short. Pruning leaves only older ones there."""
+        """The step of a save that was cut short."""
         begun = _steps_among(path.name for path in self.scratch.glob("step-*"))
         return begun[0] if begun and begun[0] > max(self.steps(), default=0) else None
 
@@ -42,14 +41,14 @@ class CheckpointFolders:
         self.whole.mkdir(exist_ok=True)
         publish(self.partial(step), self.of(step))
         for old in self.steps()[keep:] if keep else ():
-            shutil.rmtree(self.of(old).rename(self.partial(old)), ignore_errors=True)
+            self.discard(self.of(old))
 
     def set_aside_after(self, step: int) -> None:
         """A run that goes on from this step has found the later ones damaged."""
         for later in (each for each in self.steps() if each > step):
             self.damaged.mkdir(exist_ok=True)
             target = self.damaged / self.of(later).name
-            shutil.rmtree(target, ignore_errors=True)
+            self.discard(target)
             self.of(later).rename(target)
 
 

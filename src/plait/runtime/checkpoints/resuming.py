@@ -31,14 +31,19 @@ def as_begun(recipe: Recipe) -> Recipe:
         for step in output.checkpoints.steps():
             with suppress(Damaged):
                 return keeping_earlier_ways(recipe, read_manifest(output.checkpoints.of(step)).run.recipe)
-        if output.model.exists():
+        if output.has_model:
             return keeping_earlier_ways(recipe, output.stored_recipe())
     return recipe
 
 
 def is_finished(recipe: Recipe, output: Output) -> bool:
     """False for a finished run that this recipe makes longer."""
-    if not output.model.exists():
+    if not output.has_model:
+        if output.has_result and not output.checkpoints.steps():
+            raise PlaitError(
+                f"output: {output.folder} holds the adapter of a finished run; "
+                "choose another folder, or pass --restart to replace it"
+            )
         return False
     found = changes(output.stored_recipe(), recipe)
     lengthened = any(change.key in LENGTH for change in found) and output.checkpoints.steps()
