@@ -94,6 +94,17 @@ def test_the_command_answers_and_draws(stages, tmp_path):
     assert Image.open(tmp_path / "new" / "a.png").size == (8, 8)
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_drawing_replaces_a_drawing_and_never_a_photograph(model, tmp_path, name):
+    for _ in range(2):
+        api.generate(model, "door", draw=tmp_path / name, steps=1)
+    Image.new("RGB", (4, 4)).save(tmp_path / name)
+    photograph = (tmp_path / name).read_bytes()
+    with pytest.raises(api.PlaitError, match="is not a picture that plait drew"):
+        api.generate(model, "door", draw=tmp_path / name, steps=1)
+    assert (tmp_path / name).read_bytes() == photograph
+
+
 def test_it_draws_by_the_seed_even_where_it_would_answer_in_words(stages, model, tmp_path):
     for name, seed in {"a": 1, "b": 1, "c": 2}.items():
         assert (

@@ -10,6 +10,7 @@ from typing import Any
 
 from plait.core.errors import PlaitError
 from plait.core.parts import ENCODERS, GENERATORS
+from plait.core.replacing import check_replaceable
 from plait.core.shapes import SampleShape
 from plait.data.overlong import Overlong, fit_shape
 from plait.data.rows import name_keys
@@ -95,7 +96,7 @@ def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
         lines += 1
 
     try:
-        _check_replaceable(file)
+        check_replaceable(file, "a shapes file", _begins_with_shapes)
         file.parent.mkdir(parents=True, exist_ok=True)
         with gzip.open(partial, "wt") if file.suffix.lower() == ".gz" else partial.open("w") as stream:
             yield write
@@ -106,12 +107,6 @@ def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
     finally:
         with suppress(OSError):
             partial.unlink()
-
-
-def _check_replaceable(file: Path) -> None:
-    """A slip of the hand must not cost a data set."""
-    if file.exists() and not (file.is_file() and _begins_with_shapes(file)):
-        raise PlaitError(f"{file} exists, and is not a shapes file; choose another file for the shapes")
 
 
 def _begins_with_shapes(file: Path) -> bool:

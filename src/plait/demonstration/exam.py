@@ -22,6 +22,7 @@ def examine(console: Console, folder: Path, pictures: Sequence[Example], sounds:
     model = load_model(folder)
     drawings = [Example(folder / "drawn" / f"{'-'.join(words)}.png", " ".join(words)) for words in SUBJECTS]
     for drawing in drawings:
+        drawing.path.unlink(missing_ok=True)
         request = REQUEST.format(drawing.name)
         ask(model, request, {}, drawing.path, _LONGEST_ANSWER, steps=_DENOISING_STEPS, guidance=1.5)
     groups = {"unseen pictures": pictures, "unheard sounds": sounds, "of its own drawings": drawings}

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from plait.core.conversation import Conversation, ImageSlot, Turn
 from plait.core.errors import PlaitError
 from plait.core.parts import IMAGE_GENERATOR
+from plait.core.replacing import check_replaceable
 from plait.inference.loading import load_model, read_row
 from plait.models.composed.model import ComposedModel
 from plait.models.composed.vocabulary import DRAW
@@ -22,6 +23,8 @@ from plait.models.hub import quiet_transformers
 File = str | os.PathLike[str]
 # In an answer, where a picture would be. Rows of training data write it so too.
 _PICTURE = "<image>"
+# In a drawing's EXIF, which tells it from a picture that must not be replaced.
+_SOFTWARE = "plait"
 
 
 @dataclass(frozen=True)
@@ -92,12 +95,20 @@ def _check_destination(model: Any, file: Path) -> None:
         raise PlaitError("this model cannot draw; train one with model.generators.image")
     if Image.registered_extensions().get(file.suffix.lower()) not in Image.SAVE:
         raise PlaitError(f"cannot tell a picture format from {file}; end its name with .png or .jpg")
+    check_replaceable(file, "a picture that plait drew", _was_drawn)
+
+
+def _was_drawn(file: Path) -> bool:
+    with Image.open(file) as image:
+        return image.getexif().get(ExifTags.Base.Software) == _SOFTWARE
 
 
 def _save(image: Image.Image, file: Path) -> None:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _SOFTWARE
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        image.save(file)
+        image.save(file, exif=exif)
     except (OSError, ValueError) as error:
         raise PlaitError(f"cannot write the picture to {file} ({error}); choose another file") from error
 

@@ -9,6 +9,7 @@ from typing import Any
 from rich.table import Table
 
 from plait.core.errors import PlaitError
+from plait.core.replacing import check_replaceable
 from plait.cost.cluster import Cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.cluster_file import open_cluster
@@ -31,6 +32,9 @@ _CHECKS = {
 def simulate(
     recipe: Recipe, cluster_name: str | os.PathLike[str], kernels: str, folder: Path | None
 ) -> dict[str, Any]:
+    if folder is not None:
+        check_replaceable(folder / "simulation.json", "a simulation", lambda file: _read(file)["idle"])
+        check_replaceable(folder / "timeline.json", "a trace of plait's", lambda file: _read(file)["plait"])
     cluster, (sizes, workload) = open_cluster(cluster_name).with_kernels(kernels), sizes_and_workload(recipe)
     prediction = best_effort(recipe, sizes, cluster, workload, steps=recipe.train.steps)
     summary = summary_of(prediction, cluster) | caveats_of(prediction, cluster, workload)
@@ -44,6 +48,10 @@ def simulate(
         except OSError as error:
             raise PlaitError(f"cannot write to {folder} ({error}); choose another folder") from error
     return summary
+
+
+def _read(file: Path) -> Any:
+    return json.loads(file.read_bytes())
 
 
 def show_simulation(summary: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The page itself. It holds its script, and its policy lets it fetch nothing."""
 
+import re
 from importlib import resources
 from pathlib import Path
 from statistics import fmean, median
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from plait.core.errors import PlaitError
+from plait.core.replacing import check_replaceable
 from plait.planner.trace_file import Json
 from plait.reporting.page import charts
 from plait.reporting.page.advice import advise
@@ -30,13 +32,14 @@ def write_report(folder: Path) -> Path:
         raise PlaitError(
             f"a report needs plotly, which cannot be imported ({error}): pip install plotly"
         ) from error
+    check_replaceable(file := folder / "report.html", "a report of plait's", _is_report)
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     try:
         page = template.render(
             name=folder.resolve().name, plotly=get_plotlyjs(), **_content(read_findings(folder))
         )
-        (file := folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
+        file.write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise PlaitError(
             f"cannot make a report in {folder} ({error}); copy it to a writable place"
@@ -44,6 +47,10 @@ def write_report(folder: Path) -> Path:
     except (LookupError, TypeError, ValueError, ArithmeticError, jinja2.UndefinedError) as error:
         raise PlaitError(f"the files in {folder} are not as plait wrote them ({error!r})") from error
     return file
+
+
+def _is_report(file: Path) -> bool:
+    return bool(re.search(rb": a plait \w+</title>", file.read_bytes()))
 
 
 def _content(findings: Findings) -> dict[str, Any]:
