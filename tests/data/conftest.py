@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from plait.data import downloads
+from plait.data import retries
 from tests.data.saving import as_bytes
 
 
@@ -42,7 +42,7 @@ def server(monkeypatch, tmp_path_factory):
     """On loopback. Its `files` are bytes, or functions that answer the request."""
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloads, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.001)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.asked, server.done = {}, Counter(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"

@@ -1,12 +1,13 @@
 """Media and rows by URL, from a server on loopback that misbehaves."""
 
+import os
 import socket
 
 import pytest
 
 from plait.core.errors import PlaitError, RowError
 from plait.core.media_source import Url
-from plait.data import downloads, limits
+from plait.data import cache, downloads, limits
 from plait.data.cache import cache_path
 from plait.data.images import image_size, load_image
 from tests.data.reading import contents, outcomes
@@ -96,10 +97,24 @@ def test_an_unusable_url_rejects_the_row(server, url, reason):
 
 def test_the_media_cache_is_bounded(server, monkeypatch):
     monkeypatch.setattr(downloads, "MEDIA_CACHE_BYTES", 2 * len(PICTURE))
-    monkeypatch.setattr(downloads, "_SWEEP_EVERY", 1)
+    monkeypatch.setattr(cache, "_SWEEP_EVERY", 1)
     server.files |= dict.fromkeys("abcdef", PICTURE)
     contents(Url(f"{server.url}/{name}") for name in "abcdef")
     assert len(list(cache_path("media").parent.iterdir())) == 3
+
+
+def test_eviction_takes_the_oldest_and_leaves_what_is_held_or_not_its_own(tmp_path):
+    held, old, folder, new = (tmp_path / (digit * 32) for digit in "0123")
+    folder.mkdir()
+    for age, entry in enumerate([tmp_path / "photo.png", held, old, folder, new]):
+        (entry / "shard.tar" if entry == folder else entry).write_bytes(bytes(10))
+        os.utime(entry, (age, age))
+    with held.open("rb") as file:
+        cache.hold(file)
+        cache.evict(tmp_path, 30)
+        assert sorted(tmp_path.iterdir()) == [held, folder, new, tmp_path / "photo.png"]
+    cache.evict(tmp_path, 0, spared=1)
+    assert sorted(tmp_path.iterdir()) == [new, tmp_path / "photo.png"]
 
 
 def test_a_media_root_may_be_a_url(server, tmp_path):

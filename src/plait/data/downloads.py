@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,18 +13,21 @@ from urllib.parse import unquote, urlsplit
 
 from plait.core.errors import PlaitError
 from plait.data import limits, storage
-from plait.data.cache import cache_path, lock_on, writing
+from plait.data.cache import cache_path, lock_on, sweep, writing
+from plait.data.retries import with_retries
 
 if TYPE_CHECKING:
     from requests import Response, Session
 
 T = TypeVar("T")
 
-FIRST_PAUSE_SECONDS = 0.5
 MEDIA_CACHE_BYTES = 4096 * limits.MIB
 _MEDIA_CACHE_SECONDS = 24 * 3600
-_SWEEP_EVERY = 256
 _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
+
+
+class _Transient(OSError):
+    """A failure that another try may not meet."""
 
 
 def fetch_media(url: str) -> BinaryIO:
@@ -35,22 +37,15 @@ def fetch_media(url: str) -> BinaryIO:
         if time.time() - kept.stat().st_mtime < _MEDIA_CACHE_SECONDS:
             return kept.open("rb")
 
-    def receive(response: "Response") -> BinaryIO:
-        body = io.BytesIO()
-        _copy(response, body, limits.MEDIA_BYTES, limits.MEDIA_DOWNLOAD_SECONDS)
-        body.seek(0)
-        return body
+    def receive(response: "Response") -> bytes:
+        _copy(response, body := io.BytesIO(), limits.MEDIA_BYTES, limits.MEDIA_DOWNLOAD_SECONDS)
+        return body.getvalue()
 
-    body = _read_object(url) if storage.is_object(url) else _get(url, receive)
-    with suppress(OSError):
-        # Names are hashes, so this spreads the sweeps over the processes with no counter to share.
-        if int(kept.name, 16) % _SWEEP_EVERY == 0 or body.seek(0, io.SEEK_END) > 16 * limits.MIB:
-            _sweep(kept.parent)
-    body.seek(0)
+    content = _read_object(url) if storage.is_object(url) else _get(url, receive)
     with suppress(OSError), writing(kept) as file:
-        shutil.copyfileobj(body, file)
-    body.seek(0)
-    return body
+        sweep(kept, len(content), MEDIA_CACHE_BYTES)
+        file.write(content)
+    return io.BytesIO(content)
 
 
 def fetch_data(url: str) -> Path:
@@ -72,11 +67,11 @@ def fetch_data(url: str) -> Path:
         return _get(url, receive)
 
 
-def _read_object(url: str) -> BinaryIO:
+def _read_object(url: str) -> bytes:
     try:
         if (size := storage.stamp_of(url, limits.MEDIA_DOWNLOAD_SECONDS).size) > limits.MEDIA_BYTES:
             raise _too_large(limits.MEDIA_BYTES)
-        return io.BytesIO(storage.read_range(url, 0, size, limits.MEDIA_DOWNLOAD_SECONDS))
+        return storage.read_range(url, 0, size, limits.MEDIA_DOWNLOAD_SECONDS)
     except PlaitError as error:
         raise OSError(str(error).replace(url, "it").rstrip(".")) from None
 
@@ -86,35 +81,40 @@ def _too_large(most_bytes: int) -> OSError:
 
 
 def _get(url: str, receive: Callable[["Response"], T]) -> T:
-    import requests
-    import urllib3
-
     if not url.lower().startswith(("http://", "https://")):
         raise OSError(
             "only http, https and object storage URLs are fetched; copy the files to a folder, or mount it"
         )
-    for attempt in range(limits.DOWNLOAD_TRIES):
-        time.sleep(attempt * FIRST_PAUSE_SECONDS)
-        try:
-            with _session(os.getpid()).get(url, stream=True, timeout=limits.SILENT_SECONDS) as response:
-                if response.status_code == 200:
-                    return receive(response)
-                problem = f"the server answered {response.status_code}"
-                if response.status_code not in _WORTH_RETRYING:
-                    raise OSError(problem)
-        except (requests.Timeout, urllib3.exceptions.ReadTimeoutError):
-            problem = f"the server sent nothing for {limits.SILENT_SECONDS:g} s"
-        except requests.exceptions.SSLError:
-            raise OSError("the server's certificate or TLS settings are not trusted") from None
-        except requests.TooManyRedirects:
-            raise OSError("the server redirects without end") from None
-        except ValueError:
-            raise OSError("the URL is malformed") from None
-        except requests.RequestException:
-            problem = "the server cannot be reached"
-        except urllib3.exceptions.HTTPError:
-            problem = "the download broke off"
-    raise OSError(f"{problem}, in each of {limits.DOWNLOAD_TRIES} tries")
+    try:
+        return with_retries(
+            lambda: _get_once(url, receive),
+            lambda error, tries, _: isinstance(error, _Transient) and tries < limits.DOWNLOAD_TRIES,
+        )
+    except _Transient as error:
+        raise OSError(f"{error}, in each of {limits.DOWNLOAD_TRIES} tries") from None
+
+
+def _get_once(url: str, receive: Callable[["Response"], T]) -> T:
+    import requests
+    import urllib3
+
+    try:
+        with _session(os.getpid()).get(url, stream=True, timeout=limits.SILENT_SECONDS) as response:
+            if (status := response.status_code) != 200:
+                raise (_Transient if status in _WORTH_RETRYING else OSError)(f"the server answered {status}")
+            return receive(response)
+    except (requests.Timeout, urllib3.exceptions.ReadTimeoutError):
+        raise _Transient(f"the server sent nothing for {limits.SILENT_SECONDS:g} s") from None
+    except requests.exceptions.SSLError:
+        raise OSError("the server's certificate or TLS settings are not trusted") from None
+    except requests.TooManyRedirects:
+        raise OSError("the server redirects without end") from None
+    except ValueError:
+        raise OSError("the URL is malformed") from None
+    except requests.RequestException:
+        raise _Transient("the server cannot be reached") from None
+    except urllib3.exceptions.HTTPError:
+        raise _Transient("the download broke off") from None
 
 
 @cache
@@ -139,17 +139,3 @@ def _copy(response: "Response", file: BinaryIO, most_bytes: int, most_seconds: f
         if time.monotonic() > deadline:
             raise OSError(f"the download took longer than the limit of {most_seconds:g} s")
         file.write(chunk)
-
-
-def _sweep(folder: Path) -> None:
-    """Drops the oldest files until the rest fit the budget."""
-    files = []
-    for entry in folder.iterdir():
-        with suppress(FileNotFoundError):
-            status = entry.stat()
-            files.append((status.st_mtime, status.st_size, entry))
-    held = 0
-    for _, size, entry in sorted(files, reverse=True):
-        held += size
-        if held > MEDIA_CACHE_BYTES:
-            entry.unlink(missing_ok=True)

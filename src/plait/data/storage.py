@@ -1,10 +1,10 @@
 """Objects on S3 and its like, through fsspec. Credentials and endpoints come from the environment."""
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from plait.core.errors import PlaitError, cause_of
+from plait.data.retries import with_retries
 
 T = TypeVar("T")
 
@@ -12,14 +12,12 @@ T = TypeVar("T")
 OPENING_PATIENCE_SECONDS, PATIENCE_SECONDS = 20.0, 300.0
 # A server that is starting again may deny a shard, or the credentials, until it has loaded them.
 _DOUBT_SECONDS = 20.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5.0
 _PACKAGES = {
     **dict.fromkeys(("s3", "s3a"), "plait[s3]"),
     **dict.fromkeys(("gs", "gcs"), "gcsfs"),
     **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
     "oss": "ossfs",
 }
-_NOT_WORTH_RETRYING = (IsADirectoryError, ValueError)
 # fsspec lets go of them in a forked worker, whose collector would then close its parent's connections.
 _stores: dict[int, Any] = {}
 
@@ -64,28 +62,29 @@ def matching(pattern: str) -> list[str]:
 
 def ask(url: str, request: Callable[[Any], T], patience: float) -> T:
     """Tries again for so many seconds. A failure is never a row's fault, so it is a `PlaitError`."""
-    store, began, pause = _store(url), time.monotonic(), _FIRST_PAUSE_SECONDS
-    doubt = _DOUBT_SECONDS if patience >= PATIENCE_SECONDS else 0.0
-    while True:
-        try:
-            return request(store)
-        except (FileNotFoundError, PermissionError) as error:
-            if time.monotonic() - began >= doubt:
-                denied = f"cannot be read ({cause_of(error)}). Check the credentials"
-                problem = denied if isinstance(error, PermissionError) else "does not exist"
-                raise Absent(f"{url} {problem}.") from None
-        except Exception as error:  # Each store's client raises types of its own.
-            if isinstance(error, _NOT_WORTH_RETRYING) or "Credentials" in type(error).__name__:
-                raise PlaitError(
-                    f"{url} cannot be read ({cause_of(error)}). Check it, and the credentials."
-                ) from None
-            if time.monotonic() - began > patience:
-                raise PlaitError(
-                    f"{url} could not be read for {patience:g} s ({cause_of(error)}). "
-                    "Check that the server is up, and its address, which for S3 is AWS_ENDPOINT_URL."
-                ) from None
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    store, doubt = _store(url), _DOUBT_SECONDS if patience >= PATIENCE_SECONDS else 0.0
+
+    def may_retry(error: Exception, tries: int, seconds: float) -> bool:
+        is_denial = isinstance(error, FileNotFoundError | PermissionError)
+        return not _is_mistake(error) and seconds < (doubt if is_denial else patience)
+
+    try:
+        return with_retries(lambda: request(store), may_retry)
+    except FileNotFoundError:
+        raise Absent(f"{url} does not exist.") from None
+    except PermissionError as error:
+        raise Absent(f"{url} cannot be read ({cause_of(error)}). Check the credentials.") from None
+    except Exception as error:  # Each store's client raises types of its own.
+        raise PlaitError(
+            f"{url} cannot be read ({cause_of(error)}). Check it, and the credentials."
+            if _is_mistake(error)
+            else f"{url} could not be read for {patience:g} s ({cause_of(error)}). "
+            "Check that the server is up, and its address, which for S3 is AWS_ENDPOINT_URL."
+        ) from None
+
+
+def _is_mistake(error: Exception) -> bool:
+    return isinstance(error, IsADirectoryError | ValueError) or "Credentials" in type(error).__name__
 
 
 def _store(url: str) -> Any:
