@@ -68,7 +68,8 @@ def _softmax_(logits: Tensor, labels: Tensor, ranks: TensorGroup | None) -> tupl
     """Over all the `ranks`' logits: the probabilities, and in fp32 the logarithms of those at `labels`."""
     scores = logits.float()
     top, chosen = scores.amax(dim=1, keepdim=True), scores.gather(1, labels)
-    torch.softmax(scores, dim=1, out=scores)
+    # The CPU compiler of PyTorch 2.11 fails on a softmax that overwrites its input.
+    scores = scores.softmax(dim=1) if torch.compiler.is_compiling() else torch.softmax(scores, 1, out=scores)
     # The label's probability may underflow, and the largest cannot. That saves a second pass of exponentials.
     below_top = scores.amax(dim=1, keepdim=True).log()
     chosen = chosen - top + below_top
