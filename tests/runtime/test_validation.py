@@ -33,7 +33,9 @@ ROWS = [
 
 
 def validated(case, folder, output):
-    return replace(case, data="epoch").recipe(
+    # Clipped any harder, a norm's weights would move so little that the floats' spacing is 1e-4 of it.
+    overrides = case.overrides.replace("train.grad_clip=0.2", "train.grad_clip=1")
+    return replace(case, overrides=overrides, data="epoch").recipe(
         folder, output, *RUN.split(), f"data.validation={folder / 'bad_rows.jsonl'}"
     )
 
