@@ -1,7 +1,16 @@
 """The errors that plait raises on purpose."""
 
+from plait.core.redaction import redact
 
-class Failure(Exception):
+
+class _Redacted(Exception):
+    """Its message has no secret of a URL, whoever wrote it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class Failure(_Redacted):
     """What ends a command with a message."""
 
     is_to_report: bool | None = None
@@ -12,7 +21,7 @@ class PlaitError(Failure):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
 
-class RowError(Exception):
+class RowError(_Redacted):
     """One row cannot be trained on. The message is the reason; the run goes on without the row."""
 
 

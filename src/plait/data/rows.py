@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from plait.core.errors import RowError
+from plait.core.redaction import redact
 from plait.data import limits
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ OWN_TEXT = "__text__"
 TOO_DEEP = f"the row is nested too deeply: the limit is {limits.NESTING} levels"
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
+_LONGEST_URL = 8192
 _MOST_KEYS_NAMED = 12
 _UNSEPARATED = re.compile(r"\w'\s+'\w")
 
@@ -109,6 +111,7 @@ def kind_of(value: object) -> str:
 
 def brief(text: str, limit: int = 60) -> str:
     """Text from a row, quoted so that it is short and safe to print."""
+    text = redact(text[: limit + _LONGEST_URL])  # Before the cut, after which a password is not known as one.
     return repr(text if len(text) <= limit else f"{text[:limit]}...")
 
 

@@ -16,6 +16,7 @@ from plait.core.media_source import MediaSource
 from plait.core.mix import Mix
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
 from plait.core.preprocessor import Item, Payload, Preprocessor, Sample
+from plait.core.redaction import redact
 from plait.core.row_order import Blocks
 from plait.data.audio import clip_length, load_clip
 from plait.data.boxes import with_boxes
@@ -87,6 +88,10 @@ class Rejection:
     file: str
     row: int
     reason: str
+
+    def __post_init__(self) -> None:
+        for name in ("file", "reason"):
+            object.__setattr__(self, name, redact(getattr(self, name)))
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.row}: {self.reason}"

@@ -29,7 +29,7 @@ def read_shapes(file: Path) -> list[SampleShape]:
         content = gzip.decompress(content) if content.startswith(_GZIP) else content
         text = content.decode(json.detect_encoding(content))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise PlaitError(f"data.shapes: cannot read {file} ({error})") from error
+        raise PlaitError(f"data.shapes: cannot read {file} ({error})") from None
     shapes = []
     for number, line in enumerate(text.splitlines(), start=1):
         try:

@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from plait.core.errors import PlaitError
+from plait.core.redaction import is_redacted
 from plait.data.archives import Archives
 from plait.data.containers.arrow_rows import forget_decoded
 from plait.data.data_files import DataFile, Opener, explaining
@@ -21,6 +22,9 @@ File = DataFile | LazyFile
 def open_source(source: SourceSettings, settings: DataSettings, *, validation: bool) -> list[File]:
     wanted = Wanted("data.validation" if validation else "data.path", source.subset, source.split, validation)
     path, files, archives_of = source.path, list[File](), cache(Archives)
+    for location in (path, source.media_root):
+        if isinstance(location, str) and is_redacted(location):
+            raise wanted.mistake(f"{location} was stored without its secrets. Give the whole URL again.")
     with explaining(path):
         if isinstance(path, Path):
             shards = local_shards(path.absolute(), wanted)

@@ -157,7 +157,7 @@ class ChatTemplate:
             if not (fault := self._fault([QUESTION, ANSWER], roles)):
                 also_system = strings_only or self._fault([SYSTEM, QUESTION, ANSWER], roles)
                 return (*roles, "system") if also_system else roles
-        raise RowError(fault)
+        raise RowError(str(fault))
 
     def _find_form_of_calls(self) -> bool:
         """Whether the template writes calls, with arguments as an object or a string, and ids if it must."""

@@ -4,7 +4,7 @@ from plait.core.phases import AttentionKernel
 from plait.recipe.conflicts import is_consistent
 from plait.recipe.data import DataSettings, ImageSettings, SourceSettings, VideoSettings
 from plait.recipe.layouts import Layout, LayoutSettings
-from plait.recipe.loading import dump_recipe, load_recipe, plain_recipe
+from plait.recipe.loading import dump_recipe, load_recipe, plain_recipe, redacted_recipe
 from plait.recipe.lora import LoraSettings
 from plait.recipe.part_checks import check_length, check_parts, check_shapes, stays_random
 from plait.recipe.pieces import (
@@ -60,5 +60,6 @@ __all__ = [
     "is_consistent",
     "load_recipe",
     "plain_recipe",
+    "redacted_recipe",
     "stays_random",
 ]

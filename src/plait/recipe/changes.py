@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from plait.recipe.loading import load_recipe, plain_recipe
+from plait.recipe.loading import load_recipe, redacted_recipe, without_secrets
 from plait.recipe.settings import Recipe
 
 # These say how and where the steps run, not what they compute.
@@ -61,10 +61,10 @@ def changes(stored: Mapping[str, Any], recipe: Recipe) -> list[Change]:
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
-    """Each source and the frozen parts are spelled one way."""
-    values = plain_recipe(recipe)
+    """Each source and the frozen parts are spelled one way. A URL is the same under another signature."""
+    values = redacted_recipe(recipe)
     values["model"]["freeze"] = sorted(set(recipe.model.freeze))
-    sources = [vars(source) for source in recipe.data.sources]
+    sources = [without_secrets(vars(source)) for source in recipe.data.sources]
     values["data"] = {key: value for key, value in values["data"].items() if key not in sources[0]}
     values["data"]["path"] = {"sources": len(sources)}
     for at, source in enumerate(json.loads(json.dumps(sources, default=str))):

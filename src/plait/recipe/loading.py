@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.core.errors import PlaitError
+from plait.core.redaction import redact
 from plait.recipe.conflicts import conflicts
 from plait.recipe.entries import Entry, from_file, from_python, to_yaml
 from plait.recipe.overrides import apply_overrides, find
@@ -31,8 +32,26 @@ def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML that loads back equal from any folder."""
-    return to_yaml(plain_recipe(load_recipe(recipe)))
+    """YAML that loads back equal from any folder, but for the secrets in its URLs."""
+    return to_yaml(redacted_recipe(load_recipe(recipe)))
+
+
+def redacted_recipe(recipe: Recipe) -> dict[str, Any]:
+    """As `plain_recipe`, in the form that may be stored or shown."""
+    values = plain_recipe(recipe)
+    return values | {"data": without_secrets(values["data"])}
+
+
+def without_secrets(value: Any) -> Any:
+    """Settings of the data with their URLs redacted. A prompt is text to train on, so it stays."""
+    if isinstance(value, dict):
+        return {
+            key: each if key in ("prompt", "columns") else without_secrets(each)
+            for key, each in value.items()
+        }
+    if isinstance(value, list):
+        return [without_secrets(each) for each in value]
+    return redact(value) if isinstance(value, str) and "://" in value else value
 
 
 def plain_recipe(recipe: Recipe) -> dict[str, Any]:

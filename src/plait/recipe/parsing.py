@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin
 from urllib.parse import unquote, urlsplit
 
 from plait.core.errors import PlaitError
+from plait.core.redaction import redact
 from plait.recipe.advice import advise_on_unknown_key, nearest
 from plait.recipe.constraints import HubNameOrFolder, Origin, PathOrRemote, Range
 from plait.recipe.entries import Entry
@@ -148,6 +149,8 @@ def _misfit(entry: Entry, hint: Any, key: str) -> PlaitError:
     found = "empty" if entry.value in (None, "") else reprlib.repr(entry.plain())
     if entry.text and not isinstance(entry.value, str):
         found = entry.text
+    elif redact(whole := repr(entry.plain())) != whole:
+        found = whole  # A URL that is cut short could no longer be redacted.
     message = f"{key or 'the recipe'} must be {describe(hint)}, but is {found}."
     choices = [choice for option in options_of(hint) for choice in choices_of(option)]
     if entry.text and (meant := nearest(entry.text, choices)):

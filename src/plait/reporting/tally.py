@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait.core.parts import BACKBONE, PHASE_NAMES
+from plait.core.redaction import redact
 from plait.data.samples import Rejection, SampleReader
 from plait.runtime.rejections import too_many
 from plait.runtime.tasks import Measured
@@ -73,7 +74,7 @@ class Tally:
             or too_many(rejected, share, self.most_rejected),
             "sources": [
                 {
-                    "path": str(source.settings.path),
+                    "path": redact(str(source.settings.path)),
                     "rows": len(source.rows),
                     "rejected": self.rejected[source.rows],
                     "share": self.per_epoch[source.rows] / rows,

@@ -1,13 +1,15 @@
 """A run's metrics in TensorBoard and in Weights & Biases."""
 
 import os
+import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Protocol
 from uuid import uuid4
 
 from plait.core.errors import PlaitError
-from plait.recipe import Recipe, plain_recipe
+from plait.core.redaction import redact
+from plait.recipe import Recipe, redacted_recipe
 from plait.runtime.events import Started
 
 
@@ -44,15 +46,20 @@ class WeightsAndBiases:
         output = started.recipe.output
         if not (kept := output / ".plait-wandb-id").exists() or started.resumed_after is None:
             kept.write_text(uuid4().hex)
-        self.run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "plait"),
-            name=os.environ.get("WANDB_NAME", output.name),
-            id=kept.read_text(),
-            resume="allow",
-            dir=output,
-            config=plain_recipe(started.recipe),
-            settings=wandb.Settings(console="off"),
-        )
+        # It records the command line, where an override may hold a URL.
+        typed, sys.argv = sys.argv, [redact(each) for each in sys.argv]
+        try:
+            self.run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "plait"),
+                name=os.environ.get("WANDB_NAME", output.name),
+                id=kept.read_text(),
+                resume="allow",
+                dir=output,
+                config=redacted_recipe(started.recipe),
+                settings=wandb.Settings(console="off"),
+            )
+        finally:
+            sys.argv = typed
         # Its own count of steps may never go back, as a resumed run's does.
         self.run.define_metric("*", step_metric="step")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from plait.core.redaction import redact
 from plait.core.step import StepMetrics
 from plait.cost.cluster import Cluster
 from plait.data.samples import Rejection
@@ -93,6 +94,9 @@ class Validated:
 @dataclass(frozen=True)
 class Warned:
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", redact(self.text))
 
 
 @dataclass(frozen=True)

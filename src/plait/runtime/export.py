@@ -49,6 +49,9 @@ def written(checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Pat
         if recipe.model.lora:
             shutil.copy(partial / GENERATION_CONFIG_NAME, Output(partial).adapter)
         for file in partial.rglob("*"):
+            # safetensors writes for the owner alone. The folder was made under the user's umask.
+            if file.is_file():
+                file.chmod(partial.stat().st_mode & 0o666)
             sync(file)
         yield
     finally:

@@ -6,6 +6,7 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,10 +63,9 @@ def _run(job: Job, listener: Listener) -> None:
         return
     count = _count_devices(job.recipe)
     with tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True) as scratch:
-        file = Path(scratch, "job")
-        file.write_bytes(pickle.dumps((job, os.getpid())))
+        orders = pickle.dumps((job, os.getpid(), Path(scratch, "rendezvous")))
         supervise(
-            [partial(_start, file, rank, count) for rank in range(count)],
+            [partial(_start, orders, rank, count) for rank in range(count)],
             listener,
             job.recipe.parallel.timeout_s,
         )
@@ -93,8 +93,13 @@ def _count_devices(recipe: Recipe) -> int:
     return count
 
 
-def _start(job: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
+def _start(orders: bytes, rank: int, count: int) -> subprocess.Popen[bytes]:
+    """The job goes through a pipe, since its recipe may hold secrets and a file would outlast a kill."""
     environment = {**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
     # -P keeps files in the working directory from shadowing modules.
-    command = [sys.executable, "-P", "-m", "plait.runtime.rank", str(job)]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    command = [sys.executable, "-P", "-m", "plait.runtime.rank"]
+    process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:  # The supervisor reports a rank that has died.
+        process.stdin.write(orders)
+    return process

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -21,8 +20,7 @@ def main() -> None:
     channel = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle.
-    file = Path(sys.argv[1])
-    job, launcher = pickle.loads(file.read_bytes())
+    job, launcher, rendezvous = pickle.loads(sys.stdin.buffer.read())
     threading.Thread(target=_exit_with, args=(launcher,), daemon=True).start()
 
     def send(message: object) -> None:
@@ -35,7 +33,7 @@ def main() -> None:
     try:
         with kept_for_good():
             pkgutil.resolve_name(job.function)
-        job.run(send, file.with_name("rendezvous"))
+        job.run(send, rendezvous)
     except Failure as error:
         send(error)
     except Exception as error:

@@ -8,7 +8,7 @@ from plait.core.errors import RankError
 from plait.core.plan import Plan
 from plait.core.shapes import SampleShape
 from plait.models.family import Source
-from plait.recipe import Recipe, plain_recipe, stays_random
+from plait.recipe import Recipe, redacted_recipe, stays_random
 from plait.runtime import launchers
 from plait.runtime.checkpoints.earlier_runs import check_earlier_rows
 from plait.runtime.checkpoints.manifest import Progress, Run, read_manifest
@@ -134,7 +134,7 @@ class _Life:
         memory = min(planning.devices.memory, world.memory_left())
         loaded = load(recipe, self.source, plan, world, checkpoint)
         check.run(loaded.executor, range(progress.step, self.steps), shapes, memory, self._warn)
-        run = Run(plain_recipe(recipe), self.steps, data, loaded.base, planning.devices, checked)
+        run = Run(redacted_recipe(recipe), self.steps, data, loaded.base, planning.devices, checked)
         saver = Saver(loaded.executor.optimizer, loaded.shapes, run, recipe.checkpoint, output, world)
         every = recipe.checkpoint.every
         if recipe.checkpoint.background and every and every < self.steps and not saver.make_room():

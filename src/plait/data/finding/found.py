@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from plait.core.media_source import Url
+from plait.core.redaction import redact
 
 
 @dataclass(frozen=True)
@@ -20,4 +21,4 @@ class Found:
 
     @property
     def name(self) -> str:
-        return self.url or str(self.path)
+        return redact(self.url) if self.url else str(self.path)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from plait.core.errors import PlaitError
+from plait.core.redaction import redact
 from plait.core.replacing import check_replaceable
 from plait.planner.trace_file import Json
 from plait.reporting.page import charts
@@ -66,7 +67,11 @@ def _content(findings: Findings) -> dict[str, Any]:
             .items()
             if layout
         },
-        "rejected": findings.rejected[:_MOST_REJECTED],
+        # 0.1.0 logged URLs whole.
+        "rejected": [
+            {key: redact(str(value)) for key, value in each.items()}
+            for each in findings.rejected[:_MOST_REJECTED]
+        ],
         "rejected_count": len(findings.rejected),
     }
 
