@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from plait.core.errors import PlaitError
+from plait.core.errors import PlaitError, RowError
 from plait.data import cache
 from plait.data.containers import arrow_rows, json_rows
 from plait.data.files import open_bytes
@@ -136,6 +136,30 @@ def test_a_gzipped_file_is_read_at_any_offset(tmp_path):
         with open_bytes(path) as file:
             file.seek(start, io.SEEK_SET)
             assert file.read(70_000) == content[start : start + 70_000]
+
+
+def test_a_packed_file_is_unpacked_once_and_again_when_it_changes_or_is_evicted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
+    for count, text in enumerate(["山羊\U0001f410" * 9999, "a kite"], start=1):
+        dataset = open_path(save(tmp_path, {"a.txt.gz": gzipped(f"{text}\nB".encode("utf-16"))}))
+        assert outcomes(dataset) == [f"document: {text}", "document: B"]
+        assert len(list(tmp_path.glob("cache/unpacked/[!.]*"))) == count
+    cache.evict(tmp_path / "cache/unpacked", 0)
+    assert outcomes(dataset) == ["document: a kite", "document: B"]
+
+
+def test_a_lone_surrogate_in_utf_16_costs_only_its_row(tmp_path):
+    dataset = open_path(save(tmp_path, {"a.txt": "A\n\ud83d\nB".encode("utf-16", "surrogatepass")}))
+    assert [dataset.conversation(row).turns[0].content for row in (0, 2)] == [("A",), ("B",)]
+    with pytest.raises(RowError, match="save the file as UTF-8"):
+        dataset.conversation(1)
+
+
+def test_a_cache_that_cannot_hold_an_unpacked_file_is_named(tmp_path, monkeypatch):
+    path = save(tmp_path, {"a.txt.gz": gzipped("A")})
+    monkeypatch.setenv("PLAIT_CACHE", str(path))
+    with pytest.raises(PlaitError, match=r"a\.txt\.gz cannot be unpacked.*PLAIT_CACHE"):
+        open_path(path)
 
 
 def test_a_large_file_is_scanned_once_for_all_ranks_and_again_when_it_changes(tmp_path, monkeypatch):

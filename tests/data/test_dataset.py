@@ -56,7 +56,7 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, style, encoding, mark
 @pytest.mark.parametrize("style", STYLES)
 def test_a_chunk_may_end_anywhere(tmp_path, monkeypatch, style):
     for units in range(1, 130):
-        monkeypatch.setattr(text_file, "CHUNK_UNITS", units)
+        monkeypatch.setattr(text_file, "CHUNK_BYTES", units)
         assert answers_of(opened(tmp_path, STYLES[style])) == ANSWERS
 
 

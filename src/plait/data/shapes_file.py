@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,23 +11,24 @@ from plait.core.errors import PlaitError
 from plait.core.parts import ENCODERS, GENERATORS
 from plait.core.replacing import check_replaceable
 from plait.core.shapes import SampleShape
+from plait.data.files import open_stream
 from plait.data.overlong import Overlong, fit_shape
 from plait.data.rows import name_keys
 
 _COUNTS, _PHASES = ("text", "supervised"), (*ENCODERS, *GENERATORS)
 _CONTINUES = "continues"
 _KEYS = (*_COUNTS, *_PHASES, _CONTINUES)
-_GZIP, _LONGEST_LINE = b"\x1f\x8b", 2**20
+_LONGEST_LINE = 2**20
 _MOST_TOKENS = 10**8
 _EXAMPLE = '{"text": 87, "supervised": 43, "vision": [[1024, 256]]}'
 
 
 def read_shapes(file: Path) -> list[SampleShape]:
     try:
-        content = file.read_bytes()
-        content = gzip.decompress(content) if content.startswith(_GZIP) else content
+        with open_stream(file) as stream:
+            content = stream.read()
         text = content.decode(json.detect_encoding(content))
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, UnicodeError) as error:
         raise PlaitError(f"data.shapes: cannot read {file} ({error})") from None
     shapes = []
     for number, line in enumerate(text.splitlines(), start=1):
@@ -111,11 +111,10 @@ def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
 
 def _begins_with_shapes(file: Path) -> bool:
     """An empty file does too."""
-    with file.open("rb") as stream:
-        lines = gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(_GZIP) else stream
-        try:
-            if line := lines.readline(_LONGEST_LINE):
+    try:
+        with open_stream(file) as stream:
+            if line := stream.readline(_LONGEST_LINE):
                 _shape(json.loads(line))
-        except (ValueError, RecursionError, EOFError, zlib.error):
-            return False
+    except (OSError, ValueError, RecursionError):
+        return False
     return True

@@ -12,7 +12,7 @@ from plait.data.containers.json_tables import scan_table
 from plait.data.containers.tar_rows import TarRows
 from plait.data.containers.text_file import TextFile
 from plait.data.containers.text_rows import TextRows
-from plait.data.files import is_gzipped, open_bytes
+from plait.data.files import is_gzipped, open_stream
 from plait.data.media import kind_by_name
 from plait.data.rows import Rows
 
@@ -40,7 +40,7 @@ def suffix_of(path: Path) -> str:
 
 def open_rows(path: Path, file_format: str, source: str) -> Rows:
     """`source` tells apart the files that are read side by side."""
-    with open_bytes(path) as stream:
+    with open_stream(path) as stream:
         head = stream.read(512)
     if is_tar(head):
         return TarRows.scan(path)

@@ -11,7 +11,7 @@ from plait.core.errors import RowError
 from plait.core.media_source import Member, Stored
 from plait.data import limits
 from plait.data.containers.json_rows import parse_json
-from plait.data.containers.text_file import encoding_of, with_plain_line_ends
+from plait.data.containers.text_file import decoded, with_plain_line_ends
 from plait.data.media import Kind, kind_by_name, kind_of_source, open_media, unreadable
 from plait.data.rows import OWN_TEXT, Row, as_list, brief, with_plain_keys
 
@@ -84,14 +84,8 @@ def _held(name: object, held: Mapping[str, Stored]) -> Stored | None:
 
 
 def _text(name: str, file: Path | Member) -> str:
-    raw = _bytes(name, file, limits.ROW_BYTES)
-    encoding, mark_bytes = encoding_of(raw)
-    try:
-        return with_plain_line_ends(raw[mark_bytes:].decode(encoding)).rstrip("\n")
-    except UnicodeDecodeError:
-        raise RowError(
-            f"the row's {brief(name)} file is not valid {encoding.upper()}; save it as UTF-8"
-        ) from None
+    text = decoded(_bytes(name, file, limits.ROW_BYTES), f"the row's {brief(name)} file")
+    return with_plain_line_ends(text).rstrip("\n")
 
 
 def _bytes(name: str, file: Path | Member, most: int) -> bytes:

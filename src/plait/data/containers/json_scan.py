@@ -15,12 +15,12 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 # A token that the end of a chunk cuts short fails no further than this from the end.
 _LONGEST_TOKEN = 16
-_HEAD_UNITS = 1 << 20
+_HEAD_CHARACTERS = 1 << 20
 
 
 def scan_rows(file: TextFile) -> Iterator[Span]:
     """Each element of an array, each line, or each of several indented objects."""
-    head = file.head(_HEAD_UNITS).lstrip()
+    head = file.head(_HEAD_CHARACTERS).lstrip()
     if head.startswith("[") and not _is_first_of_many_lines(head):
         return _whole_array(Cursor(file))
     if _opens_with_indented_object(head):
@@ -123,7 +123,7 @@ class Cursor:
 
     def _read_more(self) -> bool:
         kept = self._window[self._at :]
-        if (room := self._file.most_row_units - len(kept)) < -_LONGEST_TOKEN:
+        if (room := limits.ROW_BYTES - len(kept)) < -_LONGEST_TOKEN:
             line, column = self._file.line_and_column(self._window_start + self._at)
             raise PlaitError(
                 f"{self._file.path} has a value at line {line}, column {column} that is larger than the "

@@ -56,7 +56,7 @@ def _scan(file: TextFile) -> Ints:
             for span, value in _objects(cursor):
                 if key == "images":
                     name = _id(file, span, value, "id")
-                    same = name not in images or _read(file, images[name]) == _read(file, span)
+                    same = name not in images or _are_alike(file, images[name], span)
                     images[name] = span if same else _SEVERAL_IMAGES
                 elif key in _LISTS_OF_ROWS:
                     lists.setdefault(key, array("q")).extend(span)
@@ -92,10 +92,10 @@ def _id(file: TextFile, span: Span, value: Row, key: str) -> str | None:
     if name.isascii():
         return name.removesuffix(".0")
     try:
-        return with_plain_keys(parse_json(_read(file, span)))[key]
+        return with_plain_keys(parse_json(file.row_text(*span)))[key]
     except (RowError, KeyError):
         return None
 
 
-def _read(file: TextFile, span: Span) -> str:
-    return "" if span == _SEVERAL_IMAGES else file.read(*span, errors="replace")
+def _are_alike(file: TextFile, earlier: Span, span: Span) -> bool:
+    return earlier != _SEVERAL_IMAGES and file.read(*earlier) == file.read(*span)

@@ -1,40 +1,36 @@
 """A Unicode text file, scanned in chunks and read by offset."""
 
 import codecs
+import io
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 
 from plait.core.errors import RowError
 from plait.core.shapes import Ints
 from plait.data import limits
-from plait.data.files import Version, is_gzipped, open_bytes
+from plait.data.files import Version, is_gzipped, open_bytes, open_stream
 
 Span = tuple[int, int]
 
-CHUNK_UNITS = 1 << 20
-
-_UNIT_TYPES = {"utf-32-le": "<u4", "utf-32-be": ">u4", "utf-16-le": "<u2", "utf-16-be": ">u2", "utf-8": "u1"}
+CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """Offsets count the encoding's code units, from just after the byte-order mark.
-
-    Every read opens the file anew, so processes never share a file position.
-    """
+    """Offsets count its bytes in UTF-8. Every read opens it anew, so processes never share a position."""
 
     version: Version
     encoding: str
-    mark_bytes: int
 
     @classmethod
     def detect(cls, path: Path) -> Self:
-        with open_bytes(path) as file:
-            return cls(Version.of(path), *encoding_of(file.read(4)))
+        with open_stream(path) as stream:
+            return cls(Version.of(path), json.detect_encoding(stream.read(4)))
 
     @property
     def path(self) -> Path:
@@ -42,22 +38,17 @@ class TextFile:
 
     @property
     def most_row_units(self) -> int:
-        return limits.ROW_BYTES // self._unit.itemsize
+        return limits.ROW_BYTES
 
-    @property
-    def _unit(self) -> np.dtype[np.unsignedinteger]:
-        return np.dtype(_UNIT_TYPES[self.encoding])
+    def open(self, offset: int = 0) -> BinaryIO:
+        """The text in UTF-8, without its byte-order mark."""
+        file = open_bytes(self.path, self.encoding)
+        file.seek(offset + (len(codecs.BOM_UTF8) if self.encoding == "utf-8-sig" else 0))
+        return file
 
     def chunks(self) -> Iterator[bytes]:
-        """The file as one byte per code unit: ASCII is kept, and nothing else looks like ASCII."""
-        unit = self._unit
-        with open_bytes(self.path) as file:
-            file.seek(self.mark_bytes)
-            while chunk := file.read(CHUNK_UNITS * unit.itemsize):
-                if unit.itemsize > 1:
-                    units = np.frombuffer(chunk, unit, count=len(chunk) // unit.itemsize)
-                    chunk = np.minimum(units, 0xFF).astype(np.uint8).tobytes()
-                yield chunk
+        with self.open() as file:
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
     def pieces(self) -> Iterator[bytes]:
         """The chunks, cut after each line's end. A long line comes in several pieces."""
@@ -83,39 +74,31 @@ class TextFile:
         if not blank:
             yield start, stop
 
-    def head(self, units: int = 1 << 16) -> str:
-        return self.read(0, units, errors="replace")
+    def head(self, characters: int = 1 << 16) -> str:
+        with open_stream(self.path) as stream:
+            return io.TextIOWrapper(stream, self.encoding, "replace", newline="").read(characters)
 
     def row_text(self, start: int, stop: int) -> str:
         """Without its last line end. Raises `RowError`."""
-        if stop - start > self.most_row_units:
+        if stop - start > limits.ROW_BYTES:
             raise RowError(f"the row is larger than the limit of {limits.in_words(limits.ROW_BYTES)}")
-        try:
-            with self.version.reading():
-                # Joining files with `cat` leaves byte-order marks at the start of lines.
-                return self.read(start, stop).lstrip("\ufeff").rstrip("\r\n")
-        except UnicodeDecodeError:
-            raise RowError(f"the row is not valid {self.encoding.upper()}; save the file as UTF-8") from None
+        with self.version.reading():
+            raw = self.read(start, stop)
+        # Joining files with `cat` leaves byte-order marks at the start of lines.
+        return decoded(raw, "the row", "utf-8").lstrip("\ufeff").rstrip("\r\n")
 
-    def read(self, start: int, stop: int, errors: str = "strict") -> str:
-        width = self._unit.itemsize
-        with open_bytes(self.path) as file:
-            file.seek(self.mark_bytes + start * width)
-            return file.read((stop - start) * width).decode(self.encoding, errors)
+    def read(self, start: int, stop: int) -> bytes:
+        with self.open(start) as file:
+            return file.read(stop - start)
 
     def line_and_column(self, offset: int) -> tuple[int, int]:
         """Where an editor shows this offset, both counted from 1."""
         line, column = 1, 1
-        decoder = codecs.getincrementaldecoder(self.encoding)("replace")
-        remaining = offset * self._unit.itemsize
-        with open_bytes(self.path) as file:
-            file.seek(self.mark_bytes)
-            while chunk := file.read(min(remaining, CHUNK_UNITS)):
-                remaining -= len(chunk)
-                before, newline, after = decoder.decode(chunk).rpartition("\n")
-                if newline:
-                    line, column = line + before.count("\n") + 1, 1
-                column += len(after)
+        for start in range(0, offset, CHUNK_BYTES):
+            chunk = self.read(start, min(start + CHUNK_BYTES, offset))
+            if breaks := chunk.count(b"\n"):
+                line, column = line + breaks, 1
+            column += len(chunk.rpartition(b"\n")[2].decode(errors="ignore"))
         return line, column
 
 
@@ -137,16 +120,12 @@ class SpannedRows:
         return self.file.row_text(*self.spans[index, :2].tolist())
 
 
-def encoding_of(head: bytes) -> tuple[str, int]:
-    """With the length of the byte-order mark."""
-    for encoding in _UNIT_TYPES:
-        if head.startswith(mark := "\ufeff".encode(encoding)):
-            return encoding, len(mark)
-    # Without a mark, the zero bytes around an ASCII first character give the encoding away.
-    for encoding, unit in _UNIT_TYPES.items():
-        if len(head) >= np.dtype(unit).itemsize and 0 < np.frombuffer(head, unit, count=1)[0] < 128:
-            return encoding, 0
-    return "utf-8", 0
+def decoded(raw: bytes, name: str, encoding: str | None = None) -> str:
+    """By default in the encoding that its first bytes show. Raises `RowError`."""
+    try:
+        return raw.decode(encoding or json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise RowError(f"{name} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
 
 
 def as_array(spans: Iterable[Span]) -> Ints:

@@ -10,7 +10,7 @@ import yaml
 
 from plait.core.errors import PlaitError, RowError
 from plait.data.containers.json_rows import parse_object
-from plait.data.containers.text_file import TextFile
+from plait.data.containers.text_file import decoded
 from plait.data.finding.patterns import files_below
 from plait.data.finding.splits import Wanted
 from plait.data.rows import Row, as_list, brief, kind_of, name_keys
@@ -24,7 +24,7 @@ def read_description(path: Path) -> Row:
     if not path.is_file():
         return {}
     try:
-        return parse_object(TextFile.detect(path).row_text(0, path.stat().st_size))
+        return parse_object(decoded(path.read_bytes(), "it"))
     except RowError as error:
         problem = str(error).replace("the row", "it")
         raise PlaitError(f"{path} cannot be read: {problem}. Fix it, or remove it.") from None

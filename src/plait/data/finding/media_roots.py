@@ -9,7 +9,7 @@ from plait.core.errors import PlaitError
 from plait.core.media_source import Url
 from plait.data.archives import Archives, is_tar
 from plait.data.containers import suffix_of
-from plait.data.files import open_bytes
+from plait.data.files import open_stream
 from plait.data.finding.folders import TAR_SUFFIXES
 from plait.data.finding.patterns import matching_files
 from plait.data.references import MediaRoot
@@ -68,5 +68,5 @@ def likely_root(
 def _is_archive(path: Path) -> bool:
     if not path.is_file():
         return False
-    with open_bytes(path) as file:
+    with open_stream(path) as file:
         return is_tar(file.read(512))

@@ -7,7 +7,7 @@ from typing import Any
 
 from plait.core.errors import PlaitError, RowError
 from plait.data.containers.json_rows import parse_object
-from plait.data.containers.text_file import encoding_of
+from plait.data.containers.text_file import decoded
 from plait.data.storage import OPENING_PATIENCE_SECONDS, Absent, ask
 
 Sizes = Iterable[tuple[Any, Any]]
@@ -34,9 +34,8 @@ def listed_sizes(folder: Path | str) -> dict[str, int]:
     for name, form in _FORMS.items():
         if (raw := _content(file := f"{folder}/{name}", is_local=isinstance(folder, Path))) is None:
             continue
-        encoding, mark_bytes = encoding_of(raw)
         try:
-            manifest = parse_object(raw[mark_bytes:].decode(encoding))
+            manifest = parse_object(decoded(raw, name))
             sizes = {shard.rpartition("/")[2]: int(str(rows)) for shard, rows in form(manifest)}
             if all(0 <= rows < 2**40 for rows in sizes.values()):
                 return sizes
