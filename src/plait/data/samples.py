@@ -18,6 +18,7 @@ from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
 from plait.core.preprocessor import Item, Payload, Preprocessor, Sample
 from plait.core.redaction import redact
 from plait.core.row_order import Blocks
+from plait.core.token_limit import token_limit
 from plait.data.audio import clip_length, load_clip
 from plait.data.boxes import with_boxes
 from plait.data.dataset import Dataset
@@ -189,13 +190,14 @@ class SampleReader:
         return samples
 
     def _lay_out(self, conversation: Conversation, supervise_all: bool) -> Sample:
-        sample = lay_out(
-            conversation,
-            self.preprocessor,
-            supervise_all=supervise_all,
-            video=self.video,
-            max_length=self.max_length,
-        )
+        with token_limit(self.max_length if self.overlong == "reject" else None):
+            sample = lay_out(
+                conversation,
+                self.preprocessor,
+                supervise_all=supervise_all,
+                video=self.video,
+                max_length=self.max_length,
+            )
         return weighted(sample, conversation.weight)
 
     def _fitted(self, conversation: Conversation, sample: Sample, supervise_all: bool) -> list[Sample]:

@@ -134,12 +134,13 @@ class ChatTokenizer:
         return Encoded(input_ids, labels, media, weights, layout.postponed)
 
     def _lay_out_document(self, content: Sequence[str | Slot], media_prompts: Sequence[str]) -> _Layout:
+        _require_unicode(typed := "".join(part for part in content if isinstance(part, str)))
+        self._encoder.refuse_if_far_too_long(typed)
         pieces, media, literals = [], [], []
         prompts, length = iter(media_prompts), 0
         for is_text, run in groupby(content, key=lambda part: isinstance(part, str)):
             for piece in ["".join(map(str, run))] if is_text else [next(prompts) for _ in run]:
                 if is_text:
-                    _require_unicode(piece)
                     literals += [length + place for place in self._control.places(piece)]
                 else:
                     media.append((length, length + len(piece)))
@@ -173,6 +174,8 @@ class ChatTokenizer:
     ) -> _Layout:
         turns, fence = self._fenced(turns)
         rendered = self.template.render(turns, as_prompt)
+        # Before the answers are found, which may render the chat again for each.
+        self._encoder.refuse_if_far_too_long(rendered.replace(fence, ""))
         slots = [
             self._tokens[type(part)] for turn in turns for part in turn.content if not isinstance(part, str)
         ]

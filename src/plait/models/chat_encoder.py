@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from plait.core.errors import RowError
 from plait.core.shapes import Ints
+from plait.models.windowed_tokens import refuse_if_far_too_long, tokenize
 
 
 class ChatEncoder:
@@ -36,52 +37,52 @@ class ChatEncoder:
         # A pickled tokenizer forgets `encode_special_tokens`.
         return {name: value for name, value in vars(self).items() if name != "_literal_backend"}
 
+    def refuse_if_far_too_long(self, text: str) -> None:
+        refuse_if_far_too_long(self._backend, text)
+
     def encode(self, text: str, literals: Sequence[int], *, close: bool) -> tuple[Ints, Ints]:
         """Ids, and the (start, stop) of each in `text`. No control token covers a position in `literals`."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        ids, spans = encoding.ids, encoding.offsets
+        ids, spans = tokenize(self._backend, text)
         if literals:
             ids, spans = self._spell_out(text, ids, spans, literals)
         # What the tokenizer puts around a text is added unless the template has written it.
-        if ids[: len(self.opening)] != self.opening:
-            ids, spans = self.opening + ids, [(0, 0)] * len(self.opening) + spans
-        if close and self._closing and ids[-len(self._closing) :] != self._closing:
-            ids, spans = ids + self._closing, spans + [(len(text), len(text))] * len(self._closing)
-        flat_spans = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
-        return np.array(ids, np.int64), flat_spans.reshape(-1, 2)
+        if ids[: len(self.opening)].tolist() != self.opening:
+            ids, spans = np.append(self.opening, ids), np.vstack([[(0, 0)] * len(self.opening), spans])
+        if close and self._closing and ids[-len(self._closing) :].tolist() != self._closing:
+            ends = [(len(text), len(text))] * len(self._closing)
+            ids, spans = np.append(ids, self._closing), np.vstack([spans, ends])
+        return ids, spans
 
-    def _spell_out(
-        self, text: str, ids: list[int], spans: list[tuple[int, int]], literals: Sequence[int]
-    ) -> tuple[list[int], list[tuple[int, int]]]:
+    def _spell_out(self, text: str, ids: Ints, spans: Ints, literals: Sequence[int]) -> tuple[Ints, Ints]:
         """Tokenize again each stretch between true control tokens that holds a literal one."""
         is_literal = np.zeros(len(text), bool)
         is_literal[literals] = True
         true_controls = [
             index
-            for index, (id_, (start, stop)) in enumerate(zip(ids, spans, strict=True))
-            if id_ in self._controls
-            and self._controls[id_] in text[start:stop]
-            and not is_literal[start:stop].any()
+            for index in np.flatnonzero(np.isin(ids, list(self._controls))).tolist()
+            if self._controls[ids[index]] in text[slice(*spans[index])]
+            and not is_literal[slice(*spans[index])].any()
         ]
-        ids, spans, count = ids.copy(), spans.copy(), len(ids)
-        # Backwards, so that a replacement moves nothing that is still to come.
-        for left, right in reversed(list(pairwise([-1, *true_controls, count]))):
-            start = spans[left][1] if left >= 0 else 0
-            stop = spans[right][0] if right < count else len(text)
+        stretches, kept = [], 0
+        for left, right in pairwise([-1, *true_controls, len(ids)]):
+            start = spans[left, 1] if left >= 0 else 0
+            stop = spans[right, 0] if right < len(ids) else len(text)
             if is_literal[start:stop].any():
-                ids[left + 1 : right], spans[left + 1 : right] = self._encode_literally(text, start, stop)
-        return ids, spans
+                stretches.append((ids[kept : left + 1], spans[kept : left + 1]))
+                stretches.append(self._encode_literally(text, start, stop))
+                kept = right
+        all_ids, all_spans = zip(*stretches, (ids[kept:], spans[kept:]), strict=True)
+        return np.concatenate(all_ids), np.concatenate(all_spans)
 
-    def _encode_literally(self, text: str, start: int, stop: int) -> tuple[list[int], list[tuple[int, int]]]:
+    def _encode_literally(self, text: str, start: int, stop: int) -> tuple[Ints, Ints]:
         backend, anchor = self._literal_backend
         # The anchor stands in for the control token before: SentencePiece adds a space at a text's start.
         lead, skipped = (anchor, 1) if start else ("", 0)
-        encoding = backend.encode(lead + text[start:stop], add_special_tokens=False)
-        ids, shift = encoding.ids[skipped:], start - len(lead)
-        for id_ in ids:
+        ids, spans = (each[skipped:] for each in tokenize(backend, lead + text[start:stop]))
+        for id_ in np.unique(ids).tolist():
             if self._controls.get(id_, self._unknown) != self._unknown:
                 raise RowError(f"the text holds {self._controls[id_]}, which this tokenizer cannot spell out")
-        return ids, [(left + shift, right + shift) for left, right in encoding.offsets[skipped:]]
+        return ids, spans + start - len(lead)
 
     @cached_property
     def _literal_backend(self) -> tuple[Tokenizer, str]:
