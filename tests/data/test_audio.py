@@ -7,21 +7,35 @@ import numpy as np
 import pytest
 
 from plait.core.errors import PlaitError, RowError
+from plait.core.media_source import Segment
 from plait.data import limits
 from plait.data.audio import clip_length, load_clip
 
 soundfile = pytest.importorskip("soundfile")
+av = pytest.importorskip("av")
 pytest.importorskip("soxr")
 
 FORMATS = Path(__file__).parents[3] / "shared/data/formats"
 RATE = 16_000
 CODECS = ["WAV", "RF64", "FLAC", "MP3", "OGG VORBIS", "OGG OPUS"]
+# FFmpeg's names of a container and a codec, and the most seconds of delay and padding that stay.
+MUXED = {"ipod aac": 0, "ipod alac": 0, "adts aac": 0.1, "webm libopus": 0, "matroska aac": 0.1}
 ID3 = b"ID3\x04\0\0\0\0\x01\0" + b"\xff\xfb\x90\0" * 32
 
 
 def encoded(samples, codec="WAV", rate=48_000, **options):
     file_format, _, subtype = codec.partition(" ")
     buffer = io.BytesIO()
+    if file_format.islower():
+        layout = "mono" if samples.size == len(samples) else "stereo"
+        frame = av.AudioFrame.from_ndarray(samples.astype(np.float32).reshape(1, -1), "flt", layout)
+        frame.rate, frame.pts = rate, 0
+        with av.open(buffer, "w", file_format) as container:
+            # Left to itself, FFmpeg's AAC encoder distorts a tone, and has the decoder add random noise.
+            options = options or {"bit_rate": 4 * rate, "options": {"aac_pns": "0", "aac_tns": "0"}}
+            stream = container.add_stream(subtype, rate, layout=layout, **options)
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+        return buffer.getvalue()
     soundfile.write(buffer, samples, rate, subtype or None, format=file_format, **options)
     return buffer.getvalue()
 
@@ -55,6 +69,39 @@ def test_every_codec_keeps_length_pitch_and_timing(codec, rate, channels):
     clip = loaded(encoded(np.tile(tone(3 * rate, rate)[:, None], channels), codec, rate))
     assert len(clip) == 3 * RATE
     assert_is_tone(clip, 0.1)  # Lossy codecs, but a shift of two samples would exceed it.
+
+
+@pytest.mark.parametrize("codec", MUXED)
+@pytest.mark.parametrize("rate", [16_000, 48_000])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_m4a_aac_and_webm_keep_length_and_pitch(codec, rate, channels):
+    clip = loaded(encoded(np.tile(tone(3 * rate, rate)[:, None], channels), codec, rate))
+    assert 3 <= len(clip) / RATE <= 3 + 2 * MUXED[codec]
+    assert np.abs(np.fft.rfft(clip[RATE : 2 * RATE])).argmax() == 440
+    if not MUXED[codec]:
+        assert_is_tone(clip, 0.1)
+
+
+def test_opus_in_its_mode_for_speech_keeps_its_length():
+    clip = loaded(encoded(tone(144_000), "ogg libopus", bit_rate=8000, options={"application": "voip"}))
+    assert len(clip) == 3 * RATE
+
+
+@pytest.mark.parametrize("codec", [*CODECS, *MUXED])
+def test_a_segment_is_that_part_of_the_whole(codec):
+    # Clicks make Vorbis change the size of its blocks.
+    seconds = np.arange(8 * 48_000) / 48_000
+    source = encoded(0.4 * np.sin(2 * np.pi * 4 * seconds**2) + 0.3 * (seconds % 0.37 < 0.001), codec)
+    whole = loaded(source, 48_000)
+    # Matroska keeps times in milliseconds.
+    shifts = range(-48, 49) if codec.startswith(("webm", "matroska")) else [0]
+    for start in (0.5, 1.5, 2.25, 4, 5.125, 7):
+        part, at = loaded(Segment(source, start, 0.5), 48_000), round(start * 48_000)
+        assert len(part) == 24_000
+        assert min(np.abs(part - whole[at + shift :][:24_000]).max() for shift in shifts) < 0.02
+    assert len(loaded(Segment(source, 6, None), 48_000)) == len(whole) - 6 * 48_000
+    with pytest.raises(RowError, match="runs past its end at 8"):
+        clip_length(Segment(source, 7.5, 1), RATE)
 
 
 @pytest.mark.parametrize(
@@ -94,11 +141,12 @@ def test_floats_end_within_full_scale(stored, expected):
     assert loaded(encoded(np.array(stored, float), "WAV FLOAT", RATE)).tolist() == expected
 
 
-@pytest.mark.parametrize("codec", CODECS)
-def test_measuring_decodes_nothing(monkeypatch, codec):
+@pytest.mark.parametrize("codec", [*CODECS, *MUXED])
+def test_measuring_reads_no_sound(monkeypatch, codec):
     source = encoded(tone(48_000), codec)
     monkeypatch.setattr(soundfile.SoundFile, "read", lambda *_, **__: pytest.fail("the clip was decoded"))
-    assert clip_length(source, RATE) == RATE
+    monkeypatch.setattr(av, "AudioResampler", lambda *_: pytest.fail("the clip was decoded"))
+    assert clip_length(source, RATE) == pytest.approx(RATE, abs=MUXED.get(codec, 0) * RATE)
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -137,9 +185,12 @@ def flac_claiming(frames):
 
 def test_a_flac_written_to_a_pipe_is_counted_by_decoding():
     assert len(loaded(flac_claiming(0))) == 3 * RATE
+    assert len(loaded(Segment(flac_claiming(0), 2, 1))) == RATE
+    with pytest.raises(RowError, match="runs past its end at 3 s"):
+        load_clip(Segment(flac_claiming(0), 2, 2), RATE)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", [*CODECS, *MUXED])
 @pytest.mark.parametrize("kept", [30, 5000, -3])
 def test_a_truncated_file_is_rejected(codec, kept):
     source = encoded(noise(144_000), codec)[:kept]
@@ -151,13 +202,15 @@ def test_a_truncated_file_is_rejected(codec, kept):
 
 def test_a_file_cut_between_frames_is_rejected():
     mp3 = encoded(noise(48_000), "MP3", bitrate_mode="CONSTANT", compression_level=0.5)
-    with pytest.raises(RowError, match=r"truncated: it holds 9 of its \d+ MP3 frames"):
+    with pytest.raises(RowError, match="fewer MP3 frames than its header states"):
         clip_length(mp3[: 10 * mp3.index(mp3[:2], 100)], RATE)
+    with pytest.raises(RowError, match="ends inside an MP3 frame"):
+        clip_length(without_count(mp3)[:5000], RATE)
     with pytest.raises(RowError, match="144,000 of its 150,000 samples decode"):
         load_clip(flac_claiming(150_000), RATE)
 
 
-@pytest.mark.parametrize("codec", ["FLAC", "MP3", "OGG VORBIS", "OGG OPUS"])
+@pytest.mark.parametrize("codec", ["FLAC", "MP3", "OGG VORBIS", "OGG OPUS", *MUXED])
 def test_a_hole_is_rejected(codec):
     source = bytearray(encoded(noise(240_000), codec))
     source[len(source) // 2 : len(source) // 2 + 1500] = bytes(1500)
@@ -165,7 +218,7 @@ def test_a_hole_is_rejected(codec):
         load_clip(bytes(source), RATE)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", [*CODECS, "ipod aac", "adts aac", "webm libopus"])
 def test_random_damage_gives_the_promised_length_or_a_rejection(codec):
     whole, random = encoded(noise(12_000), codec), np.random.default_rng(0)
     for _ in range(100):
@@ -201,14 +254,12 @@ def holding(content):
         (holding(ID3), "nothing follows its ID3 tag"),
         (
             holding(b"<html>Not found</html>"),
-            "not audio in a known format; plait reads WAV, FLAC, MP3 and Ogg",
+            "not audio in a known format; plait reads WAV, FLAC, MP3, Ogg, M4A, AAC and WebM",
         ),
-        (holding(b"\0\0\0\x20ftypM4A "), "M4A.*plait reads WAV"),
-        (holding(ID3 + b"\xff\xf1\x50\x80"), "AAC.*plait reads WAV"),
-        (holding(b"\x1a\x45\xdf\xa3\x9f"), "WebM.*plait reads WAV"),
-        (holding(encoded(noise(9), "AIFF")), "AIFF.*plait reads WAV"),
+        (holding(encoded(noise(9), "AIFF")), "plait reads WAV"),
+        (holding(b"#EXTM3U\n#EXTINF:1,\nb.mp3\n"), "not audio in a known format"),
         (holding(b"version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
-        (holding(b"RIFF\0\0\0\0WAVEfmt \x1e\0\0\0\x55\0"), "MP3 inside a WAV"),
+        (holding(encoded(noise(9000), "wav libmp3lame")), "MP3 inside a WAV"),
         (holding(encoded(noise(900), "OGG") * 2), "several Ogg streams"),
         (holding(encoded(noise(9000), "MP3") + encoded(noise(9000), "MP3", 44_100)), "changes midway"),
         (holding(flac_claiming(2**32 - 1)), "more than 2 hours"),

@@ -276,10 +276,10 @@ def test_damage_only_ever_rejects_the_row(tmp_path, capfd, name):
     assert rejected and not capfd.readouterr().err
 
 
-def test_without_pyav_only_video_is_lost():
+def test_without_pyav_only_video_and_lossy_audio_are_lost():
     script = (
         "import sys; sys.modules['av'] = None; import plait.data.samples as samples;"
         "samples.fitted_footage(b'clip', None, samples.VideoSettings())"
     )
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr
-    assert "PlaitError: video needs PyAV" in error and "pip install av" in error
+    assert "PlaitError: Reading audio or video needs av" in error and "pip install av" in error

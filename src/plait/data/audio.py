@@ -1,20 +1,20 @@
 """Audio files as one channel at the encoder's rate, and their lengths without decoding them."""
 
-import importlib
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from types import ModuleType
-from typing import Any
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from plait.core.errors import PlaitError, RowError
+from plait.core.errors import RowError
 from plait.core.media_source import MediaSource, Segment
 from plait.core.preprocessor import Sound
 from plait.data import limits
-from plait.data.audio_containers import decodable
+from plait.data.ffmpeg import library, read_at
+from plait.data.lossy_audio import LossyAudio
 from plait.data.media import MISSING, describe, open_media, unreadable
 
 _RATES = range(100, 1_000_001)
@@ -24,32 +24,34 @@ _BLOCK_FRAMES = 1 << 16
 _MOST_OVERSHOOT = 2.0
 # Manifests round durations, and tools count a lossy codec's padding differently.
 _ROUNDING_SECONDS, _MOST_OVERRUN_SECONDS = 0.01, 0.1
-# A lossy decoder needs the frames before a segment to give its first samples right.
-_LEAD_IN_SECONDS = 1
+_ID3 = re.compile(rb"ID3[\2-\4]\0(.)([\0-\x7f]{4})", re.DOTALL)
+# libsndfile takes a cut WAV for a shorter one, and says so only in its log.
+_CUT_WAV = re.compile(r"^data : (\d+) \(should be (\d+)\)|frame count \d+ does not match", re.MULTILINE)
+# A program that writes to a pipe cannot go back to fill the size in, and leaves about 2**31 or 2**32.
+_UNKNOWN_WAV_BYTES = 0x7FFF0000
 
 
 def clip_length(source: MediaSource, sampling_rate: int) -> int:
-    """Samples after resampling. Only a FLAC that does not state its length is decoded for it."""
-    with _opened(source) as file:
-        start, frames = _span(file, source)
-        if file.frames == _UNKNOWN_FRAMES:
-            frames = sum(map(len, _mono_blocks(file, start, frames)))
-        return _resampled_length(frames, file.samplerate, sampling_rate)
+    """Samples after resampling. A file is decoded for it only if neither header nor packets give it."""
+    with _opened(source) as audio:
+        return _resampled_length(_span(audio, source)[1], audio.rate, sampling_rate)
 
 
 def load_clip(source: MediaSource, sampling_rate: int) -> Sound:
     """The mean of the channels, resampled. Its length is `clip_length(source, sampling_rate)`."""
-    soxr = _library("soxr")
-    with _opened(source) as file:
-        resampler = soxr.ResampleStream(file.samplerate, sampling_rate, 1)
-        start, promised = _span(file, source)
-        frames, pieces = 0, []
-        for block in _mono_blocks(file, start, promised):
-            frames += len(block)
-            pieces.append(block if file.samplerate == sampling_rate else resampler.resample_chunk(block))
-        if frames != promised and file.frames != _UNKNOWN_FRAMES:
+    with _opened(source) as audio:
+        resampler = library("soxr").ResampleStream(audio.rate, sampling_rate, 1)
+        start, promised = _span(audio, source)
+        length, frames, pieces = _resampled_length(promised, audio.rate, sampling_rate), 0, []
+        # In blocks, so that a long recording is never held with all its channels or at its own rate.
+        with closing(audio.blocks(start)) as blocks:
+            for block in blocks:
+                kept, frames = block[: max(0, promised - frames)], frames + len(block)
+                pieces.append(kept if audio.rate == sampling_rate else resampler.resample_chunk(kept))
+                if is_longer := frames > promised + 2 * _MOST_OVERRUN_SECONDS * audio.rate:
+                    break
+        if frames < promised or (is_longer and not isinstance(source, Segment)):
             raise ValueError(f"it is truncated or damaged: {frames:,} of its {promised:,} samples decode")
-        length = _resampled_length(frames, file.samplerate, sampling_rate)
         # soxr rounds the length to the nearest sample, so one more may be needed.
         pieces += [resampler.resample_chunk(np.zeros(0, np.float32), last=True), np.zeros(1, np.float32)]
         return _within_full_scale(np.concatenate(pieces)[:length])
@@ -65,23 +67,60 @@ def as_wav(samples: object, rate: object) -> bytes:
         sound = None
     if sound is None or sound.ndim != 1 or type(rate) is not int or rate not in _RATES:
         raise RowError("an audio clip's 'array' must be one list of numbers, beside its 'sampling_rate'")
-    _library("soundfile").write(file, sound, rate, "FLOAT", format="WAV")
+    library("soundfile").write(file, sound, rate, "FLOAT", format="WAV")
     return file.getvalue()
 
 
+class _LosslessAudio:
+    """WAV and FLAC, through soundfile."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        with self._opened() as sound:
+            self.rate, self._frames = sound.samplerate, sound.frames
+            if sound.subtype.startswith("MPEG"):
+                raise ValueError("it is an MP3 inside a WAV, whose length is unreliable; save it as either")
+            if (cut := _CUT_WAV.search(sound.extra_info)) and int(cut[1] or 0) < _UNKNOWN_WAV_BYTES:
+                raise ValueError("it is truncated: it holds less sound than its header states")
+
+    def length(self, enough: int) -> int:
+        """In samples. Counting may stop at `enough`."""
+        if self._frames != _UNKNOWN_FRAMES:
+            return self._frames
+        return sum(map(len, islice(self.blocks(0), enough // _BLOCK_FRAMES + 1)))
+
+    def blocks(self, start: int) -> Generator[Sound, None, None]:
+        """From this sample on, with the channels averaged."""
+        with self._opened() as sound:
+            at = sound.seek(start) if start and self._frames != _UNKNOWN_FRAMES else 0
+            # soundfile would seek after every read, which fails in a FLAC of unknown length.
+            sound.seekable = lambda: False
+            while len(block := sound.read(min(_BLOCK_FRAMES, self._frames - at), "float32", always_2d=True)):
+                with np.errstate(invalid="ignore", over="ignore"):
+                    mono = block[max(0, start - at) :].mean(axis=1)
+                yield mono
+                at += len(block)
+
+    def _opened(self) -> Any:
+        self._file.seek(0)
+        return library("soundfile").SoundFile(self._file)
+
+
 @contextmanager
-def _opened(source: MediaSource) -> Iterator[Any]:
+def _opened(source: MediaSource) -> Iterator[_LosslessAudio | LossyAudio]:
     """Turns every failure, the caller's decoding included, into a `RowError`."""
-    soundfile = _library("soundfile")
     try:
-        with open_media(source) as stream, _forward_only_file()(decodable(stream)) as file:
-            if file.samplerate not in _RATES:
-                raise ValueError(f"its header is damaged: it gives a sampling rate of {file.samplerate:,} Hz")
-            yield file
+        with open_media(source) as stream:
+            file = _without_id3(stream)
+            is_lossless = read_at(file, 0, 4) in (b"RIFF", b"RIFX", b"RF64", b"fLaC")
+            audio = _LosslessAudio(file) if is_lossless else LossyAudio(file)
+            if audio.rate not in _RATES:
+                raise ValueError(f"its header is damaged: it gives a sampling rate of {audio.rate:,} Hz")
+            yield audio
     except (FileNotFoundError, NotADirectoryError):
         problem = MISSING
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.removeprefix("Error : ").rstrip(".")
+    except (library("soundfile").LibsndfileError, library("av").FFmpegError) as error:
+        cause = (getattr(error, "error_string", None) or error.strerror).removeprefix("Error : ").rstrip(".")
         problem = f"cannot be read: it is truncated, damaged or in an unknown codec ({cause})"
     except (OSError, ValueError) as error:
         problem = unreadable(error)
@@ -90,63 +129,41 @@ def _opened(source: MediaSource) -> Iterator[Any]:
     raise RowError(f"{describe('audio', source)} {problem}")
 
 
-def _library(name: str) -> ModuleType:
-    """Imported late, so that everything but audio works where these are not installed."""
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError) as error:
-        raise PlaitError(
-            f"Reading audio needs {name}, which failed to load: {error}. Run `pip install soundfile soxr`."
-        ) from None
+def _without_id3(file: BinaryIO) -> BinaryIO:
+    """Taggers put ID3 before any container, and MP3s that were joined have it between their frames."""
+    if not read_at(file, 0, 3).startswith((b"ID3", b"\xff")):
+        return file
+    content, pieces, at = read_at(file, 0, -1), [], 0
+    while tag := _ID3.search(content, at):
+        if (piece := content[at : tag.start()].lstrip(b"\0")) and not piece.startswith(b"\xff"):
+            break
+        pieces.append(piece)
+        size = sum(byte << shift for byte, shift in zip(tag[2], (21, 14, 7, 0), strict=True))
+        at = tag.end() + size + (10 if tag[1][0] & 0x10 else 0)
+    if not (content := b"".join([*pieces, content[at:]])):
+        raise ValueError("it is truncated: nothing follows its ID3 tag")
+    return io.BytesIO(content)
 
 
-@cache
-def _forward_only_file() -> type:
-    """soundfile seeks after every read, which garbles an MP3 and fails in a FLAC of unknown length."""
-    return type("ForwardOnlyFile", (_library("soundfile").SoundFile,), {"seekable": lambda _: False})
-
-
-def _span(file: Any, source: MediaSource) -> tuple[int, int]:
+def _span(audio: _LosslessAudio | LossyAudio, source: MediaSource) -> tuple[int, int]:
     """The first frame to read, and how many."""
-    start, stop, rate = 0, file.frames, file.samplerate
-    if isinstance(source, Segment):
-        start = round(source.start * rate)
-        stop = stop if source.seconds is None else start + round(source.seconds * rate)
-        if start >= file.frames or stop - file.frames > _MOST_OVERRUN_SECONDS * rate:
-            raise ValueError(
-                f"its segment from {source.start:g} s to {max(start, stop) / rate:g} s "
-                f"runs past its end at {file.frames / rate:g} s"
-            )
-        if stop > file.frames or (not start and file.frames - stop < _ROUNDING_SECONDS * rate):
-            stop = file.frames
-    if stop != _UNKNOWN_FRAMES:
-        _refuse_endless(stop - start, rate)
-    return start, stop - start
-
-
-def _skip_to(file: Any, start: int) -> None:
-    at = 0 if file.frames == _UNKNOWN_FRAMES else max(0, start - _LEAD_IN_SECONDS * file.samplerate)
-    if at:
-        file.seek(at)
-    while at < start and len(block := file.read(min(_BLOCK_FRAMES, start - at), "float32")):
-        at += len(block)
-
-
-def _mono_blocks(file: Any, start: int, most: int) -> Iterator[Sound]:
-    """In blocks, so that a long recording is never held with all its channels or at its own rate."""
-    _skip_to(file, start)
-    frames = 0
-    while len(block := file.read(min(_BLOCK_FRAMES, most - frames), "float32", always_2d=True)):
-        frames += len(block)
-        _refuse_endless(frames, file.samplerate)
-        with np.errstate(invalid="ignore", over="ignore"):
-            mono = block.mean(axis=1)
-        yield mono
-
-
-def _refuse_endless(frames: int, rate: int) -> None:
-    if frames > limits.CLIP_SECONDS * rate:
+    rate, most = audio.rate, limits.CLIP_SECONDS * audio.rate
+    start, seconds = (
+        (round(source.start * rate), source.seconds) if isinstance(source, Segment) else (0, None)
+    )
+    wanted = most if seconds is None else round(seconds * rate)
+    frames = audio.length(enough=start + wanted + rate)
+    stop = frames if seconds is None else start + wanted
+    if isinstance(source, Segment) and (start >= frames or stop - frames > _MOST_OVERRUN_SECONDS * rate):
+        raise ValueError(
+            f"its segment from {source.start:g} s to {max(start, stop) / rate:g} s "
+            f"runs past its end at {frames / rate:g} s"
+        )
+    if stop > frames or (not start and frames - stop < _ROUNDING_SECONDS * rate):
+        stop = frames
+    if stop - start > most:
         raise ValueError(f"it lasts more than {limits.CLIP_SECONDS / 3600:g} hours; cut it into clips")
+    return start, stop - start
 
 
 def _resampled_length(frames: int, rate: int, sampling_rate: int) -> int:

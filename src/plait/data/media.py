@@ -20,7 +20,7 @@ MISSING = f"does not exist{MEDIA_ROOT_ADVICE}"
 # Formats that cannot be decoded are here too, so that such a file is rejected and never overlooked.
 _SUFFIXES: dict[Kind, str] = {
     "image": "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm jp2 avif heic heif jxl tga",
-    "audio": "wav wave flac mp3 ogg oga opus m4a aac wma amr aif aiff sph caf pcm",
+    "audio": "wav wave flac mp3 ogg oga opus m4a m4b aac weba mka wma amr aif aiff sph caf pcm",
     "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv 3gp m2ts",
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
@@ -28,7 +28,7 @@ _KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suff
 _SIGNATURES: tuple[tuple[Kind, int, tuple[bytes, ...]], ...] = (
     ("image", 0, (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")),
     ("image", 8, (b"WEBP", b"avif", b"heic")),
-    ("audio", 0, (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")),
+    ("audio", 0, (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3", b"\xff\xf1")),
     ("audio", 8, (b"WAVE", b"M4A ")),
     ("video", 4, (b"ftyp",)),
     ("video", 0, (b"\x1a\x45\xdf\xa3", b"FLV\x01", b"\0\0\x01\xba")),

@@ -17,10 +17,10 @@ from plait.core.footage import USUAL_SAMPLING, Footage
 from plait.core.media_source import MediaSource, Segment, Stills, Stored, sizing_of, stored, unsized
 from plait.core.shapes import Ints
 from plait.core.sizing import Sizing, capped_size
+from plait.data.ffmpeg import library
 from plait.data.images import image_size, load_image
 from plait.data.media import MISSING, describe, open_media, unreadable
 from plait.data.sizes import require_room
-from plait.data.video_containers import pyav
 from plait.data.video_frames import read_frames
 from plait.data.video_index import VideoIndex, read_index
 from plait.recipe import VideoSettings
@@ -96,7 +96,7 @@ def _stills(source: Stills, numbers: Sequence[int]) -> Iterator[Image.Image]:
 
 @contextmanager
 def _explaining(source: MediaSource) -> Iterator[None]:
-    av = pyav()
+    av = library("av")
     try:
         yield
     except av.FFmpegError as error:

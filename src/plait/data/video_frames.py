@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from plait.core.shapes import Ints
-from plait.data.video_containers import Track, open_track, pyav
+from plait.data.ffmpeg import library
+from plait.data.video_containers import Track, open_track
 from plait.data.video_index import VideoIndex
 
 # Seeking in others is a guess, so their packets are passed over instead.
@@ -23,7 +24,7 @@ def read_frames(
     """Upright and in RGB. `numbers` ascend. Raises `ValueError` with the cause."""
     done = 0
     if index.times is not None:
-        with open_track(file) as track, suppress(pyav().FFmpegError):
+        with open_track(file) as track, suppress(library("av").FFmpegError):
             for frame in _from_keyframes(track, index.keys, index.times[list(numbers)]):
                 yield _picture(frame, index, numbers[done])
                 done += 1
