@@ -42,6 +42,8 @@ def test_an_image_is_fetched_once_for_its_size_and_its_pixels(server):
     source = Url(f"{server.url}/a")
     assert image_size(source) == load_image(source).size == (24, 16)
     assert server.asked == {"a": 1, "b": 1}
+    server.files["b"] = b"changed"
+    assert downloads.fetch_media(source.address, fresh=True).read() == b"changed"
 
 
 @pytest.mark.parametrize(

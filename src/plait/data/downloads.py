@@ -30,11 +30,14 @@ class _Transient(OSError):
     """A failure that another try may not meet."""
 
 
-def fetch_media(url: str) -> BinaryIO:
-    """Kept on disk, since one process reads a file's header and another, later, its pixels."""
+def fetch_media(url: str, *, fresh: bool = False) -> BinaryIO:
+    """Kept on disk, since one process reads a file's header and another, later, its pixels.
+
+    With `fresh`, the server is asked even where there is a copy.
+    """
     kept = cache_path("media", url)
     with suppress(OSError):
-        if time.time() - kept.stat().st_mtime < _MEDIA_CACHE_SECONDS:
+        if not fresh and time.time() - kept.stat().st_mtime < _MEDIA_CACHE_SECONDS:
             return kept.open("rb")
 
     def receive(response: "Response") -> bytes:
