@@ -155,6 +155,13 @@ def test_a_row_of_any_layout_has_a_weight(learned, row):
         learned(row | {"loss_mask": [1] * 9})
 
 
+def test_a_turns_notes_may_agree_with_the_default_or_be_left_out(learned):
+    assert (
+        learned(chat({"metadata": {"loss": True, "training_run": 7}}, {"metadata": {"loss": False}})) == BOTH
+    )
+    assert learned(chat({"metadata": {"loss": 2.3}}), columns={"messages.metadata": None}) == BOTH
+
+
 def test_a_weight_beside_a_caption_must_be_explained(learned):
     row = {"image": "a.png", "caption": "goat", "weight": 40}
     with pytest.raises(RowError, match="say which in data"):
@@ -176,6 +183,8 @@ def test_a_weight_beside_a_caption_must_be_explained(learned):
         (chat({"weight": 2, "loss_scale": 3}), "disagree"),
         (chat({"mask": 1}), "'mask' seems to say what is learned"),
         (chat({"use_for_training": False}), "seems to say"),
+        (chat({"metadata": {"loss": False}}), "'metadata.loss' seems to say"),
+        (chat({"Meta": '{"weight": 0.5}'}), "'meta.weight' seems to say"),
         (chat({"label": False}), "bad answer"),
         (chat({"label": "False"}), "bad answer"),
         (chat(label="false"), "bad answer.*data.columns"),

@@ -41,6 +41,18 @@ def test_whatever_the_template_drops_rejects_the_row(samples, old, new, reason):
         samples(KEEPS.replace(old, new), *_AGENT, tools=tools)
 
 
+def test_a_template_that_drops_a_tools_parameters_rejects_the_row(samples):
+    schema = {"type": "object", "properties": {"left": {"type": "integer"}}, "required": ["left"]}
+    tools, named = (
+        [{"name": "add", "parameters": schema}],
+        KEEPS.replace("tool | tojson", "tool.function.name"),
+    )
+    assert samples(KEEPS, *_AGENT, tools=tools)
+    assert samples(named, *_AGENT, tools=[{"name": "add"}])
+    with pytest.raises(RowError, match="drops a tool's parameters"):
+        samples(named, *_AGENT, tools=tools)
+
+
 @pytest.mark.parametrize("at", range(3))
 def test_words_that_the_template_cuts_from_within_a_text_reject_the_row(samples, at):
     template = PLAIN.replace("turn.content", "turn.content | replace('aside', '') | replace('/no_think', '')")

@@ -1,15 +1,12 @@
 """A file's own names for its columns and speakers, turned into those that the layouts read."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from plait.core.errors import RowError
-from plait.data.containers.json_rows import parse_cell
 from plait.data.layouts import alpaca, captions, chat
 from plait.data.references import FILES
-from plait.data.rows import OWN_TEXT, Row, as_list, is_filled, records, with_plain_keys
+from plait.data.rows import OWN_TEXT, Row, as_list, is_filled, parsed, plain_key, records, with_plain_keys
 
 # Each name, and the keys that a column given that name displaces.
 NAMES: dict[str, tuple[str, ...]] = {
@@ -46,28 +43,27 @@ class Columns:
     dropped: Sequence[str] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
 
-    def taking(self, more: Mapping[str, Sequence[str]]) -> Self:
-        return replace(self, taken={**self.taken, **more})
-
     def apply(self, row: Row) -> Row:
         row = with_plain_keys(row)
         if not (self.taken or self.dropped or self.tags):
             return row
-        # A column that is named as the text outranks a manifest's `answer`.
-        gone = {*self.dropped, *(alpaca.ANSWERS if "text" in self.taken else ())}
-        for name, columns in self.taken.items():
-            gone |= {name, *NAMES.get(name, ()), *columns}
-        renamed = {key: value for key, value in row.items() if key not in gone}
-        for name, columns in self.taken.items():
-            values = [value for column in columns if (value := look_up(row, column)) is not ABSENT]
-            if name in _LISTS_OF_FILES and values:
-                renamed[name] = [file for value in values for file in as_list(value)]
-            elif values:
-                renamed[name] = next(filter(is_filled, values), values[0])
+        named = renamed(self._kept(row), self.taken, row)
         for key in chat.TURN_LISTS if self.tags else ():
-            if isinstance(turns := records(renamed.get(key)), list):
-                renamed[key] = [self._retagged(turn) if isinstance(turn, dict) else turn for turn in turns]
-        return renamed
+            if isinstance(turns := records(named.get(key)), list):
+                named[key] = [self._retagged(turn) if isinstance(turn, dict) else turn for turn in turns]
+        return named
+
+    def displaced(self, row: Row) -> Row:
+        """The row's columns that others have taken the place of."""
+        if not self.taken:
+            return {}
+        read = {column for columns in self.taken.values() for column in columns}
+        return self._kept({key: row[key] for key in sorted(_displaced_by(self.taken) - read) if key in row})
+
+    def _kept(self, row: Row) -> Row:
+        for column in self.dropped:
+            row = _without(row, [column] if column in row else column.split("."))
+        return row
 
     def _retagged(self, turn: Row) -> Row:
         turn = dict(with_plain_keys(turn))
@@ -76,23 +72,56 @@ class Columns:
                 turn[keys[0]] = turn.pop(key)
         speakers = {self.tags[tag]: role for tag, role in SPEAKER_TAGS.items() if tag in self.tags}
         for key in turn.keys() & chat.ROLE_KEYS:
-            turn[key] = speakers.get(str(turn[key]).strip().lower(), turn[key])
+            turn[key] = speakers.get(plain_key(str(turn[key])), turn[key])
         return turn
 
 
-def look_up(row: Row, column: str) -> Any:
-    """A column, or a value inside one, such as `meta.caption` or `answers.0`."""
-    if column in row:
-        return row[column]
-    value: Any = row
-    for step in column.split("."):
-        if isinstance(value, str) and value.startswith(("{", "[")):
-            with suppress(RowError):
-                value = parse_cell(value)
-        if isinstance(value, Mapping):
-            value = with_plain_keys(value).get(step, ABSENT)
-        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
-            value = value[int(step)]
-        else:
-            return ABSENT
-    return value
+def renamed(row: Row, taken: Mapping[str, Sequence[str]], whole: Row | None = None) -> dict[str, Any]:
+    """With these columns under their new names. They are looked up in `whole`, if that is given."""
+    gone = _displaced_by(taken).union(*taken.values())
+    named = {key: value for key, value in row.items() if key not in gone}
+    for name, columns in taken.items():
+        values = [value for column in columns if (value := look_up(whole or row, column)) is not ABSENT]
+        if name in _LISTS_OF_FILES and values:
+            named[name] = [file for value in values for file in as_list(value)]
+        elif values:
+            named[name] = next(filter(is_filled, values), values[0])
+    return named
+
+
+def look_up(value: Any, column: str) -> Any:
+    """A column, or a value inside one: `meta.caption`, `answers.0`, or each entry's in `media.path`."""
+    step, _, rest = column.partition(".")
+    if isinstance(value := parsed(value), Mapping):
+        fields = with_plain_keys(value)
+        if column in fields:
+            return fields[column]
+        inner = fields.get(step, ABSENT)
+    elif isinstance(value, list) and step.isdecimal():
+        inner = value[int(step)] if int(step) < len(value) else ABSENT
+    elif isinstance(value, list):
+        found = [look_up(each, column) for each in value]
+        return [each for each in found if each is not ABSENT and is_filled(each)] or ABSENT
+    else:
+        return ABSENT
+    return look_up(inner, rest) if rest else inner
+
+
+def _displaced_by(names: Collection[str]) -> set[str]:
+    # A column that is named as the text outranks a manifest's `answer`.
+    others = [other for name in names for other in NAMES.get(name, ())]
+    return {*names, *others, *(alpaca.ANSWERS if "text" in names else ())}
+
+
+def _without(value: Any, steps: Sequence[str]) -> Any:
+    """Without the key that these steps lead to, in each entry of the lists on the way."""
+    if isinstance(held := parsed(value), list):
+        return [_without(each, steps) if isinstance(each, dict | list) else each for each in held]
+    if not isinstance(held, Mapping):
+        return value
+    if not steps[1:]:
+        return {key: inner for key, inner in held.items() if plain_key(key) != steps[0]}
+    return {
+        key: _without(inner, steps[1:]) if plain_key(key) == steps[0] else inner
+        for key, inner in held.items()
+    }

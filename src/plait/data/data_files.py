@@ -1,6 +1,6 @@
 """Opening a file: its rows, and how to read them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +13,13 @@ from plait.data.containers import open_rows
 from plait.data.containers.csv_rows import CsvRows
 from plait.data.containers.folder_rows import FolderRows
 from plait.data.containers.json_rows import JsonRows
-from plait.data.detection import Reading, detect, sample_of
+from plait.data.detection import Reading, detect
 from plait.data.finding.found import Found
 from plait.data.finding.media_roots import likely_root
 from plait.data.layouts.context import Context
-from plait.data.naming import Unclear
 from plait.data.references import MediaRoot, media_of
 from plait.data.rows import Row, Rows, brief
+from plait.data.survey import Survey, Unclear
 from plait.recipe import SourceSettings
 
 _ArchivesOf = Callable[[tuple[Path, ...]], Archives]
@@ -33,6 +33,8 @@ class DataFile:
     reading: Reading
     context: Context
     max_pixels: int | None
+    seeks_root: bool = False
+    """Whether rows with media are so rare that each has to show where its own paths start."""
 
     @property
     def blocks(self) -> Sequence[range]:
@@ -42,7 +44,11 @@ class DataFile:
         return len(self.rows)
 
     def conversation(self, row: int) -> Conversation:
-        conversation = self.reading.read(self.rows.row(row), self.context)
+        conversation = self.reading.read(fields := self.rows.row(row), self.context)
+        home = self.context.media_root
+        if self.seeks_root and isinstance(home, Path) and (paths := _paths_in(conversation)):
+            root = likely_root(self.path, home, paths, Archives)
+            conversation = self.reading.read(fields, replace(self.context, media_root=root))
         if (most := self.max_pixels) is None:
             return conversation
         images = tuple(sized(Capped(stored(each), most), sizing_of(each)) for each in conversation.images)
@@ -63,8 +69,8 @@ class Opener:
             if not len(rows := _rows(found, self.source)):
                 return None
             reading, media_root = _how_to_read(found, rows, self.source, self.root, archives_of)
-        context = Context(media_root, self.source.prompt)
-        return DataFile(found.name, found.path, rows, reading, context, self.max_pixels)
+        context = Context(media_root or found.home, self.source.prompt)
+        return DataFile(found.name, found.path, rows, reading, context, self.max_pixels, media_root is None)
 
     def count(self, found: Found) -> int:
         with explaining(found.name):
@@ -93,26 +99,32 @@ def _how_to_read(
     source: SourceSettings,
     root: MediaRoot | None,
     archives_of: _ArchivesOf,
-) -> tuple[Reading, MediaRoot]:
+) -> tuple[Reading, MediaRoot | None]:
+    """With the media root, or None if the sample names no file to find it by."""
     try:
-        sample = sample_of(rows)
+        survey = Survey.of(rows)
     except Unclear as error:
         if not isinstance(rows, JsonRows):
             raise
         opening = brief(rows.file.head(512).strip().partition("\n")[0].strip(), 120)
         raise Unclear(f"{error}. It begins {opening}. If it is plain text, name it .txt") from None
-    reading = detect(sample, source, found.columns, Context(root or found.home))
-    reading = replace(reading, cells_are_text=isinstance(rows, CsvRows))
+    home = Context(root or found.home, source.prompt)
+    reading = detect(survey, source, found.columns, home, is_csv=isinstance(rows, CsvRows))
+    # Reading the sample also settles what it asks of the whole file, before each worker would.
+    paths = _media_paths(survey.sample(), reading, home)
     if root or not isinstance(found.home, Path):
         return reading, root or found.home
-    paths = _media_paths(sample, reading, found.home)
-    return reading, likely_root(found.path, found.home, paths, archives_of)
+    return reading, likely_root(found.path, found.home, paths, archives_of) if paths else None
 
 
-def _media_paths(sample: Sequence[Row], reading: Reading, home: Path) -> list[Path]:
+def _media_paths(sample: Iterable[Row], reading: Reading, home: Context) -> list[Path]:
     paths = []
     for row in sample:
         with suppress(RowError):
-            conversation = reading.read(row, Context(home))
-            paths += [stored(source) for sources in media_of(conversation).values() for source in sources]
-    return [path for path in paths if isinstance(path, Path)]
+            paths += _paths_in(reading.read(row, home))
+    return paths
+
+
+def _paths_in(conversation: Conversation) -> list[Path]:
+    files = (stored(source) for sources in media_of(conversation).values() for source in sources)
+    return [file for file in files if isinstance(file, Path)]

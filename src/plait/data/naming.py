@@ -1,26 +1,17 @@
-"""Which of a file's columns are what: as the recipe says, and otherwise as their names and values show."""
+"""Which of a row's columns are what: as the recipe says, and otherwise as the known formats name them."""
 
-import os.path
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import product
-from pathlib import Path
+from functools import lru_cache
 
 from plait.core.errors import RowError
 from plait.data.columns import ABSENT, NAMES, TAGS, Columns, look_up
 from plait.data.layouts import alpaca, captions, chat
-from plait.data.media import KINDS, Kind, kind_by_name, kind_of_source
-from plait.data.references import (
-    FILE_LIKE_KEY,
-    FILES,
-    MEDIA_LIKE_KEYS,
-    MediaRoot,
-    media_source,
-)
-from plait.data.rows import OWN_TEXT, Row, as_list, first_filled, is_filled, name_keys
-from plait.data.segments import SPAN_KEYS
+from plait.data.media import KINDS, Kind, kind_of_source
+from plait.data.references import FILE_LIKE_KEY, FILES, MEDIA_LIKE_KEYS, MediaRoot, media_source
+from plait.data.rows import OWN_TEXT, Row, as_list, is_filled, name_keys, plain_key
+from plait.data.survey import Survey, Unclear
 
 _SYNONYMS = {
     **{other: name for name, others in NAMES.items() for other in others},
@@ -30,31 +21,24 @@ _SYNONYMS = {
 }
 _SPEAKERS = {"user": "user_tag", "human": "user_tag", "assistant": "assistant_tag", "gpt": "assistant_tag"}
 _PLACE_KEY = re.compile(r"(file_?)?path|file|ur[il]|link|src")
-_MEDIA_WORD = re.compile("image|img|picture|photo|screenshot|audio|speech|wav|video|clip")
-_RECORDINGS = {"audio": ("audios", "audio", "audio_filepath"), "video": ("videos", "video")}
-_NUMBER = re.compile(r"[_ -]?\d+\Z")
-_BY_CONTENT = 6
-"""The rank of a column that only its values show to be media. It counts where there is no other."""
-# Columns that may be the caption, the likeliest first.
+_NUMBER = re.compile(r"_?\d+\Z")
+_RESERVED = _SYNONYMS.keys() - {"file_name", "audio_filepath"}
+# Columns that may be the caption, the surest first.
 _CAPTION_KEYS = (
-    re.compile(OWN_TEXT),
     re.compile("|".join([*(f"{name}s?" for name in captions.TEXTS), *alpaca.ANSWERS])),
-    re.compile(r".*(caption|transcript|description|sentence|utterance).*|(.+[_ ])?te?xt([_ ].+)?|content"),
+    re.compile(r".*(caption|transcript|description|sentence|utterance).*|(.+_)?te?xt(_.+)?|content"),
     re.compile("label|labels|class|class_name|category"),
 )
 _NO_CAPTION_KEY = re.compile(
-    r"(.+[_ ])?(id|key|uid|url|path|file|hash|md5|sha\d*|width|height|duration|offset|split|source)s?"
-    r"|.+[_ ]names?|license|lang|language|speaker|status|system|unnamed.*"
+    r"(.+_)?(id|key|uid|url|path|file|hash|md5|sha\d*|width|height|duration|offset|split|source)s?"
+    r"|(?!class_).+_names?|license|lang|language|speaker|status|system|unnamed.*"
 )
 
 
-class Unclear(Exception):
-    """What the file does not show, as the rest of a sentence that opens with its name."""
-
-
-def given_columns(given: Mapping[str, str | None], sample: Sequence[Row], *, strict: bool) -> Columns:
-    """`strict` refuses a name that is unknown, or a column that no row of the sample has."""
-    plain = {name.strip().lower(): column and column.strip().lower() for name, column in given.items()}
+def given_columns(given: Mapping[str, str | None], survey: Survey, *, strict: bool) -> Columns:
+    """`strict` refuses a name that is unknown, or a column that no row has."""
+    plain = {plain_key(name): column and plain_key(column) for name, column in given.items()}
+    sample = list(survey.sample()) if plain else []
     has_turns = any(
         _SYNONYMS.get(each or "") == "messages" for pair in plain.items() for each in pair
     ) or any(map(chat.matches, sample))
@@ -63,147 +47,111 @@ def given_columns(given: Mapping[str, str | None], sample: Sequence[Row], *, str
         if column is None:
             continue
         # ms-swift writes the file's name first.
-        if not _is_in(sample, column) and _is_in(sample, name) and column in _SYNONYMS:
+        is_reversed = column in _SYNONYMS and not _is_in(sample, column)
+        if is_reversed and _is_in(sample if name in _SYNONYMS else survey.search(), name):
             name, column = column, name
         known = (has_turns and _SPEAKERS.get(name)) or _SYNONYMS.get(name)
         if name == "query" and "prompt" in plain:
             known = "input"  # As LLaMA-Factory has it.
         elif name == "content" and not has_turns:
             known = "text"
+        columns = [column] if _is_in(sample, column) else [each.strip("_") for each in column.split(",")]
         if known in TAGS:
             tags[known] = column
-        elif known and _is_in(sample, column):
-            taken[known] = (column,)
-        elif known and not strict:
-            taken |= {known: (column,)} if known not in ("prompt", "response", "messages") else {}
-        elif known:
-            found = name_keys(key for row in sample for key in row)
-            raise Unclear(f"has no column {column!r}, which data.columns names. Its columns are {found}")
+        elif known and strict:
+            if absent := [each for each in columns if not _is_in(survey.search(), each)]:
+                found = name_keys(key for row in sample for key in row)
+                raise Unclear(
+                    f"has no column {absent[0]!r}, which data.columns names. Its columns are {found}"
+                )
+            taken[known] = columns
+        elif known and (known not in ("prompt", "response", "messages") or _is_in(sample, column)):
+            taken[known] = columns
         elif strict:
             raise Unclear(f"is given {name!r} in data.columns, whose keys are {', '.join([*NAMES][:12])}")
     return Columns(taken, [name for name, column in plain.items() if column is None], tags)
 
 
-def media_columns(sample: Sequence[Row], root: MediaRoot, present: Collection[str]) -> dict[str, list[str]]:
-    """The columns with media under other names, for the kinds that are not `present`."""
-    found: dict[str | None, dict[int, list[str]]] = {}
-    columns = list(dict.fromkeys(key for row in sample for key in row))
-    is_pictured = "caption" in columns or {"width", "height"} <= {*columns}
-    for key in columns:
-        values = [value for row in sample for value in as_list(row.get(key))[:1]]
-        if values and key not in _SYNONYMS.keys() - {"file_name", "audio_filepath"}:
-            rank, kind = _as_media(key, values, root, is_pictured=is_pictured)
-            if kind and kind not in present:
-                found.setdefault(None if rank == 0 else kind, {}).setdefault(rank, []).append(key)
-    if None in found:
-        return {FILES: found[None][0]}
+def media_columns(row: Row, root: MediaRoot, in_turns: Iterable[str]) -> dict[str, list[str]]:
+    """The columns with media under the formats' other names, for the kinds that the row has no other of."""
+    found = {
+        key: sign
+        for key, value in row.items()
+        if key not in _RESERVED and key != FILES and (sign := _as_media(key, value, row, root))
+    }
+    if not found or is_filled(row.get(FILES)):
+        return {}
+    present = {*in_turns, *(kind for kind in KINDS if as_list(row.get(kind)) or as_list(row.get(f"{kind}s")))}
+    if files := [key for key in found if FILE_LIKE_KEY.fullmatch(key) and found[key][1] not in present]:
+        return {FILES: files}
     taken = {}
     for kind in KINDS:
-        numbered = [key for key in columns if _NUMBER.sub("", key) == kind]
-        if kind in numbered and numbered[1:] and _is_filled_in(sample, kind):
-            taken[f"{kind}s"] = _in_order(numbered)
-    has_surer = present or any(min(ranks) < _BY_CONTENT for ranks in found.values())
-    for name, ranks in found.items():
-        keys = ranks[min(ranks)]
-        if has_surer and min(ranks) == _BY_CONTENT:
+        keys = [key for key in sorted(found, key=found.__getitem__) if found[key][1] == kind]
+        if as_list(row.get(kind)) and not as_list(row.get(f"{kind}s")):
+            keys.insert(0, kind)
+        elif kind in present:
             continue
-        if len({_NUMBER.sub("", key) for key in keys}) > 1:
-            raise Unclear(f"has {name} files in {name_keys(keys)}. Choose one with data.columns.{name}s")
-        taken[f"{name}s"] = _in_order(keys)
+        series = [key for key in keys if _NUMBER.sub("", key) == _NUMBER.sub("", keys[0])]
+        if series and series != [kind]:
+            taken[f"{kind}s"] = sorted(series, key=lambda key: (len(key), key))
     return taken
 
 
-def segment_columns(sample: Sequence[Row]) -> dict[str, list[str]]:
-    """`start` and `end` may tell where a clip was once cut from. Rows that share a file show otherwise."""
-    taken: dict[str, list[str]] = {}
-    for (kind, keys), (start, end) in product(_RECORDINGS.items(), SPAN_KEYS):
-        spans = {
-            (file, str(row[start]))
-            for row in sample
-            for file in as_list(first_filled(row, (*keys, FILES)))
-            if isinstance(file, str) and start in row and end in row and "offset" not in row
-        }
-        if len(spans) > len(dict(spans)):
-            taken = {f"{kind}_start": [start], f"{kind}_end": [end]} | taken
-    return taken
+def lacks_its_medium(row: Row) -> bool:
+    """Whether it has a column for one medium, as a caption does, which is empty."""
+    return any(_kind_named(key) and not key.endswith("s") and not is_filled(row[key]) for key in row)
 
 
-def caption_columns(sample: Sequence[Row]) -> list[str]:
-    """Several, where rows differ in what they call it."""
-    keys = [key for key in dict.fromkeys(key for row in sample for key in row) if _is_filled_in(sample, key)]
-    keys = [key for key in keys if not _NO_CAPTION_KEY.fullmatch(key) or key == "class_name"]
-    tiers = [[key for key in keys if pattern.fullmatch(key)] for pattern in _CAPTION_KEYS]
-    reserved = {*_SYNONYMS, FILES}
-    if not any(key in alpaca.QUESTIONS for key in keys):
-        tiers.append([key for key in keys if key not in reserved and _holds_words(sample, key)])
-    # A folder's metadata may call its only text anything, and fill it with digits.
-    if FILES in keys and len(rest := [key for key in keys if key != FILES]) == 1:
-        is_text = rest == ["prompt"] or rest[0] not in reserved
-        tiers.append(rest if is_text and any(isinstance(row.get(rest[0]), str) for row in sample) else [])
-    chosen = next(filter(None, tiers), [])
-    for row in sample:
-        filled = [key for key in chosen if is_filled(row.get(key))]
-        if any(row[key] != row[filled[0]] for key in filled):
-            raise Unclear(
-                f"has text in {name_keys(filled)}. Choose one with data.columns.text, or name a question "
-                "and its answer with data.columns.prompt and data.columns.response"
-            )
-    return chosen
+def caption_column(row: Row) -> tuple[int, str] | None:
+    """How sure a sign of a caption its name is, from 1, and the name. Raises `Unclear`."""
+    if OWN_TEXT in row:
+        return 1, OWN_TEXT
+    ranks = {key: rank for key in row if (rank := _caption_rank(key))}
+    rank = min(ranks.values(), default=len(_CAPTION_KEYS) + 1)
+    keys = [key for key in ranks if ranks[key] == rank]
+    # A folder's metadata may call its only text anything.
+    if not keys and FILES in row:
+        keys = [key for key in row if isinstance(row[key], str | None) and not _NO_CAPTION_KEY.fullmatch(key)]
+        if len(keys) != 1 or (keys[0] in _SYNONYMS and keys != ["prompt"]):
+            return None
+    filled = [key for key in keys if is_filled(row[key])]
+    if any(row[key] != row[filled[0]] for key in filled):
+        raise Unclear(
+            f"has text in {name_keys(filled)}. Choose one with data.columns.text, or name a question "
+            "and its answer with data.columns.prompt and data.columns.response"
+        )
+    return (rank, (filled or keys)[0]) if keys else None
 
 
-def kinds_listed(sample: Sequence[Row]) -> set[str]:
-    if _is_filled_in(sample, FILES):
-        return {*KINDS}
-    return {kind for kind in KINDS for key in (kind, f"{kind}s") if _is_filled_in(sample, key)}
+@lru_cache(4096)
+def _caption_rank(key: str) -> int | None:
+    ranks = (rank for rank, pattern in enumerate(_CAPTION_KEYS, start=1) if pattern.fullmatch(key))
+    return None if _NO_CAPTION_KEY.fullmatch(key) else next(ranks, None)
 
 
-def _as_media(
-    key: str, values: Sequence[object], root: MediaRoot, *, is_pictured: bool
-) -> tuple[int, str | None]:
-    """How sure a sign of media the column is, from 0, and of which kind."""
+@lru_cache(4096)
+def _kind_named(key: str) -> Kind | None:
     stem = key if key.endswith("base64") else _NUMBER.sub("", key)
-    named = next((kind for kind, pattern in MEDIA_LIKE_KEYS.items() if pattern.fullmatch(stem)), None)
-    is_held = isinstance(first := values[0], bytes) or (isinstance(first, dict) and "bytes" in first)
+    return next((kind for kind, pattern in MEDIA_LIKE_KEYS.items() if pattern.fullmatch(stem)), None)
+
+
+def _as_media(key: str, value: object, row: Row, root: MediaRoot) -> tuple[tuple[bool, ...], Kind] | None:
+    """An order in which a row's own bytes come before a path and a path before a URL, and the kind."""
+    named, first = _kind_named(key), value[0] if isinstance(value, list) and value else value
+    is_held = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
     if not (named or is_held or FILE_LIKE_KEY.fullmatch(key) or _PLACE_KEY.fullmatch(key)):
-        return _BY_CONTENT, _kind_named(key, values[:8], root)
-    shown = Counter(_kind(value, root) for value in values[:8]).most_common(1)[0][0]
-    if FILE_LIKE_KEY.fullmatch(key):
-        return 0, shown or named
-    if is_held:
-        return 1, shown or named
-    is_url = isinstance(first, str) and first.startswith(("http://", "https://"))
-    if named:
-        return 2 + is_url, named if shown or is_url else None
-    return 4 + is_url, shown or ("image" if is_url and is_pictured else None)
-
-
-def _kind_named(key: str, values: Sequence[object], root: MediaRoot) -> Kind | None:
-    """Text may only mention a file, so either its key speaks of media or the file is there."""
-    names = [value for value in values if isinstance(value, str)]
-    kinds = set(map(kind_by_name, names))
-    if len(kinds) != 1 or None in kinds or any(pattern.fullmatch(key) for pattern in _CAPTION_KEYS):
         return None
-    is_there = isinstance(root, Path) and any(os.path.lexists(root / name) for name in names)
-    return kinds.pop() if is_there or _MEDIA_WORD.search(key) else None
-
-
-def _in_order(keys: Sequence[str]) -> list[str]:
-    return sorted(keys, key=lambda key: (len(key), key))
-
-
-def _kind(reference: object, root: MediaRoot) -> Kind | None:
+    if not (listed := as_list(value)):
+        return None
+    kind, is_url = None, isinstance(listed[0], str) and listed[0].startswith(("http://", "https://"))
     with suppress(RowError):
-        return kind_of_source(media_source(reference, "image", root))
-    return None
+        kind = kind_of_source(media_source(listed[0], "image", root))
+    if named and (kind or is_url or is_held):
+        kind = named
+    elif is_url and not kind and ("caption" in row or {"width", "height"} <= row.keys()):
+        kind = "image"  # As in Conceptual Captions and LAION.
+    return kind and ((not is_held, not named, is_url), kind)
 
 
-def _is_in(sample: Sequence[Row], column: str) -> bool:
-    return any(look_up(row, column) is not ABSENT for row in sample)
-
-
-def _is_filled_in(sample: Sequence[Row], key: str) -> bool:
-    return any(is_filled(row.get(key)) for row in sample)
-
-
-def _holds_words(sample: Sequence[Row], key: str) -> bool:
-    return any(isinstance(value := row.get(key), str) and any(map(str.isalpha, value)) for row in sample)
+def _is_in(rows: Iterable[Row], column: str) -> bool:
+    return any(look_up(row, column) is not ABSENT for row in rows)

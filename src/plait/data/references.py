@@ -48,7 +48,7 @@ MEDIA_LIKE_KEYS: dict[Kind, re.Pattern[str]] = {
     "audio": re.compile(f"(audio|speech|sound|wav){_KEY_ENDING}"),
 }
 FILE_LIKE_KEY = re.compile("(.+_)?file[_ -]?names?")
-_NOUNS = {"image": "an image", "video": "a video", "audio": "an audio clip"}
+NOUNS = {"image": "an image", "video": "a video", "audio": "an audio clip"}
 _START_KEYS = {"video": "video_start", "audio": "offset"}
 
 
@@ -85,7 +85,7 @@ def refuse_misnamed_media(row: Row, found: Conversation) -> None:
     """A row must not train without a medium, or on the whole of one, because it uses another key."""
     media = media_of(found)
     suspects = (
-        *((MEDIA_LIKE_KEYS[kind], bool(media[kind]), _NOUNS[kind], f"'{kind}'") for kind in KINDS),
+        *((MEDIA_LIKE_KEYS[kind], bool(media[kind]), NOUNS[kind], f"'{kind}'") for kind in KINDS),
         # A document often names the file that its text came from.
         (FILE_LIKE_KEY, any(media.values()) or found.is_document, "a file", "'image', 'video' or 'audio'"),
     )
@@ -106,8 +106,13 @@ def refuse_misnamed_media(row: Row, found: Conversation) -> None:
         refuse_unclear_segment(row, has_audio=bool(found.audios))
 
 
+def is_inline(text: str) -> bool:
+    """Whether it is a medium itself, in base64."""
+    return bool(_DATA_URI.match(text, 0, 200) or _BARE_BASE64.fullmatch(text, 0, 200))
+
+
 def media_source(reference: object, kind: Kind, media_root: MediaRoot) -> MediaSource:
-    noun = _NOUNS[kind]
+    noun = NOUNS[kind]
     if isinstance(reference, dict):
         source = _held_source(reference := with_plain_keys(reference), kind, media_root)
         return as_qualified(source, kind, reference)
@@ -168,7 +173,7 @@ def _held_source(holder: Row, kind: Kind, media_root: MediaRoot) -> MediaSource:
     is_usable = isinstance(encoded, str | bytes) and encoded
     location = encoded if is_usable else first_filled(holder, ("path", "url"))
     if location is None:
-        raise RowError(f"{_NOUNS[kind]} has no 'path' or 'url', only the keys {name_keys(holder)}")
+        raise RowError(f"{NOUNS[kind]} has no 'path' or 'url', only the keys {name_keys(holder)}")
     return media_source(location, kind, media_root)
 
 

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 from plait.core.errors import RowError
@@ -22,6 +23,7 @@ TOO_DEEP = f"the row is nested too deeply: the limit is {limits.NESTING} levels"
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
 _LONGEST_URL = 8192
 _MOST_KEYS_NAMED = 12
+_BETWEEN_WORDS = re.compile(r"[\s-]+")
 _UNSEPARATED = re.compile(r"\w'\s+'\w")
 
 
@@ -38,13 +40,18 @@ class Rows(Protocol):
         """Raises `RowError` if the row cannot be parsed."""
 
 
+@lru_cache(4096)
+def plain_key(key: object) -> str:
+    """In lower case and with underscores, so that a column named "System Prompt" is not overlooked."""
+    return _BETWEEN_WORDS.sub("_", str(key).strip().lower())
+
+
 def with_plain_keys(row: Row) -> Row:
-    """Keys in lower case, so that a column named "System" or "Video" is not overlooked."""
+    """Of two keys that differ only in spelling, the plain or else the first one gets the plain name."""
     plain: dict[str, Any] = {}
     for key, value in row.items():
-        name = str(key).strip().lower()
-        if key == name or name not in row:
-            plain[name] = value
+        name = plain_key(key)
+        plain[str(key) if name in row or name in plain else name] = value
     return plain
 
 
@@ -79,6 +86,14 @@ def unpacked(value: object) -> object:
             if not _UNSEPARATED.search(value) and isinstance(listed := ast.literal_eval(value), list):
                 return within_nesting(listed)
     return value
+
+
+def parsed(value: object) -> Any:
+    """As `unpacked`, and also the object that a cell holds."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        listed = unpacked(f"[{value}]")
+        return listed[0] if isinstance(listed, list) and len(listed) == 1 else value
+    return unpacked(value)
 
 
 def within_nesting(value: T) -> T:

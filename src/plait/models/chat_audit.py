@@ -11,7 +11,7 @@ from plait.core.conversation import Functions, Role, Slot, Turn
 from plait.core.errors import RowError
 from plait.models.chat_template import END_OF_REASONING, ChatTemplate, has_reasoning
 
-Kind = Literal["text", "reasoning", "tool", "call"]
+Kind = Literal["text", "reasoning", "tool", "parameter", "call"]
 
 REWRITTEN_ANSWER = "the chat template drops, repeats or rewrites an answer"
 # In plain letters, so that it survives however a template quotes it.
@@ -24,6 +24,12 @@ _ROLES = {
     "user": "a question",
     "assistant": "an answer",
     "tool": "a tool's result",
+}
+_BESIDE_TEXT = {
+    "reasoning": "an answer's reasoning",
+    "tool": "a tool",
+    "parameter": "a tool's parameters",
+    "call": "a tool call",
 }
 
 
@@ -100,7 +106,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 def _describe(turns: Sequence[Turn], at: int, kind: Kind) -> str:
     if kind != "text":
-        return {"reasoning": "an answer's reasoning", "tool": "a tool", "call": "a tool call"}[kind]
+        return _BESIDE_TEXT[kind]
     if turns[at].role == "system" and at:
         return "a system turn that is not the first turn; move its text into the first turn or a question"
     return f"text of {_ROLES[turns[at].role]}"
@@ -142,8 +148,20 @@ class _Markers:
             function = dict(entry["function"])
             for key in function.keys() & {"name", detail}:
                 function[key] = map_strings(function[key], lambda text: self._around(text, at, kind))
+            if isinstance(schema := function.get("parameters"), Mapping):
+                function["parameters"] = self._in_schema(schema, at)
             entries.append({**entry, "function": function})
         return replace(functions, entries=tuple(entries))
+
+    def _in_schema(self, schema: Mapping[str, Any], at: int) -> Mapping[str, Any]:
+        """Only its parameters' names are marked, since templates have their own ways to write a type."""
+        if not isinstance(properties := schema.get("properties"), Mapping):
+            return schema
+        names = {name: self._around(str(name), at, "parameter") for name in properties}
+        marked = {**schema, "properties": {names[name]: each for name, each in properties.items()}}
+        if isinstance(required := schema.get("required"), list):
+            marked["required"] = [names.get(str(name), name) for name in required]
+        return marked
 
     def _around(self, text: str, at: int, kind: Kind) -> str:
         """Templates look at a text's outer tags, such as <tool_response>, so the markers go inside them."""

@@ -55,7 +55,10 @@ def _with_files(row: dict[str, Any], kind: str, held: Mapping[str, Stored]) -> d
     row.pop(kind, None)
     named = [None if name is None else _held(name, held) for name in written]
     if any(named) and all(file or name is None for file, name in zip(named, written, strict=True)):
-        return row | {f"{kind}s": named}
+        # Under its own key, a file that the JSON does not name cannot be overlooked.
+        return row | {f"{kind}s": named} | {name: file for name, file in held.items() if file not in named}
+    if (count := len({str(name) for name in written if name is not None})) > len(held):
+        raise RowError(f"the row's JSON names {count} {kind} files, and the row holds {len(held)}")
     placed: list[Stored] = []
     row = _resolved(row, kind, held, placed)
     return row | {f"{kind}s": [file for file in held.values() if file not in placed]}

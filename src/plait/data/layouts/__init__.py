@@ -8,6 +8,7 @@ from plait.data.layouts import alpaca, captions, chat, mmc4, nemo, obelics, pair
 from plait.data.layouts.context import Context
 from plait.data.layouts.grounding import with_objects
 from plait.data.layouts.row_marks import row_weight
+from plait.data.layouts.unused_media import refuse_unused_media
 from plait.data.rows import Row, with_plain_keys
 from plait.data.sizes import with_row_sizes
 
@@ -54,4 +55,6 @@ def layout_of(row: Row) -> Layout | None:
 def read_row(row: Row, context: Context) -> Conversation:
     """A row that stands alone, with no file to learn its layout from."""
     row = with_plain_keys(row)
-    return (layout_of(row) or BY_NAME["messages"]).read(row, context)
+    conversation = (layout_of(row) or BY_NAME["messages"]).read(row, context)
+    refuse_unused_media(row, conversation, context.media_root)
+    return conversation

@@ -199,6 +199,13 @@ def role_of(turn: Row) -> Role | None:
     return _ROLES.get(str(first_filled(turn, ROLE_KEYS)).strip().lower())
 
 
+def says_content(turn: Row) -> bool:
+    """A call or a tool's result may hold any JSON instead."""
+    if str(first_filled(turn, ROLE_KEYS)).strip().lower() in _CALLS:
+        return False
+    return role_of(turn) != "tool" or is_content(first_filled(turn, CONTENT_KEYS))
+
+
 def _speaker(turn: Row) -> str:
     written = first_filled(turn, ROLE_KEYS)
     if not isinstance(written, str):

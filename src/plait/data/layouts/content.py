@@ -19,7 +19,7 @@ _LOCATION_KEYS = ("url", "path")
 _VALUE = "value"
 """Where a part of any type holds its text or its file, in LlamaFactory's v1 layout."""
 _REASONING_TYPES = ("reasoning", "thinking")
-_CALL_TYPES = ("tool_call", "tool_use")
+CALL_TYPES = ("tool_call", "tool_use")
 
 
 def content_pieces(content: object, media_root: MediaRoot) -> list[Piece]:
@@ -40,7 +40,7 @@ def split_parts(content: object) -> tuple[object, list[str], list[object]]:
         fields = with_plain_keys(part) if isinstance(part, dict) else {}
         if (name := str(fields.get("type")).strip().lower()) in _REASONING_TYPES:
             reasoning.append(_text(fields, name, (name, "text", _VALUE)))
-        elif name in _CALL_TYPES:
+        elif name in CALL_TYPES:
             calls.append(first_filled(fields, (_VALUE, name)) or fields)
         else:
             rest.append(part)

@@ -11,10 +11,11 @@ from plait.data.layouts.row_marks import FROM_ROW
 from plait.data.layouts.tools import CALL_KEYS
 from plait.data.media import KINDS
 from plait.data.placeholders import Draft
-from plait.data.rows import Row, first_filled, records, with_plain_keys
+from plait.data.rows import Row, first_filled, parsed, records, with_plain_keys
 
 _TEXT_KEYS = ("text", "value", "thinking", "reasoning")
 _BESIDE_CONTENT = (*CALL_KEYS, "reasoning_content", "reasoning", "thinking")
+_NOTES = ("metadata", "meta", "extra", "extra_info", "info", "additional_kwargs")
 _MEDIA_TAG = re.compile("|".join(f"<{kind}>" for kind in KINDS))
 
 
@@ -23,6 +24,7 @@ def turn_marks(turn: Row, role: Role) -> Marks | None:
     marks, content = dict(marks_of(turn)), first_filled(turn, ("content", "value"))
     if is_false(turn.get("label")):
         raise RowError("'label' is false, which marks a bad answer; mask the turn with `loss: false`")
+    _refuse_nested_marks(turn, role)
     if not marks and not (isinstance(content, list) and any(map(_has_marks, content))):
         return None
     if role != "assistant" and as_number(marks.get("step_loss_mask")) == 1:
@@ -61,6 +63,19 @@ def joined_marks(first: Draft, second: Draft) -> Marks | None:
     pieces = [_closed(first.reasoning), *first.pieces]
     texts = [(piece, said.weight) for piece in pieces if isinstance(piece, str) and piece.strip()]
     return Marks(call.weight, (*(said.passages or texts), *call.passages))
+
+
+def _refuse_nested_marks(turn: Row, role: Role) -> None:
+    """Among a turn's notes, `loss` may be meant as a mask or be a figure that some run logged."""
+    for name in turn.keys() & _NOTES:
+        notes = parsed(turn[name])
+        for key, value in marks_of(with_plain_keys(notes) if isinstance(notes, dict) else {}).items():
+            is_usual = as_number(value) == ((role == "assistant") != (meaning_of(key) == "mask"))
+            if meaning_of(key) != "unknown" and not is_usual:
+                raise RowError(
+                    f"'{name}.{key}' seems to say what is learned; move it into the turn, or leave it out "
+                    f"in data.columns, as in {{messages.{name}: null}}"
+                )
 
 
 def _closed(reasoning: str) -> str:

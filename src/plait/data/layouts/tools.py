@@ -16,6 +16,7 @@ from plait.data.rows import (
     first_filled,
     is_filled,
     kind_of,
+    parsed,
     records,
     unpacked,
     with_plain_keys,
@@ -43,7 +44,7 @@ def calls_in(turn: Row) -> Functions | None:
 
 def one_call(call: Any) -> Functions:
     """Its text is what ShareGPT's `function_call` turn would hold."""
-    function = _function(call := _parsed(call))
+    function = _function(call := parsed(call))
     if function is None:
         raise RowError(f"a tool call is {kind_of(call)} with no function's 'name'")
     return _functions([_call(call)], as_json({"name": function["name"], "arguments": _arguments(function)}))
@@ -83,9 +84,9 @@ def _functions(entries: Iterable[Row | None], text: str) -> Functions:
 
 def _tool(tool: Any) -> Row | None:
     """A bare function is wrapped, as it is in every request to a server."""
-    if (function := _function(tool := _parsed(tool))) is None:
+    if (function := _function(tool := parsed(tool))) is None:
         return None
-    if isinstance(schema := _parsed(function.get("parameters")), dict):
+    if isinstance(schema := parsed(function.get("parameters")), dict):
         function = function | {"parameters": schema}
     if is_filled(tool.get("function")):
         return tool | {"function": function}
@@ -95,9 +96,9 @@ def _tool(tool: Any) -> Row | None:
 
 
 def _call(call: Any) -> Row | None:
-    if (function := _function(call := _parsed(call))) is None:
+    if (function := _function(call := parsed(call))) is None:
         return None
-    if not isinstance(arguments := _parsed(_arguments(function)), dict):
+    if not isinstance(arguments := parsed(_arguments(function)), dict):
         return None
     marks = marks_of(with_plain_keys(call | function))
     if any(weight_of(key, value) != 1 for key, value in marks.items()):
@@ -107,7 +108,7 @@ def _call(call: Any) -> Row | None:
 
 
 def _function(entry: Any) -> dict[str, Any] | None:
-    function = _parsed(entry.get("function")) or entry if isinstance(entry, dict) else None
+    function = parsed(entry.get("function")) or entry if isinstance(entry, dict) else None
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
 
 
@@ -121,15 +122,6 @@ def _arguments(function: Row) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     """A list, which may be text, an entry to a line, or Hugging Face's object of lists."""
-    if isinstance(value := records(_parsed(value)), str):
+    if isinstance(value := records(parsed(value)), str):
         return [line for line in value.split("\n") if line.strip() not in ("", "null")]
     return as_list(value)
-
-
-def _parsed(value: Any) -> Any:
-    """What a string holds, in JSON or as Python prints it. Anything else as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        listed = unpacked(f"[{value}]")
-        if isinstance(listed, list) and len(listed) == 1:
-            return listed[0]
-    return value

@@ -17,8 +17,7 @@ from plait.core.sizing import UNSIZED
 from plait.data.data_files import DataFile
 from plait.data.layouts.alpaca import ANSWERS, QUESTIONS
 from plait.data.layouts.cells import with_cells_parsed
-from plait.data.layouts.chat import CONTENT_KEYS, ROLE_KEYS, empty_result, role_of
-from plait.data.layouts.content import is_content
+from plait.data.layouts.chat import CONTENT_KEYS, empty_result, role_of, says_content
 from plait.data.layouts.mark_keys import is_false, meaning_of
 from plait.data.layouts.pairs import LISTS
 from plait.data.layouts.tools import CALL_KEYS
@@ -44,13 +43,14 @@ def row_change(reader: SampleReader, index: int) -> str | None:
     file, number = reader.dataset.opened(index)
     supervise = reader.dataset.source_of(index).settings.supervise
     try:
-        row = file.reading.columns.apply(file.rows.row(number))
+        match = replace(file.reading, cells_are_text=False).match(file.rows.row(number), file.context)
     except RowError:
         return None
+    row = match.row
 
     def read(fields: Row) -> Conversation | None:
         with suppress(RowError):
-            return supervised(file.reading.layout.read(fields, file.context), supervise)
+            return supervised(match.layout.read(fields, file.context), supervise)
         return None
 
     conversation, unread = read(row), list[str]()
@@ -63,8 +63,14 @@ def row_change(reader: SampleReader, index: int) -> str | None:
         return f"its {' or '.join(map(brief, dict.fromkeys(unread)))} is now read"
     if conversation is None:
         return None
+    if match.layout is not file.reading.usual_layout:
+        return "it is now read by its own keys, not by those of the other rows"
+    try:
+        file.conversation(number)
+    except RowError as error:
+        return f"it is now rejected: {error}"
     return (
-        _text_change(conversation, row, file)
+        _text_change(conversation, row, file, has_turns=match.layout.has_turns)
         or media_change(conversation, reader)
         or template_change(conversation, reader.preprocessor)
     )
@@ -94,7 +100,7 @@ def _refused(row: Row) -> Iterator[str]:
         usual = int(role_of(turn) == "assistant")
         yield from (key for key in _REFUSED_FLAGS if turn.get(key) not in (None, usual))
         yield from (key for key in _REASONING_KEYS if is_filled(turn.get(key)))
-        for part in _objects(first_filled(turn, CONTENT_KEYS)) if _says_content(turn) else ():
+        for part in _objects(first_filled(turn, CONTENT_KEYS)) if says_content(turn) else ():
             if part.get("type") in _REFUSED_PARTS:
                 yield part["type"]
             elif is_filled(part.get("value")):
@@ -116,7 +122,7 @@ def _as_it_was_read(row: Row, unread: list[str]) -> Row:
         if not isinstance(value, dict):
             return value
         fields = kept(with_plain_keys(value), ("label", "tools", "functions", "timestamps", *_UNREAD_CALLS))
-        data = _FUNCTIONS if _says_content(fields) else (*_FUNCTIONS, *CONTENT_KEYS)
+        data = _FUNCTIONS if says_content(fields) else (*_FUNCTIONS, *CONTENT_KEYS)
         return {key: each if key in data else inner(each) for key, each in fields.items()}
 
     media = {key: inner(unpacked(row[key])) for key in _MEDIA_COLUMNS if key in row}
@@ -129,19 +135,11 @@ def _was_ignored(key: str) -> bool:
     return bool(meaning_of(key)) or is_size_key(key) or key in (*_REASONING_KEYS, *_IGNORED_KEYS)
 
 
-def _says_content(turn: Row) -> bool:
-    """A call or a tool's result may hold any JSON instead."""
-    speaker = str(first_filled(turn, ROLE_KEYS))
-    return not speaker.endswith("_call") and (
-        role_of(turn) != "tool" or is_content(first_filled(turn, CONTENT_KEYS))
-    )
-
-
-def _text_change(conversation: Conversation, row: Row, file: DataFile) -> str | None:
+def _text_change(conversation: Conversation, row: Row, file: DataFile, *, has_turns: bool) -> str | None:
     if conversation.objects is not None:
         return "its boxes are now written in the model's own convention"
     answers = (part for turn in conversation.turns if turn.role == "assistant" for part in turn.content)
-    if file.reading.layout.has_turns and any(_MEDIA_TAG.search(str(part)) for part in answers):
+    if has_turns and any(_MEDIA_TAG.search(str(part)) for part in answers):
         return "a media tag in its answer is now text"
     if file.name.endswith((".parquet", ".arrow")) and not all(
         isinstance(each, str) for each in _json_values(row)
@@ -163,7 +161,7 @@ def _json_values(row: Row) -> Iterator[object]:
     turns = _turns(row)
     values = [fields.get(key) for fields in (row, *turns) for key in _FUNCTIONS]
     return filter(
-        is_filled, values + [first_filled(turn, CONTENT_KEYS) for turn in turns if not _says_content(turn)]
+        is_filled, values + [first_filled(turn, CONTENT_KEYS) for turn in turns if not says_content(turn)]
     )
 
 
