@@ -31,11 +31,12 @@ def train(
     from plait.recipe import load_recipe
     from plait.reporting.watching import watching
     from plait.runtime import launch
+    from plait.runtime.checkpoints.stored_run import load_resuming
     from plait.runtime.output import Output
 
-    loaded = load_recipe(recipe, overrides)
+    loaded, kept = (load_recipe(recipe, overrides), {}) if restart else load_resuming(recipe, overrides)
     with watching(loaded, callbacks) as listener:
-        launch.train(loaded, listener, restart=restart)
+        launch.train(loaded, listener, restart=restart, kept=kept)
     return Output(loaded.output).model
 
 

@@ -221,6 +221,13 @@ def edit(file, change):
             lambda file: edit(file, lambda all_: all_["files"].update({"../x": {"size": 0, "crc32": 0}})),
             "lists other files",
         ),
+        (
+            "checkpoint.json",
+            lambda file: edit(file, lambda all_: all_["updates"].update(backbone=1)),
+            "checkpoint.json fails its checksum",
+        ),
+        ("checkpoint.json", lambda file: edit(file, lambda all_: all_.pop("crc32")), "fails its checksum"),
+        ("checkpoint.json", lambda file: edit(file, lambda all_: all_["run"].update(stepz=1)), "stepz"),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(recipe_at, stopped, whole, name, spoil, phrase):

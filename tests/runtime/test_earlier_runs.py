@@ -2,13 +2,17 @@
 
 import json
 import shutil
+import tarfile
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import plait
 from plait.core.batches import Batches
 from plait.core.errors import PlaitError
 from plait.data.dataset import open_dataset
+from plait.data.layouts import chat as chat_layout
 from plait.data.samples import SampleReader
 from plait.models.sources import open_model
 from plait.recipe import ModelSettings, load_recipe
@@ -16,6 +20,7 @@ from plait.runtime.checkpoints import earlier_runs
 from plait.runtime.checkpoints.earlier_processor import as_trained
 from plait.runtime.checkpoints.earlier_rows import row_change
 from plait.runtime.checkpoints.manifest import read_manifest
+from plait.runtime.checkpoints.stored_run import load_resuming
 from tests.data.saving import CONTAINERS, as_jsonl, as_parquet, picture, save
 from tests.models.test_stock_media import edited
 from tests.runtime.test_checkpoints import FIXTURE
@@ -76,6 +81,7 @@ def change(released, tmp_path):
         (chat(row={"images": ["gone.png"], "size": 7, "hearing_loss": 1}), {}),
         (chat('[{"label": false, "weight": 0}]', asked="<|im_end|>"), {}),
         (chat(None, weight=0), {}),
+        (chat(id=7, row={"id": "a", "meta": {"source": "web"}}), {}),
         (chat(row={"videos": ["a.mp4"]}), {}),
         ({"image": "a.png", "caption": "An <image> tag."}, {}),
         ({"text": "red goat"}, {}),
@@ -98,6 +104,8 @@ def test_rows_that_train_as_they_did(change, row, settings):
         (two(loss="true"), {}, "was rejected for its 'loss'"),
         (two(mask=1), {}, "'mask'"),
         (chat(tool_call=CALL), {}, "'tool_call'"),
+        (chat("", tool_calls=[{"function": CALL, "weight": 0.5}]), {"family": "llava"}, "'weight'"),
+        ({"messages": " " + json.dumps(chat()["messages"])}, {}, "begins with a space"),
         (chat(row={"label": "False"}), {}, "'label'"),
         (chat(row={"weights": [0]}), {}, "'weights'"),
         (chat(row={"chat_template_kwargs": {"tools": []}}), {}, "'chat_template_kwargs'"),
@@ -122,6 +130,44 @@ def test_rows_that_train_as_they_did(change, row, settings):
 )
 def test_rows_that_train_differently(change, row, settings, reason):
     assert reason in change(row, **settings)
+
+
+def test_a_key_that_gains_a_meaning_needs_no_rule(change, monkeypatch):
+    read = chat_layout.read_turns
+    monkeypatch.setattr(
+        chat_layout, "read_turns", lambda turns, row, *rest: read(turns * row.get("repeat", 1), row, *rest)
+    )
+    assert "its 'repeat' is now read" in change(chat(row={"id": 1, "repeat": 2}))
+
+
+def test_a_column_that_no_sampled_row_has_was_not_read(released, tmp_path):
+    rows = [chat(row={"image_path": "a.png"} if at == 4999 else {}) for at in range(5001)]
+    save(tmp_path, {"a.png": picture(), "rows.jsonl": as_jsonl(rows)})
+    reader = reader_of(opened(released / "llava")[1], tmp_path, tmp_path / "rows.jsonl")
+    assert row_change(reader, 4998) is None and "its own keys" in row_change(reader, 4999)
+
+
+def test_containers_that_give_other_values(released, tmp_path):
+    def change_in(name):
+        return row_change(reader_of(opened(released / "llava")[1], tmp_path, tmp_path / name), 0)
+
+    table = pyarrow.table({"question": pyarrow.array(['"red"'], pyarrow.json_()), "answer": ["goat"]})
+    parquet.write_table(table, tmp_path / "rows.parquet")
+    assert "JSON type" in change_in("rows.parquet")
+    call = {"function": {"name": "zoom", "arguments": {"image": "png"}}}
+    save(tmp_path, {"0.png": picture(), "0.json": json.dumps(chat("", tool_calls=[call])).encode()})
+    with tarfile.open(tmp_path / "rows.tar", "w") as archive:
+        for name in ("0.json", "0.png"):
+            archive.add(tmp_path / name, name)
+    assert "name in its tools" in change_in("rows.tar")
+
+
+def test_steps_that_would_now_have_other_tokens_are_refused(tmp_path):
+    home = shutil.copytree(FIXTURE.parent, tmp_path / "moved") / "release-0.1.0"
+    template = home.parent / "format-1" / "model" / "chat_template.jinja"
+    template.write_text("kite " + template.read_text())
+    with pytest.raises(PlaitError, match=r"0\.1\.0 began .* step 1 had \d+ backbone_tokens, and would now"):
+        train_here(load_recipe(home / "lora.yaml"))
 
 
 def test_a_typed_result_that_is_now_text_trains_differently(change, tmp_path):
@@ -195,7 +241,7 @@ def test_a_run_with_a_setting_that_was_ignored_exports_and_goes_on_without_it(tm
     assert not any("crop_size" in each.read_text() for each in exported.glob("*processor_config.json"))
     with pytest.raises(PlaitError, match="resample was null"):
         train_here(load_recipe(home / "recipe.yaml", ["model.processor.resample=0"]))
-    train_here(load_recipe(home / "recipe.yaml"), last=5)
+    train_here(load_resuming(home / "recipe.yaml", [])[0], last=5)
     assert read_manifest(home / "run/checkpoints/step-00000005").run.recipe["data"]["video"]["fps"] == 2
 
 

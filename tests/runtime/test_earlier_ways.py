@@ -21,13 +21,16 @@ EARLIER = ("model.train_new=[]", "model.encoders.audio.pad=false", "model.encode
 def without_the_keys(value):
     if not isinstance(value, dict):
         return value
-    keys = ("train_new", "pad", "min_patches")
+    keys = ("train_new", "pad", "min_patches", "model_files")
     return {key: without_the_keys(inner) for key, inner in value.items() if key not in keys}
 
 
 def make_earlier(run):
+    (run / ".plait-finished.json").unlink(missing_ok=True)
     for file in (*run.glob("checkpoints/*/checkpoint.json"), *run.glob("model/config.json")):
-        file.write_text(json.dumps(without_the_keys(json.loads(file.read_text()))))
+        content = json.loads(file.read_text())
+        content.pop("crc32", None)
+        file.write_text(json.dumps(without_the_keys(content)))
     header, _, text = (run / "recipe.yaml").read_text().partition("\n")
     (run / "recipe.yaml").write_text(f"{header}\n{yaml.safe_dump(without_the_keys(yaml.safe_load(text)))}")
 

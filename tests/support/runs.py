@@ -41,7 +41,7 @@ def assert_same_run(output, expected):
     assert weights(output / "model") == weights(expected / "model")
 
 
-def train_here(recipe, *, restart=False, last=None):
+def train_here(recipe, *, restart=False, last=None, on_step=None):
     """As the only rank, in this process. Gives its events. It is sent SIGTERM in the `last` step."""
     from plait.runtime.events import Started, Stepped
     from plait.runtime.training import train_rank
@@ -51,6 +51,8 @@ def train_here(recipe, *, restart=False, last=None):
     def listen(event):
         events.append(event)
         done = event.metrics.step if isinstance(event, Stepped) else None
+        if on_step and done:
+            on_step(done)
         if last and (done == last - 1 or (isinstance(event, Started) and last == 1)):
             signal.raise_signal(signal.SIGTERM)
 

@@ -43,6 +43,13 @@ class Dataset:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    @property
+    def files(self) -> Sequence[File]:
+        return self._files
+
+    def file_of(self, index: int) -> File:
+        return self._find(index)[0]
+
     def conversation(self, index: int) -> Conversation:
         """Raises `RowError` if the row is not a conversation that plait can train on."""
         file, row = self.opened(index)

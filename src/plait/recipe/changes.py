@@ -19,6 +19,7 @@ FREE = (
     "data.cache_gb",
     "data.shapes",
     "data.max_rejected",
+    "data.allow_changes",
     "data.validation",
     "train.validate_every",
     "train.max_nonfinite",
@@ -52,12 +53,16 @@ def changes(stored: Mapping[str, Any], recipe: Recipe) -> list[Change]:
     """Beyond the free keys. A key that is newer than the `stored` recipe had its default there."""
     before, now = _flat(stored_recipe(stored)), _flat(recipe)
     before |= {key: value for key, value in _leaves(stored["model"], "model") if key.endswith(".pretrained")}
+    return [each for each in _between(before, now) if not any(_is_under(each.key, free) for free in FREE)]
+
+
+def differences(one: Recipe, other: Recipe) -> list[Change]:
+    return _between(_flat(one), _flat(other))
+
+
+def _between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
     found = (Change(key, before.get(key), now.get(key)) for key in {**now, **before})
-    return [
-        change
-        for change in found
-        if change.before != change.now and not any(_is_under(change.key, free) for free in FREE)
-    ]
+    return [change for change in found if change.before != change.now]
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:

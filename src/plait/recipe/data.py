@@ -101,8 +101,10 @@ class DataSettings:
     """Or `truncate` or `split`: what becomes of [a longer row](mixing.md#long-rows)."""
     image: ImageSettings = field(default_factory=ImageSettings)
     video: VideoSettings = field(default_factory=VideoSettings)
-    max_rejected: Share = 0.5
+    max_rejected: Share = 0.05
     """The share of rows that [may be rejected](mixing.md#too-many-rejected-rows) before the run stops."""
+    allow_changes: bool = False
+    """Whether a run goes on when [its media or text have changed](checkpoints.md#data-that-change)."""
     shuffle: bool = True
     """`false` keeps the files' order."""
     workers: CountOrZero = 2

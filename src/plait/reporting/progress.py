@@ -26,6 +26,7 @@ from plait.runtime.events import (
     Started,
     Stepped,
     Stopped,
+    Tallied,
     Validated,
     Warned,
 )
@@ -56,7 +57,7 @@ class TrainingDisplay:
         )
         self.started: Started | None = None
         self.profile: Path | None = None
-        self.rejections = 0
+        self.rejections, self.tally = 0, ""
         self.recent_seconds = deque[float](maxlen=_STEPS_AVERAGED)
         self.logged_at = -float("inf")
 
@@ -70,11 +71,11 @@ class TrainingDisplay:
             self.bar.stop()
         if self.started and not error:
             output = Output(self.started.recipe.output)
-            if self.rejections:
-                self.console.print(f"Rejected rows: {self.rejections}, listed in {output.rejected}")
             self.console.print(f"The trained model is in {output.model}")
             if self.started.adapted:
                 self.console.print(f"Its adapter alone is in {output.adapter}")
+            if self.tally:
+                self.console.print(printable(self.tally), style="yellow")
 
     def show(self, event: Event) -> None:
         match event:
@@ -105,6 +106,8 @@ class TrainingDisplay:
                 self.console.print(f"step {step}  val_loss {late.val_loss:.4f}")
             case Warned(text):
                 self.console.print(printable(text), style="yellow")
+            case Tallied(text):
+                self.tally = text
             case Stopped(step):
                 self.console.print(f"Saved step {step} and stopped. The same command resumes from there.")
             case Finished(output):

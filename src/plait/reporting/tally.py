@@ -1,6 +1,5 @@
 """What `plait data check` keeps of the rows that it has read."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,17 +10,10 @@ import numpy as np
 from plait.core.parts import BACKBONE, PHASE_NAMES
 from plait.core.redaction import redact
 from plait.data.samples import Rejection, SampleReader
-from plait.runtime.rejections import too_many
+from plait.runtime.rejections import cause_of, too_many
 from plait.runtime.tasks import Measured
 
 _EXAMPLES = 3
-# What differs between the reasons of one cause: quoted text, and numbers that stand alone.
-_QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
-_NUMBER = re.compile(r"(?<![\w.-])\d+(?:[.,x]\d+)*\b")
-
-
-def cause_of(reason: str) -> str:
-    return _NUMBER.sub("N", _QUOTED.sub("…", reason))
 
 
 class Tally:

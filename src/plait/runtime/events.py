@@ -100,6 +100,13 @@ class Warned:
 
 
 @dataclass(frozen=True)
+class Tallied:
+    """After the last step, if any rows were rejected: their share and its main cause."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Stopped:
     """By a signal, with this step saved."""
 
@@ -130,6 +137,7 @@ Event = (
     | Validated
     | Rejection
     | Warned
+    | Tallied
     | Stopped
     | Finished
     | Stalled

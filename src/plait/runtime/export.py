@@ -21,9 +21,9 @@ from plait.models.skeleton import Skeleton
 from plait.models.sources import open_model
 from plait.recipe import Recipe, load_recipe
 from plait.recipe.changes import changes
+from plait.runtime.checkpoints.base_marks import base_change, model_files_change
 from plait.runtime.checkpoints.earlier_processor import as_trained
 from plait.runtime.checkpoints.manifest import INDEX, MANIFEST, WEIGHTS, Damaged, check_file, read_manifest
-from plait.runtime.checkpoints.marks import base_change
 from plait.runtime.checkpoints.reading import Checkpoint
 from plait.runtime.durable import publish, sync
 from plait.runtime.output import Output
@@ -36,7 +36,9 @@ def written(checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Pat
     `partial` is then to be published. With LoRA it has `adapter/`, and `base/` if no folder has that model.
     """
     skeleton = source.skeleton(recipe.train.seed)
-    if change := base_change(checkpoint.manifest.run.base, skeleton):
+    source.preprocessor()  # It fetches a hub model's files.
+    run = checkpoint.manifest.run
+    if change := base_change(run, skeleton) or model_files_change(run, recipe.model):
         raise PlaitError(f"cannot export {checkpoint.folder}: {change}. Put back the one that it began with.")
     partial.mkdir(parents=True)
     try:
@@ -44,7 +46,7 @@ def written(checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Pat
         model = _merge(checkpoint, source, recipe, partial) if recipe.model.lora else merge_new_rows(trained)
         _save(model, source, partial)
         # 0.1.0 recorded its own defaults, also in a run that had no video.
-        if checkpoint.manifest.run.same_rows_until is None and source.preprocessor().sampling:
+        if run.same_rows_until is None and source.preprocessor().sampling:
             save_sampling(partial, recipe.data.video)
         if recipe.model.lora:
             shutil.copy(partial / GENERATION_CONFIG_NAME, Output(partial).adapter)

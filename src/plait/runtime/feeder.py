@@ -20,7 +20,8 @@ from plait.data.samples import Rejection
 from plait.models.family import Bundle
 from plait.runtime import tasks
 from plait.runtime.collate import Arrays
-from plait.runtime.measuring import begin_census
+from plait.runtime.data_watch import DataWatch, Vanished
+from plait.runtime.measuring import begin_census, share_of
 from plait.runtime.tasks import Wanted
 from plait.runtime.uploads import outline, staged
 from plait.runtime.workers import Workers
@@ -44,6 +45,8 @@ class PreparedStep:
     accepted_rows: int = 0
     place_of: Callable[[int], tuple[str, int]] | None = None
     """A sample's file, and its row there."""
+    vanished: Vanished | None = None
+    """With this, the step must not be run."""
 
     def sample_of(self, phase: str, member: int) -> int:
         return member if phase == BACKBONE else int(self.batch.items[phase].sample[member])
@@ -73,6 +76,7 @@ class Feeder:
     """The step that a run begins or resumes with."""
     fixed_noise: bool = False
     """Whether a row's noise is the same in every step."""
+    watch: DataWatch | None = None
 
     def begin(self, step: int) -> Callable[[], PreparedStep]:
         """Starts to measure the step's rows, and gives what does the rest."""
@@ -97,7 +101,7 @@ class Feeder:
         # Every stage of the backbone needs the tokens, but only a part's first stage needs the media.
         read = list(dict.fromkeys(each.at(0) for each in microbatches if _reads_rows(each)))
         with self.world.together():
-            samples, payloads, failed_here = self._decode(read, census)
+            samples, payloads, failed_here = self._decode(read, census, rows[share_of(len(rows), self.world)])
         self._check_agreement(step, compiled)
 
         failed = dict(ChainMap(*self.world.news(failed_here)))
@@ -114,13 +118,17 @@ class Feeder:
             else staged(pickle.loads(outlines[each.phase, each.members[0]]), self.world.device)
             for each in microbatches
         }
+        measured = set(census.rows.tolist()) if rejections else ()
+        rejected = dict(zip((row for row in rows if row not in measured), rejections, strict=False)) | failed
+        vanished = self.watch.vanished(census, rejected) if self.watch else None
         rejections += [failed[row] for row in rows if row in failed] if failed else []
         accepted, locate = len(rows) - len(rejections), self.workers.reader.dataset.locate
 
         def place_of(sample: int) -> tuple[str, int]:
             return locate(census.rows.item(sample))
 
-        return PreparedStep(compiled, batch, census.without(failed), inputs, rejections, accepted, place_of)
+        counted = census.without(failed)
+        return PreparedStep(compiled, batch, counted, inputs, rejections, accepted, place_of, vanished)
 
     def _share_outlines(
         self, collated: Mapping[Microbatch, Arrays], batch: BatchShape
@@ -147,7 +155,7 @@ class Feeder:
             )
 
     def _decode(
-        self, microbatches: Sequence[Microbatch], census: Census
+        self, microbatches: Sequence[Microbatch], census: Census, measured_here: Sequence[int]
     ) -> tuple[list[bytes], dict[ItemKey, Payload], dict[int, Rejection]]:
         """Only what this rank will compute. Failures are listed by row."""
         batch = census.batch
@@ -183,6 +191,8 @@ class Feeder:
             else:
                 samples.append(result[0])
                 payloads |= result[1]
+        if self.watch:
+            self.watch.require_unchanged([*measured_here, *wanted])
         return samples, payloads, failed
 
 

@@ -1,11 +1,13 @@
 """Starts a run's ranks on this machine, or joins those that torchrun or srun started."""
 
+import json
 import os
 import pickle
 import pkgutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -35,8 +37,16 @@ class Job:
         pkgutil.resolve_name(self.function)(self.recipe, listener, rendezvous=rendezvous, **self.options)
 
 
-def train(recipe: Recipe, listener: Listener, *, restart: bool) -> None:
-    """Where the heaviest step does not fit, ranks that plait starts are started again with a lighter plan."""
+def train(recipe: Recipe, listener: Listener, *, restart: bool, kept: Mapping[str, object] = {}) -> None:
+    """Where the heaviest step does not fit, ranks that plait starts are started again with a lighter plan.
+
+    `kept` has the keys that the recipe has from the run in its output.
+    """
+    if kept and not ((seat := find_seat()) and seat.rank):
+        listed = ", ".join(
+            f"{key}={json.dumps(value, ensure_ascii=False)[:200]}" for key, value in kept.items()
+        )
+        listener(Warned(f"Keys that were left out keep the run's values: {listed}"))
     if is_launcher := not find_seat():
         Output(recipe.output).check_usable(recipe)
     retreat = NO_RETREAT

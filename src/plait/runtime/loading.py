@@ -9,7 +9,7 @@ from plait.models.adapted import peft_layers
 from plait.models.family import Source
 from plait.recipe import Recipe
 from plait.runtime import hardware
-from plait.runtime.checkpoints.marks import base_change, mark_base
+from plait.runtime.checkpoints.base_marks import base_change, mark_base, mark_weights
 from plait.runtime.checkpoints.reading import Checkpoint
 from plait.runtime.checkpoints.resuming import refusal
 from plait.runtime.executor import Executor
@@ -25,6 +25,7 @@ class Loaded:
     shapes: Mapping[str, Sequence[int]]
     """Of the whole tensors that learn, on any rank."""
     base: dict[str, float]
+    base_checksums: dict[str, int]
     """The marks of the model that the run began with."""
     adapted: Mapping[str, Sequence[str]]
 
@@ -39,7 +40,7 @@ def load(
     with world.together():
         base = skeleton = source.skeleton(recipe.train.seed)
         if checkpoint:
-            if world.rank == 0 and (change := base_change(checkpoint.manifest.run.base, base)):
+            if world.rank == 0 and (change := base_change(checkpoint.manifest.run, base)):
                 raise refusal(checkpoint, change)
             skeleton = checkpoint.over(base)
     # Placing swaps layers, and with them the parameters' names and shapes.
@@ -59,9 +60,10 @@ def load(
     if checkpoint:
         with world.together():
             checkpoint.restore(optimizer)
-    marks = (
-        checkpoint.manifest.run.base if checkpoint else world.from_first(lambda: mark_base(stored, learning))
-    )
+    if checkpoint and checkpoint.manifest.run.base_checksums:
+        marks = checkpoint.manifest.run.base, checkpoint.manifest.run.base_checksums
+    else:
+        marks = world.from_first(lambda: (mark_base(stored, learning), mark_weights(stored)))
     return Loaded(
-        Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, marks, adapted
+        Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, *marks, adapted
     )

@@ -19,7 +19,7 @@ from plait.recipe.earlier import with_earlier_ways
 from plait.recipe.entries import from_file
 from plait.runtime import own_files
 from plait.runtime.checkpoints.folders import CheckpointFolders
-from plait.runtime.checkpoints.manifest import MANIFEST
+from plait.runtime.checkpoints.manifest import MANIFEST, Progress
 from plait.runtime.durable import publish, replace_text, sync
 from plait.runtime.events import Event, Stepped, Validated
 
@@ -38,7 +38,9 @@ class Output:
         self.trace = folder / "trace.json"
         self.flight_records = folder / "flight-recorder"
         self.inventory = folder / own_files.INVENTORY
-        self.logs = (self.metrics, self.rejected, self.trace, self.recipe, self.inventory)
+        self.finished = folder / ".plait-finished.json"
+        """A copy of the last checkpoint's manifest."""
+        self.logs = (self.metrics, self.rejected, self.trace, self.recipe, self.inventory, self.finished)
         self.files = (*self.results, *self.logs)
         self.scratch = folder / ".plait-partial"
         self.checkpoints = CheckpointFolders(
@@ -105,8 +107,11 @@ class Output:
             return any(each[0] in launchers and each not in known for each in attempts)
         return False
 
-    def begin(self, recipe: Recipe, step: int | None, attempts: Iterable[tuple[str, str]]) -> list[Rejection]:
-        """Afresh, or after a checkpoint's `step`. Gives the rejections that are on record."""
+    def begin(
+        self, recipe: Recipe, done: Progress | None, attempts: Iterable[tuple[str, str]]
+    ) -> list[Rejection]:
+        """Afresh, or after what a checkpoint has `done`. Gives the rejections that are on record."""
+        step, listed_rows = (done.step, done.listed_rows) if done else (None, None)
         with self.writing():
             if step is None:
                 self._set_old_run_aside()
@@ -117,7 +122,9 @@ class Output:
                     self._set_aside(list(filter(Path.exists, (*self.results, self.inventory))))
             metrics = [line for line in read_lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
             keys = Rejection.__annotations__.keys()
-            rejected = [line for line in read_lines(self.rejected) if step and line.keys() == keys]
+            rejected = [line for line in read_lines(self.rejected) if step and line.keys() == keys][
+                :listed_rows
+            ]
             replace_text(self.recipe, _RECIPE_HEADER + dump_recipe(recipe), self.scratch)
             _replace_lines(self.metrics, metrics, self.scratch)
             _replace_lines(self.rejected, rejected, self.scratch)

@@ -3,16 +3,22 @@
 import pickle
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.core.census import Census
 from plait.core.errors import RowError
+from plait.core.media_source import Url
 from plait.core.plan import Plan
 from plait.core.preprocessor import Payload
 from plait.core.program import Microbatch
 from plait.core.shapes import BatchShape, ItemKey, SampleShape
+from plait.data.downloads import fetch_media
+from plait.data.fingerprints import RowFingerprint, row_fingerprint, stored_media
+from plait.data.media import describe, open_media, unreadable
 from plait.data.samples import Rejection, SampleReader
 from plait.runtime.collate import Arrays, collate_step
 from plait.schedule.compiler import CompiledStep, compile_rank
@@ -43,8 +49,47 @@ def measure(reader: SampleReader, rows: Sequence[int], *, decoding: bool = False
     return measured
 
 
+def fingerprints(reader: SampleReader, rows: Sequence[int]) -> list[RowFingerprint | None]:
+    def of(row: int) -> RowFingerprint | None:
+        with suppress(RowError):
+            return row_fingerprint(reader.dataset.conversation(row))
+        return None
+
+    return list(map(of, rows))
+
+
+def unopenable(reader: SampleReader, row: int) -> tuple[int, Rejection] | None:
+    """The row and the reason, if one of its media cannot be opened. No download is taken from the cache."""
+    try:
+        for kind, medium in stored_media(reader.dataset.conversation(row)):
+            try:
+                (
+                    fetch_media(medium.address, fresh=True) if isinstance(medium, Url) else open_media(medium)
+                ).close()
+            except (OSError, ValueError) as error:
+                raise RowError(f"{describe(kind, medium)} {unreadable(error)}") from None
+    except RowError as error:
+        return row, reader.rejection(row, error)
+    return None
+
+
+def first_resized(
+    reader: SampleReader, sizes: Mapping[int, Mapping[str, int]]
+) -> tuple[int, Rejection] | None:
+    """Of some rows' media files, one that no longer has this size, or is gone."""
+    for row, files in sizes.items():
+        for path, size in files.items():
+            try:
+                problem = Path(path).stat().st_size != size and "has another size than it had"
+            except OSError as error:
+                problem = unreadable(error)
+            if problem:
+                return row, reader.rejection(row, RowError(f"{path} {problem}"))
+    return None
+
+
 def text_checksum(reader: SampleReader, row: int) -> int | None:
-    """Checkpoints hold these, so it must never change."""
+    """As in the checkpoints of 0.1.0."""
     try:
         turns = [turn.with_functions_as_text() for turn in reader.dataset.conversation(row).turns]
     except RowError:

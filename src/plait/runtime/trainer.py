@@ -4,10 +4,14 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NoReturn
+
+import torch.distributed as dist
 
 from plait.core.batches import Batches
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE
+from plait.core.redaction import redact
 from plait.core.step import StepMetrics
 from plait.cost.flops import step_flops
 from plait.data.samples import Rejection
@@ -15,7 +19,8 @@ from plait.recipe import Recipe
 from plait.runtime import hardware
 from plait.runtime.checkpoints.manifest import Progress
 from plait.runtime.checkpoints.saver import Saver
-from plait.runtime.events import Event, Listener, Skipped, Stepped, Validated, Warned
+from plait.runtime.data_watch import DataWatch
+from plait.runtime.events import Event, Listener, Skipped, Stepped, Tallied, Validated, Warned
 from plait.runtime.executor import Executor, Outcome, Totals
 from plait.runtime.feeder import Feeder, PreparedStep
 from plait.runtime.feeding import Feeding
@@ -53,10 +58,10 @@ class Trainer:
         dtype = hardware.DTYPES[recipe.train.precision]
         self.peak_rate = sum(self.world.gather(hardware.peak_rate(self.world.device, dtype)))
 
-    def train(self, workers: Workers, batches: Batches, stop: Stop) -> bool:
+    def train(self, workers: Workers, batches: Batches, watch: DataWatch, stop: Stop) -> bool:
         """To the end, which gives True, or until any rank wishes to `stop`. Either is saved."""
         first, held_out = self.progress.step, workers.validating
-        feeder = Feeder(workers, batches, self.plan, self.world, self.total, first)
+        feeder = Feeder(workers, batches, self.plan, self.world, self.total, first, watch=watch)
         validator = (
             Validator(self.recipe, held_out, self.executor, self.output.rejected) if held_out else None
         )
@@ -71,7 +76,9 @@ class Trainer:
 
         steps = Feeding(order(), self.recipe.parallel.schedule.lookahead, self.world.watchdog)
         rejections = RejectionCount(batches.rows, self.recipe.data.max_rejected, self.output.rejected)
-        rejections.resume(self.progress.accepted_rows, self.progress.rejected_rows, self.reported)
+        done, names = self.progress, {redact(file.name) for file in workers.reader.dataset.files}
+        known = (each for each in self.reported if each.file in names)
+        rejections.resume(done.accepted_rows, done.rejected_rows, done.recent_rows, known)
         stopping = False
         if validator and owed:
             if validation := validator.run(steps, self._report, stop):
@@ -84,6 +91,9 @@ class Trainer:
         self.profiler.close()
         steps.close()
         self.world.watchdog.step = None
+        counts = [validator.rejections, rejections] if validator else [rejections]
+        if summaries := [text for each in counts if (text := each.summary())]:
+            self._tell(Tallied("\n".join(summaries)))
         return self.progress.step == self.total and not self.progress.unvalidated
 
     def _advance(
@@ -92,18 +102,21 @@ class Trainer:
         """A step, with any validation and save that follow it. Says whether the ranks have agreed to stop."""
         index, asked = self.progress.step, time.perf_counter()
         self.world.watchdog.step = index + 1
-        step = next(steps)
+        step = self._next_sound(steps, rejections)
         data_wait = time.perf_counter() - asked
-        for rejection in rejections.add(step.rejections, accepted=step.accepted_rows):
-            self._report(rejection)
-        rejections.check(last_step=index + 1 == self.total)
         stepped, stopping = self._step(step, index, self.began, data_wait, stop)
         self.began += stepped.metrics.step_s
         # A step without a row says nothing either way.
         nonfinite = (
             self.progress.nonfinite + 1 if stepped.skipped else self.progress.nonfinite * (not step.counted)
         )
-        self.progress = Progress(index + 1, rejections.accepted, rejections.rejected, nonfinite)
+        self.progress = Progress(
+            index + 1,
+            rejections.accepted,
+            rejections.rejected,
+            nonfinite,
+            recent_rows=tuple(rejections.recent),
+        )
         self._check_finite(stepped)
         mistake = None
         if validator and self._validates(index):
@@ -120,13 +133,44 @@ class Trainer:
             raise mistake
         return stopping
 
+    def _next_sound(self, steps: Feeding, rejections: RejectionCount) -> PreparedStep:
+        """Where the data have failed it, the run stops before the step, and so will have skipped nothing."""
+        try:
+            step = next(steps)
+        except PlaitError as error:
+            self._fail(str(error))
+        if step.vanished:
+            self.progress = replace(self.progress, vanished_row=step.vanished.row)
+            self._fail(str(step.vanished))
+        new = rejections.add(step.rejections, accepted=step.accepted_rows)
+        if excess := rejections.excess(last_step=self.progress.step + 1 == self.total):
+            self._fail(excess, new)
+        for rejection in new:
+            self._report(rejection)
+        return step
+
+    def _fail(self, problem: str, rejections: Sequence[Rejection] = ()) -> NoReturn:
+        """Every rank must have the same problem."""
+        self.saver.wait()
+        if self.progress.step > self.saved:
+            self._save(wait=True)
+        for rejection in rejections:
+            self._report(rejection)
+        # The first rank to raise ends them all, so the logs must have been written.
+        dist.barrier(self.saver.group)
+        saved = f" Step {self.saved:,} is saved, and the run resumes from there." * bool(self.saved)
+        raise PlaitError(problem + saved)
+
+    def _save(self, *, wait: bool) -> None:
+        self.saver.save(replace(self.progress, listed_rows=len(self.reported)), wait=wait)
+        self.saved = self.progress.step
+
     def _save_if_due(self, *, ending: bool) -> None:
         self.saver.check()
         every, step = self.recipe.checkpoint.every, self.progress.step
         # A run that may be diverging does not displace its good checkpoints.
         if ending or (every and step // every > self.saved // every and not self.progress.nonfinite):
-            self.saver.save(self.progress, wait=ending)
-            self.saved = step
+            self._save(wait=ending)
 
     def _validates(self, index: int) -> bool:
         return (index + 1) % self.recipe.train.validate_every == 0 or index + 1 == self.total

@@ -10,14 +10,18 @@ from plait.core.shapes import SampleShape
 from plait.models.family import Source
 from plait.recipe import Recipe, redacted_recipe, stays_random
 from plait.runtime import launchers
-from plait.runtime.checkpoints.earlier_runs import check_earlier_rows
-from plait.runtime.checkpoints.manifest import Progress, Run, read_manifest
+from plait.runtime.checkpoints.base_marks import mark_model_files
+from plait.runtime.checkpoints.earlier_runs import check_earlier_rows, check_earlier_steps
+from plait.runtime.checkpoints.manifest import MANIFEST, Progress, Run, read_manifest
 from plait.runtime.checkpoints.marks import mark_data
 from plait.runtime.checkpoints.reading import Checkpoint
-from plait.runtime.checkpoints.resuming import as_begun, check_same_run, is_finished, newest_whole
+from plait.runtime.checkpoints.resuming import SameRun, as_begun, is_finished, newest_whole, refusal
 from plait.runtime.checkpoints.saver import Saver
+from plait.runtime.data_watch import DataWatch
+from plait.runtime.durable import replace_text
 from plait.runtime.events import Finished, Listener, Started, Stopped, Warned
 from plait.runtime.export import written
+from plait.runtime.fingerprinting import take_fingerprints
 from plait.runtime.flight_recorder import FlightRecord
 from plait.runtime.heaviest import Scales
 from plait.runtime.holding import holding_output
@@ -39,6 +43,10 @@ _PLANNING_AGAIN = "The plan's communicators leave {:.1f} GB of a device, too lit
 # Free memory differs by less between two starts, and a resumed run must come to the same plan.
 _NOISE_BYTES = 2**28
 _KEPT = "Files that plait did not write, or that had been changed, were in its way. They are now in {}."
+_FEW_MARKS = (
+    "plait 0.1.0 saved this checkpoint, with no fingerprint of the base model's config or of the media. "
+    "They are taken to be as they were, and are checked from now on."
+)
 _NO_END = (
     "The chat template ends an answer with no token, so nothing teaches the model to stop. "
     "Give a model.chat_template that writes eos_token there."
@@ -95,12 +103,15 @@ class _Life:
         with holding_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
             # A launcher that starts the command again passes --restart again.
             restart = restart and not again
-            if not restart and world.from_first(lambda: is_finished(self.recipe, output)):
+            world.watchdog.doing("takes its data's fingerprints", patient=True)
+            found = take_fingerprints(self.workers, world, self.recipe.train.seed)
+            same = SameRun(self.recipe, self.source, self.workers, self.batches, found)
+            if not restart and world.from_first(lambda: is_finished(self.recipe, output, same)):
                 self.tell(Finished(output.folder))
                 return None
             checkpoint = None if restart else newest_whole(output.checkpoints, world, self._warn)
             with world.watchdog.patient_with_compiling():
-                stop = self._train(checkpoint)
+                stop = self._train(checkpoint, same)
             if stop is None:
                 world.watchdog.doing("exports the model", patient=True)
                 world.from_first(self._export)
@@ -108,14 +119,10 @@ class _Life:
                 self._warn(_KEPT.format(folder))
             return stop
 
-    def _train(self, checkpoint: Checkpoint | None) -> Stop | None:
+    def _train(self, checkpoint: Checkpoint | None, same: SameRun) -> Stop | None:
         recipe, world, workers, output = self.recipe, self.world, self.workers, self.output
         world.watchdog.doing("waits for its data")
-        checked = None
-        if checkpoint:
-            checked = check_earlier_rows(checkpoint, workers, self.batches, self.steps, world, self._warn)
-            world.watchdog.doing("waits for its data")
-            world.from_first(lambda: check_same_run(checkpoint, recipe, workers, self.batches))
+        checked = self._check_resuming(checkpoint, same) if checkpoint else None
         try_sources(workers, world, recipe.data.max_rejected)
         if not workers.reader.preprocessor.ends_answers:
             self._warn(_NO_END)
@@ -124,7 +131,8 @@ class _Life:
         earlier = checkpoint.manifest.run if checkpoint else None
         planning = self._planning(self.retreat.memory or world.memory, earlier)
         shapes = planning.sample_shapes(workers)
-        data = earlier.data if earlier else world.from_first(lambda: mark_data(workers, self.batches))
+        data = mark_data(workers, self.batches, same.fingerprints)
+        model_files = world.from_first(lambda: mark_model_files(self.recipe.model))
         progress = checkpoint.manifest.progress if checkpoint else Progress()
         planning, recipe, plan = self._plan(planning, shapes, earlier, progress.step)
         world.watchdog.doing("loads the model", patient=True)
@@ -134,15 +142,27 @@ class _Life:
         memory = min(planning.devices.memory, world.memory_left())
         loaded = load(recipe, self.source, plan, world, checkpoint)
         check.run(loaded.executor, range(progress.step, self.steps), shapes, memory, self._warn)
-        run = Run(redacted_recipe(recipe), self.steps, data, loaded.base, planning.devices, checked)
+        run = Run(
+            redacted_recipe(recipe),
+            self.steps,
+            data,
+            loaded.base,
+            planning.devices,
+            checked,
+            loaded.base_checksums,
+            model_files,
+        )
         saver = Saver(loaded.executor.optimizer, loaded.shapes, run, recipe.checkpoint, output, world)
         every = recipe.checkpoint.every
         if recipe.checkpoint.background and every and every < self.steps and not saver.make_room():
             self._warn(_NO_ROOM)
         resumed = progress.step if checkpoint else None
-        reported = world.from_first(lambda: output.begin(recipe, resumed, self.attempts))
+        reported = world.from_first(
+            lambda: output.begin(recipe, progress if checkpoint else None, self.attempts)
+        )
         recorder = Recorder(recipe, plan, planning.cluster, world, output, self.steps)
         trainer = Trainer(recipe, loaded.executor, saver, recorder, self.tell, progress, reported)
+        watch = DataWatch(workers, world, same.fingerprints, allow_changes=recipe.data.allow_changes)
         with deferring_signals() as stop:
             self.tell(
                 Started(
@@ -154,10 +174,26 @@ class _Life:
                     loaded.adapted,
                 )
             )
-            if trainer.train(workers, self.batches, stop):
+            if trainer.train(workers, self.batches, watch, stop):
                 return None
         self.tell(Stopped(trainer.progress.step))
         return stop
+
+    def _check_resuming(self, checkpoint: Checkpoint, same: SameRun) -> int | None:
+        """Refuses what would not be the same run. Gives its `same_rows_until`."""
+        run, world, workers = checkpoint.manifest.run, self.world, self.workers
+        if is_allowed := self.recipe.data.allow_changes:
+            checked = None if run.same_rows_until is None else max(self.steps, run.same_rows_until)
+        else:
+            checked = check_earlier_rows(checkpoint, workers, self.batches, self.steps, world, self._warn)
+        world.watchdog.doing("waits for its data")
+        if change := world.from_first(lambda: same.change(checkpoint.manifest)):
+            raise refusal(checkpoint, change)
+        if not run.model_files:
+            if not is_allowed:
+                check_earlier_steps(checkpoint, self.output, workers, self.batches, world)
+            self._warn(_FEW_MARKS)
+        return checked
 
     def _planning(self, memory: int, earlier: Run | None) -> Planning:
         world = replace(self.world, memory=min(memory, self.world.memory))
@@ -183,6 +219,7 @@ class _Life:
         with output.writing("the model"):
             checkpoint = Checkpoint(folder, read_manifest(folder))
             with written(checkpoint, self.source, self.recipe, output.scratch / "model"):
+                replace_text(output.finished, (folder / MANIFEST).read_text(), output.scratch)
                 output.publish_model(output.scratch / "model")
 
     def _warn(self, text: str) -> None:

@@ -1,11 +1,14 @@
 """Tries a few rows of each source before training, where its faults would show late or not stop the run."""
 
 from collections import defaultdict
+from itertools import chain
+from random import Random
 
 from plait.core.errors import PlaitError
+from plait.data.dataset import Source
 from plait.data.samples import Rejection
 from plait.runtime.measuring import measure_together
-from plait.runtime.rejections import too_many
+from plait.runtime.rejections import is_beyond_chance, main_cause, percent, too_many
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
@@ -14,7 +17,9 @@ _ADVICE = "plait data check lists the causes."
 
 
 def try_sources(workers: Workers, world: World, most_rejected: float) -> None:
-    if len(workers.reader.dataset.sources) > 1:
+    sources = workers.reader.dataset.sources
+    # Trying a lone source of many shards would fetch some that its first steps do not need.
+    if sources[1:] or not sources[0].blocks.need_windows:
         _try(workers, world, "data.path", most_rejected)
     if held_out := workers.validating:
         _try(held_out, world, "data.validation", most_rejected)
@@ -23,26 +28,36 @@ def try_sources(workers: Workers, world: World, most_rejected: float) -> None:
 def _try(workers: Workers, world: World, key: str, most_rejected: float) -> None:
     dataset = workers.reader.dataset
     most = max(_ROWS_TRIED // len(dataset.sources), _LEAST_OF_A_SOURCE)
-    tried = [sorted(set(source.blocks.spread(source.rows, most))) for source in dataset.sources]
+    tried = [_tried(source, most) for source in dataset.sources]
     rows = [row for own in tried for row in own]
     rejected: dict[range, list[Rejection]] = defaultdict(list)
     for row, result in zip(rows, measure_together(workers, rows, world), strict=True):
         if isinstance(result, Rejection):
             rejected[dataset.source_of(row).rows].append(result)
-    count, share = sum(map(len, rejected.values())), 0.0
+    count, share, heaviest = sum(map(len, rejected.values())), 0.0, 0.0
     for source, own, drawn in zip(
         dataset.sources, tried, workers.reader.mix.counts(len(dataset)), strict=True
     ):
-        bad = rejected.get(source.rows, [])
+        bad, weight = rejected.get(source.rows, []), drawn / len(dataset) / len(own)
         if len(bad) == len(own) and (most_rejected < 1 or count == len(rows)):
             raise PlaitError(
-                f"{key}: every row that was tried of {source.settings.path} is rejected. "
-                f"The first was {bad[0]}. {_ADVICE}"
+                f"{key}: every row that was tried of {source.settings.path} is rejected (100%). "
+                f"{main_cause(bad)} {_ADVICE}"
             )
-        share += len(bad) / len(own) * drawn / len(dataset)
-    if too_many(count, share, most_rejected):
-        first = next(iter(rejected.values()))[0]
+        share += len(bad) * weight
+        if len(own) < len(source.rows):
+            heaviest = max(heaviest, weight)
+    # The sample is worth no more rows than if each stood for as much as the heaviest does.
+    is_sure = not heaviest or is_beyond_chance(share, round(1 / heaviest), most_rejected)
+    if too_many(count, round(share, 12), most_rejected) and is_sure:
         raise PlaitError(
-            f"{key}: about {share:.0%} of the rows are rejected, more than data.max_rejected "
-            f"({most_rejected}). The first was {first}. {_ADVICE}"
+            f"{key}: {'about ' * bool(heaviest)}{percent(share)} of the rows are rejected, more than "
+            f"data.max_rejected ({most_rejected}). {main_cause(chain(*rejected.values()))} {_ADVICE}"
         )
+
+
+def _tried(source: Source, most: int) -> list[int]:
+    """At random, since even steps could keep time with a pattern in the rows."""
+    if source.blocks.need_windows:
+        return sorted(set(source.blocks.spread(source.rows, most)))
+    return sorted(Random(0).sample(source.rows, min(most, len(source.rows))))

@@ -12,9 +12,11 @@ from plait.core.errors import PlaitError
 from plait.core.shapes import BatchShape
 from plait.data.samples import Rejection
 from plait.recipe import Recipe
+from plait.runtime.data_watch import DataWatch
 from plait.runtime.events import Validation
 from plait.runtime.executor import Executor
 from plait.runtime.feeder import Feeder, PreparedStep
+from plait.runtime.fingerprinting import take_fingerprints
 from plait.runtime.placing import PlacedModel
 from plait.runtime.rejections import RejectionCount
 from plait.runtime.workers import Workers
@@ -29,8 +31,11 @@ class Validator:
         self.executor = replace(training, plan=forward_only(training.plan))
         batches = workers.reader.batches(recipe.train.global_batch, recipe.train.seed, shuffle=False)
         self.steps = batches.steps_per_epoch
+        world = training.world
+        found = take_fingerprints(workers, world, recipe.train.seed)
+        watch = DataWatch(workers, world, found, allow_changes=recipe.data.allow_changes)
         self.feeder = Feeder(
-            workers, batches, self.executor.plan, training.world, self.steps, fixed_noise=True
+            workers, batches, self.executor.plan, world, self.steps, fixed_noise=True, watch=watch
         )
         self.rejections = RejectionCount(batches.rows, recipe.data.max_rejected, log, "validation rows")
         gathering, nothing = catching_up(training.plan, training.world.rank), BatchShape.of([])
@@ -44,6 +49,8 @@ class Validator:
         self.executor.run(self.catching_up, {}, seed="")
         with _without_dropout(self.executor.model):
             for step in islice(steps, self.steps):
+                if step.vanished:
+                    raise PlaitError(str(step.vanished))
                 for rejection in self.rejections.add(step.rejections, accepted=step.accepted_rows):
                     tell(rejection)
                 totals = self.executor.run(step, {}, seed="", stop=stop).read()
@@ -53,7 +60,8 @@ class Validator:
                 generator += totals.generator * step.generated_images
                 tokens += int(step.counted.supervised.sum())
                 images += step.counted.targets
-        self.rejections.check(last_step=True)
+        if excess := self.rejections.excess(last_step=True):
+            raise PlaitError(excess)
         loss = text / max(1, tokens) + self.executor.model.generator_weight * generator / max(1, images)
         if not math.isfinite(loss):
             raise PlaitError(

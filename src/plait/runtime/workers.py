@@ -88,7 +88,11 @@ class Workers:
         call = _Call(self._chosen, task, args, kwargs)
         done: Future[T] = Future()
         if self.pool is None:
-            done.set_result(call(self._readers))
+            try:
+                done.set_result(call(self._readers))
+            except PlaitError as error:
+                # As from a worker, it is raised where the ranks can tell each other of it.
+                done.set_exception(error)
         else:
             self.pool.submit(_run, call).add_done_callback(partial(self._deliver, done))
         return done

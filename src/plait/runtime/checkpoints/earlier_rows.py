@@ -1,40 +1,40 @@
 """Tells which rows give other samples than they gave in plait 0.1.0, for a run that began there.
 
-Each rule names one of the changes in CHANGELOG.md. None needs a row's tokens or pixels, so all the rows that
-a run has yet to read can be checked. Where a rule cannot tell, it takes the row to have changed.
+A row is read twice: whole, and with only the keys that 0.1.0 knew. So any key that has since gained a meaning
+shows, with no rule of its own. The rules are for what 0.1.0 rejected, and for known keys that are now read
+otherwise. Where they cannot tell, they take the row to have changed. None needs a row's tokens or pixels, so
+all the rows that a run has yet to read can be checked.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
 from plait.core.media_source import MediaSource, sizing_of, unsized
 from plait.core.sizing import UNSIZED
+from plait.data.archives import is_tar
+from plait.data.containers.arrow_rows import ARROW_FILE, ARROW_STREAM, PARQUET
 from plait.data.data_files import DataFile
-from plait.data.layouts.alpaca import ANSWERS, QUESTIONS
+from plait.data.files import open_bytes
 from plait.data.layouts.cells import with_cells_parsed
 from plait.data.layouts.chat import CONTENT_KEYS, empty_result, role_of, says_content
-from plait.data.layouts.mark_keys import is_false, meaning_of
-from plait.data.layouts.pairs import LISTS
-from plait.data.layouts.tools import CALL_KEYS
 from plait.data.rows import Row, brief, first_filled, is_filled, records, unpacked, with_plain_keys
 from plait.data.samples import SampleReader
-from plait.data.sizes import is_size_key
 from plait.data.supervision import supervised
 from plait.data.video import read_footage
+from plait.runtime.checkpoints.earlier_keys import ANSWERS, LISTS, OF_ROWS, QUESTIONS, AsRead
 from plait.runtime.checkpoints.earlier_tokens import media_change, template_change
 
 _REFUSED_FLAGS = ("loss", "weight", "loss_scale", "loss_weight", "loss_mask", "train", "training")
 _REFUSED_PARTS = ("reasoning", "thinking", "tool_call", "tool_use")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_IGNORED_KEYS = ("thought", "reasoning_details")
 _FUNCTIONS = ("tools", "functions", "tool_calls", "function_call")
-_UNREAD_CALLS = tuple(key for key in CALL_KEYS if key not in _FUNCTIONS)
-_MEDIA_COLUMNS = ("image", "images", "video", "videos")
 _MEDIA_TAG = re.compile("<(image|video|audio)>|<img>[^<>]+</img>")
 
 
@@ -43,7 +43,8 @@ def row_change(reader: SampleReader, index: int) -> str | None:
     file, number = reader.dataset.opened(index)
     supervise = reader.dataset.source_of(index).settings.supervise
     try:
-        match = replace(file.reading, cells_are_text=False).match(file.rows.row(number), file.context)
+        raw = file.rows.row(number)
+        match = replace(file.reading, cells_are_text=False).match(raw, file.context)
     except RowError:
         return None
     row = match.row
@@ -53,26 +54,44 @@ def row_change(reader: SampleReader, index: int) -> str | None:
             return supervised(match.layout.read(fields, file.context), supervise)
         return None
 
-    conversation, unread = read(row), list[str]()
+    conversation = read(row)
     if file.reading.cells_are_text and read(with_cells_parsed(row)) != conversation:
         return "the lists or objects in its cells are no longer text"
     if refused := next(_refused(row), None):
         return f"it was rejected for its {brief(refused)}, which is now read" if conversation else None
-    earlier = _as_it_was_read(row, unread)
-    if unread and _in_effect(read(earlier), reader) != _in_effect(conversation, reader):
-        return f"its {' or '.join(map(brief, dict.fromkeys(unread)))} is now read"
+    if (earlier := AsRead(row)).ignored:
+        now = _in_effect(conversation, reader)
+        if _in_effect(read(earlier.row), reader) != now:
+            named = [key for key in earlier.ignored if _in_effect(read(AsRead(row, key).row), reader) != now]
+            return f"its {' or '.join(map(brief, named or earlier.ignored))} is now read"
     if conversation is None:
         return None
-    if match.layout is not file.reading.usual_layout:
+    if match.layout is not file.reading.usual_layout or _has_rare_column(file, raw):
         return "it is now read by its own keys, not by those of the other rows"
     try:
         file.conversation(number)
     except RowError as error:
         return f"it is now rejected: {error}"
     return (
-        _text_change(conversation, row, file, has_turns=match.layout.has_turns)
+        _container_change(row, file)
+        or _text_change(conversation, row, has_turns=match.layout.has_turns)
         or media_change(conversation, reader)
         or template_change(conversation, reader.preprocessor)
+    )
+
+
+def _guessed(file: DataFile, raw: Row) -> set[str]:
+    """The columns that are read though neither a format nor `data.columns` names them."""
+    with suppress(RowError):
+        named, read = file.reading.columns.apply(raw), file.reading.match(raw, file.context).row
+        return {key for key in named.keys() - read.keys() if is_filled(named[key])}
+    return set()
+
+
+def _has_rare_column(file: DataFile, raw: Row) -> bool:
+    """0.1.0 guessed once for each file, from a sample of its rows."""
+    return not all(
+        any(key in _guessed(file, row) for row in file.reading.survey.sample()) for key in _guessed(file, raw)
     )
 
 
@@ -107,44 +126,48 @@ def _refused(row: Row) -> Iterator[str]:
                 yield "value"
 
 
-def _as_it_was_read(row: Row, unread: list[str]) -> Row:
-    """Without the keys that were ignored, which are added to `unread`."""
-
-    def kept(fields: Row, also: tuple[str, ...] = ()) -> dict[str, Any]:
-        ignored = [key for key in fields if _was_ignored(key) or key in also]
-        unread.extend(key for key in ignored if is_filled(fields[key]))
-        return {key: value for key, value in fields.items() if key not in ignored}
-
-    def inner(value: Any) -> Any:
-        """A turn, a part, a reference to a medium, or a list of those."""
-        if isinstance(value, list) and value and not isinstance(value[0], int | float):
-            return list(map(inner, value))
-        if not isinstance(value, dict):
-            return value
-        fields = kept(with_plain_keys(value), ("label", "tools", "functions", "timestamps", *_UNREAD_CALLS))
-        data = _FUNCTIONS if says_content(fields) else (*_FUNCTIONS, *CONTENT_KEYS)
-        return {key: each if key in data else inner(each) for key, each in fields.items()}
-
-    media = {key: inner(unpacked(row[key])) for key in _MEDIA_COLUMNS if key in row}
-    label = ("label",) if isinstance(row.get("label"), str) and is_false(row["label"]) else ()
-    own = kept(row, ("chat_template_kwargs", *label))
-    return own | media | {key: inner(listed) for key, listed in _lists(row).items()}
+def _container_change(row: Row, file: DataFile) -> str | None:
+    for key in OF_ROWS & row.keys():
+        if isinstance(cell := row[key], str) and cell[:1].isspace() and unpacked(cell) is not cell:
+            return f"its {brief(key)} is now read as a list, though it begins with a space"
+    if _has_json_type(file.path):
+        return "its file has columns of Arrow's JSON type, which were text"
+    if not all(isinstance(each, str) for each in _json_values(row)):
+        if _signature(file.path).startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
+            return "its tools, calls and results no longer get the nulls and floats of their table"
+        if file.path.is_dir() or is_tar(_signature(file.path)):
+            return "a file's name in its tools or calls is now text"
+    return None
 
 
-def _was_ignored(key: str) -> bool:
-    return bool(meaning_of(key)) or is_size_key(key) or key in (*_REASONING_KEYS, *_IGNORED_KEYS)
+@lru_cache(64)
+def _signature(path: Path) -> bytes:
+    if path.is_dir():
+        return b""
+    with open_bytes(path) as stream:
+        return stream.read(512)
 
 
-def _text_change(conversation: Conversation, row: Row, file: DataFile, *, has_turns: bool) -> str | None:
+@lru_cache(64)
+def _has_json_type(path: Path) -> bool:
+    if not (head := _signature(path)).startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
+        return False
+    from pyarrow import ipc, memory_map, parquet
+
+    with memory_map(str(path)) as file:
+        if head.startswith(PARQUET):
+            schema = parquet.ParquetFile(file).schema_arrow
+        else:
+            schema = (ipc.open_file if head.startswith(ARROW_FILE) else ipc.open_stream)(file).schema
+    return any("arrow.json" in str(kind) for kind in schema.types)
+
+
+def _text_change(conversation: Conversation, row: Row, *, has_turns: bool) -> str | None:
     if conversation.objects is not None:
         return "its boxes are now written in the model's own convention"
     answers = (part for turn in conversation.turns if turn.role == "assistant" for part in turn.content)
     if has_turns and any(_MEDIA_TAG.search(str(part)) for part in answers):
         return "a media tag in its answer is now text"
-    if file.name.endswith((".parquet", ".arrow")) and not all(
-        isinstance(each, str) for each in _json_values(row)
-    ):
-        return "its tools, calls and results no longer get the nulls and floats of their table"
     for turn in _turns(row):
         if role_of(turn) == "tool" and empty_result(turn):
             return "its empty tool result is now written as JSON"

@@ -7,8 +7,11 @@ from plait.core.batches import Batches
 from plait.core.errors import PlaitError
 from plait.data.samples import SampleReader
 from plait.runtime.checkpoints.earlier_rows import row_change
+from plait.runtime.checkpoints.earlier_steps import step_change
 from plait.runtime.checkpoints.marks import row_counts
 from plait.runtime.checkpoints.reading import Checkpoint
+from plait.runtime.data_watch import ALLOWING
+from plait.runtime.output import Output
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
@@ -39,12 +42,24 @@ def check_earlier_rows(
         with world.together():
             reading = [workers.read(rows[0], _first_change, rows) for rows in islice(tasks, _TASKS_PER_ROUND)]
             if change := next(filter(None, (each.result() for each in reading)), None):
-                raise PlaitError(
-                    f"cannot resume from {checkpoint.folder}: plait 0.1.0 began this run, and {change}. "
-                    f"{way_on(checkpoint)}"
-                )
+                raise _refusal(checkpoint, change)
         if not world.news(len(reading)):
             return max(steps, run.same_rows_until)
+
+
+def check_earlier_steps(
+    checkpoint: Checkpoint, output: Output, workers: Workers, batches: Batches, world: World
+) -> None:
+    """Every rank must call this."""
+    if change := step_change(output, checkpoint.manifest.progress.step, workers, batches, world):
+        raise _refusal(checkpoint, change)
+
+
+def _refusal(checkpoint: Checkpoint, change: str) -> PlaitError:
+    return PlaitError(
+        f"cannot resume from {checkpoint.folder}: plait 0.1.0 began this run, and {change}. "
+        f"{way_on(checkpoint)} {ALLOWING}"
+    )
 
 
 def way_on(checkpoint: Checkpoint) -> str:

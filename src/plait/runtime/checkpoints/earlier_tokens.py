@@ -10,8 +10,9 @@ import numpy as np
 
 from plait.core.conversation import Conversation, Turn
 from plait.core.errors import RowError
-from plait.core.media_source import Stills, unsized
+from plait.core.media_source import Stills, Stored, Url, stored, unsized
 from plait.core.preprocessor import Preprocessor
+from plait.data.media import open_media
 from plait.data.samples import SampleReader
 from plait.data.video import read_footage
 from plait.models.chat import ChatTokenizer
@@ -32,6 +33,9 @@ def media_change(conversation: Conversation, reader: SampleReader) -> str | None
     is_seen = conversation.images or conversation.videos
     if is_seen and isinstance(preprocessor, QwenPreprocessor) and preprocessor.processor.given.get("size"):
         return "model.processor.size is now obeyed"
+    for clip in map(stored, conversation.audios):
+        if _was_undecodable(clip):
+            return "it was rejected for its audio's format, which is now decoded"
     for video in conversation.videos:
         if isinstance(unsized(video), Stills):
             return "every frame in its list is now shown"
@@ -41,6 +45,17 @@ def media_change(conversation: Conversation, reader: SampleReader) -> str | None
             if read_footage(video, reader.video).taken:
                 return "its video's frames are now chosen by their times, since its frame rate varies"
     return None
+
+
+def _was_undecodable(clip: Stored) -> bool:
+    """MP4, WebM and bare AAC."""
+    if isinstance(clip, Url):
+        return clip.address.partition("?")[0].lower().endswith((".m4a", ".mp4", ".aac", ".webm"))
+    with suppress(OSError, ValueError), open_media(clip) as stream:
+        return (head := stream.read(8))[4:] == b"ftyp" or head.startswith(
+            (b"\x1aE\xdf\xa3", b"\xff\xf1", b"\xff\xf9")
+        )
+    return False
 
 
 def template_change(conversation: Conversation, preprocessor: Preprocessor) -> str | None:

@@ -2,11 +2,12 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from plait.core.errors import PlaitError, cause_of
+from plait.data.fingerprints import checksum_of
 from plait.recipe.changes import stored_recipe
 from plait.recipe.constraints import Count, CountOrZero
 from plait.recipe.earlier import with_earlier_ways
@@ -16,6 +17,7 @@ from plait.recipe.parsing import parse
 FORMAT = 1
 MANIFEST, INDEX = "checkpoint.json", "index.json"
 WEIGHTS, MOMENTS = "weights", ("exp_avg", "exp_avg_sq")
+_CHECKSUM = "crc32"
 _BYTES_PER_READ = 2**22
 
 
@@ -39,16 +41,26 @@ class Progress:
     """The steps in a row, up to this one, that were skipped."""
     unvalidated: bool = False
     """Whether the validation after this step was cut short, and so is still to do."""
+    recent_rows: tuple[tuple[CountOrZero, CountOrZero], ...] = ()
+    """Of a few stretches of the last steps, the rows drawn and the rows rejected."""
+    listed_rows: CountOrZero | None = None
+    """The lines of `rejected.jsonl`. Later ones are from steps that will be run again."""
+    vanished_row: CountOrZero | None = None
+    """One whose media vanished, if that stopped the run."""
 
 
 @dataclass(frozen=True)
 class DataMarks:
     rows: tuple[CountOrZero, ...]
     """Of each source."""
-    texts: tuple[tuple[CountOrZero, CountOrZero], ...]
-    """Some rows, each with a checksum of its text."""
     first_batch: CountOrZero
     """A checksum of its rows' numbers."""
+    contents: tuple[tuple[CountOrZero, CountOrZero, CountOrZero | None], ...] = ()
+    """Some rows, each with the `text` and `media` of its `RowFingerprint`."""
+    files: tuple[tuple[CountOrZero, CountOrZero | None], ...] = ()
+    """The `checksum` and `place` of each `FileFingerprint`."""
+    texts: tuple[tuple[CountOrZero, CountOrZero], ...] = ()
+    """In a checkpoint of 0.1.0, some rows, each with its `text_checksum`."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,10 @@ class Run:
 
     None in a run that began later. Checkpoints of 0.1.0 lack the key.
     """
+    base_checksums: dict[str, CountOrZero] = field(default_factory=dict)
+    """Of some rows of each tensor in that model's files. Checkpoints of 0.1.0 lack this and the next."""
+    model_files: dict[str, dict[str, CountOrZero]] = field(default_factory=dict)
+    """By the recipe's key, a checksum of each of that model's other files."""
 
 
 @dataclass(frozen=True)
@@ -87,30 +103,55 @@ class Manifest:
     files: dict[str, Stamp]
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self), indent=1).encode() + b"\n"
+        content = asdict(self)
+        return json.dumps(content | {_CHECKSUM: checksum_of(content)}, indent=1).encode() + b"\n"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, step: int | None = None) -> Manifest:
+    """`step` is the one in the folder's name."""
+    return read_manifest_file(folder / MANIFEST, step)
+
+
+def read_manifest_file(file: Path, step: int | None = None) -> Manifest:
     try:
-        content = json.loads(_read(folder / MANIFEST))
+        content = json.loads(_read(file))
     except (ValueError, RecursionError) as error:
         raise Damaged(f"its {MANIFEST} is not JSON ({cause_of(error)})") from None
     version = content.get("format") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT:
-        raise PlaitError(f"{folder} has format {version}, and this plait reads up to {FORMAT}; upgrade plait")
+        raise PlaitError(
+            f"{file.parent} has format {version}, and this plait reads up to {FORMAT}; upgrade plait"
+        )
+    is_intact = _take_checksum(content)
     try:
         manifest: Manifest = parse(from_python(content, MANIFEST), Manifest)
         manifest = replace(manifest, run=replace(manifest.run, recipe=with_earlier_ways(manifest.run.recipe)))
         stored_recipe(manifest.run.recipe)
     except PlaitError as error:
-        if "unknown key" in str(error):
+        if is_intact and "unknown key" in str(error):
             raise PlaitError(
-                f"{folder} seems to be from a newer plait ({cause_of(error)}); upgrade plait"
+                f"{file.parent} seems to be from a newer plait ({cause_of(error)}); upgrade plait"
             ) from None
         raise Damaged(f"its {MANIFEST} cannot be used ({cause_of(error)})") from None
+    done = manifest.progress.step
     if INDEX not in manifest.files or any(Path(name).name != name for name in manifest.files):
         raise Damaged(f"its {MANIFEST} lists other files than a checkpoint has")
+    if step not in (None, done):
+        raise Damaged(f"it is of step {done}, not of the one in its name")
+    if not is_intact:
+        raise Damaged(f"its {MANIFEST} fails its checksum")
+    if not max(manifest.updates.values(), default=0) <= done <= manifest.run.steps:
+        raise Damaged(f"its {MANIFEST} counts more updates than steps, or more steps than the run has")
     return manifest
+
+
+def _take_checksum(content: Any) -> bool:
+    """Removes it, and says whether it fits. Only 0.1.0, which marked no model files, wrote none."""
+    if not isinstance(content, dict):
+        return False
+    if (checksum := content.pop(_CHECKSUM, None)) is None:
+        return not (isinstance(run := content.get("run"), dict) and "model_files" in run)
+    return checksum == checksum_of({each.name: content.get(each.name) for each in fields(Manifest)})
 
 
 def check_file(path: Path, stamp: Stamp) -> None:

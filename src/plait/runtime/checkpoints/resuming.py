@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from plait.core.batches import Batches
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE
+from plait.models.family import Source
 from plait.recipe import Recipe
 from plait.recipe.changes import LENGTH, Change, changes, stored_recipe
 from plait.recipe.earlier import keeping_earlier_ways
+from plait.runtime.checkpoints.base_marks import base_change, model_files_change
 from plait.runtime.checkpoints.earlier_processor import as_trained
 from plait.runtime.checkpoints.earlier_runs import way_on
 from plait.runtime.checkpoints.folders import CheckpointFolders
 from plait.runtime.checkpoints.manifest import Damaged, Manifest, Run, check_file, read_manifest
-from plait.runtime.checkpoints.marks import data_change
+from plait.runtime.checkpoints.marks import content_change, media_loss, order_change
 from plait.runtime.checkpoints.reading import Checkpoint
+from plait.runtime.checkpoints.stored_run import begun_with, newest_manifest
+from plait.runtime.fingerprinting import Fingerprints
 from plait.runtime.output import Output
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
@@ -25,18 +29,18 @@ _AFRESH = "or start afresh, with --restart or another output"
 
 
 def as_begun(recipe: Recipe) -> Recipe:
-    """With the ways of the run in its output, if there is one. Damage there is found and reported later."""
+    """With the ways of the run in its output, if there is one."""
     output = Output(recipe.output)
-    with suppress(PlaitError, OSError):
-        for step in output.checkpoints.steps():
-            with suppress(Damaged):
-                return keeping_earlier_ways(recipe, read_manifest(output.checkpoints.of(step)).run.recipe)
-        if output.has_model:
-            return keeping_earlier_ways(recipe, output.stored_recipe())
+    with suppress(PlaitError):
+        if stored := begun_with(output):
+            recipe = keeping_earlier_ways(recipe, stored)
+        manifest = newest_manifest(output) if recipe.model.processor else None
+        if manifest and manifest.run.same_rows_until is not None:
+            recipe = replace(recipe, model=as_trained(recipe.model))
     return recipe
 
 
-def is_finished(recipe: Recipe, output: Output) -> bool:
+def is_finished(recipe: Recipe, output: Output, same: "SameRun") -> bool:
     """False for a finished run that this recipe makes longer."""
     if not output.has_model:
         if output.has_result and not output.checkpoints.steps():
@@ -45,14 +49,56 @@ def is_finished(recipe: Recipe, output: Output) -> bool:
                 "choose another folder, or pass --restart to replace it"
             )
         return False
-    found = changes(output.stored_recipe(), recipe)
-    lengthened = any(change.key in LENGTH for change in found) and output.checkpoints.steps()
-    if found and not lengthened:
+    manifest = newest_manifest(output)
+    found = changes(manifest.run.recipe if manifest else output.stored_recipe(), recipe)
+    if any(change.key in LENGTH for change in found) and output.checkpoints.steps():
+        return False
+    if manifest:
+        change = _listed([each for each in found if each.key in LENGTH]) or same.change(manifest)
+        change = change or base_change(manifest.run, same.source.skeleton(recipe.train.seed))
+    else:
+        change = _listed(found)
+    if change:
         raise PlaitError(
-            f"output: {output.folder} holds a finished run, in which {_listed(found)}; "
+            f"output: {output.folder} holds a finished run, in which {change}; "
             "choose another folder, or pass --restart to replace it"
         )
-    return not found
+    return True
+
+
+@dataclass(frozen=True)
+class SameRun:
+    """The run that is starting, to be held against a stored one. Its weights are compared as they load."""
+
+    recipe: Recipe
+    source: Source
+    workers: Workers
+    batches: Batches
+    fingerprints: Fingerprints
+
+    def change(self, manifest: Manifest) -> str | None:
+        run, recipe = manifest.run, self.recipe
+        # What has moved is known by its content.
+        found = [each for each in changes(run.recipe, recipe) if not each.is_move and each.key not in LENGTH]
+        if found and not _drops_only_what_was_ignored(run, recipe, found):
+            return _listed(found)
+        return (
+            order_change(run.data, self.workers, self.batches)
+            or _length_change(manifest, recipe, recipe.train.total_steps(self.batches.steps_per_epoch))
+            or model_files_change(run, recipe.model)
+            or self._content_change(manifest)
+        )
+
+    def _content_change(self, manifest: Manifest) -> str | None:
+        if self.recipe.data.allow_changes:
+            return None
+        change, row = (
+            content_change(manifest.run.data, self.workers, self.fingerprints),
+            manifest.progress.vanished_row,
+        )
+        if not change and row is not None:
+            change = media_loss(self.workers, row)
+        return change and f"{change} (data.allow_changes=true would accept that)"
 
 
 def newest_whole(folders: CheckpointFolders, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
@@ -68,19 +114,6 @@ def newest_whole(folders: CheckpointFolders, world: World, warn: Callable[[str],
     if damage:
         raise PlaitError(f"no checkpoint is whole. {'. '.join(damage)}. Restore one, {_AFRESH}.")
     return None
-
-
-def check_same_run(checkpoint: Checkpoint, recipe: Recipe, workers: Workers, batches: Batches) -> None:
-    run = checkpoint.manifest.run
-    # What has moved is known by its content.
-    found = [each for each in changes(run.recipe, recipe) if not each.is_move and each.key not in LENGTH]
-    if found and not _drops_only_what_was_ignored(run, recipe, found):
-        raise refusal(checkpoint, _listed(found))
-    total = recipe.train.total_steps(batches.steps_per_epoch)
-    if change := data_change(run.data, workers, batches) or _length_change(
-        checkpoint.manifest, recipe, total
-    ):
-        raise refusal(checkpoint, change)
 
 
 def refusal(checkpoint: Checkpoint, change: str) -> PlaitError:
@@ -102,11 +135,9 @@ def _drops_only_what_was_ignored(run: Run, recipe: Recipe, found: Sequence[Chang
 def _checked(folder: Path, step: int, world: World) -> Checkpoint | Damaged:
     def read() -> Manifest | Damaged:
         try:
-            manifest = read_manifest(folder)
+            return read_manifest(folder, step)
         except Damaged as error:
             return error
-        found = manifest.progress.step
-        return manifest if found == step else Damaged(f"it is of step {found}, not of the one in its name")
 
     if isinstance(manifest := world.from_first(read), Damaged):
         return manifest
