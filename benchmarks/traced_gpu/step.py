@@ -18,6 +18,7 @@ from plait.core.program import Action, Wait
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.cost.flops import step_flops
+from plait.data.dataset import open_datasets
 from plait.models.family import Source
 from plait.models.sources import open_model
 from plait.planner.prediction import Prediction, predict
@@ -26,7 +27,7 @@ from plait.runtime import executor, feeder
 from plait.runtime.loading import load
 from plait.runtime.measuring import begin_census
 from plait.runtime.planning import Planning
-from plait.runtime.setting_up import open_datasets, start_workers
+from plait.runtime.setting_up import start_workers
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 

@@ -23,6 +23,7 @@ def run(*arguments):
 
 def test_the_report_names_each_bad_row_and_shows_each_part(file, tiny):
     result = run("check", file, f"data.validation={tiny / 'two_rows.jsonl'}")
+    assert result.stdout.startswith(f"Read for data.path: 7 rows from {tiny / 'bad_rows.jsonl'}\n")
     assert "data.path: 7 rows, 4 accepted, 3 rejected" in result.stdout
     assert "data.validation: 2 rows, 2 accepted, 0 rejected" in result.stdout
     for phrase in (

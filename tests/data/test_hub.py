@@ -41,11 +41,10 @@ LAYOUTS = {
     ),
     "folders outrank names": (
         None,
-        {"train": "train/a.csv train/test_b.csv x/my_train/c.csv", "test": "test2017/train.csv"},
+        {"train": "train/a.csv train/test_tubes.csv x/my_train/c.csv", "test": "test2017/train.csv"},
         "train.csv validation.csv",
     ),
     "no split is named": (None, {"train": "a.jsonl b/c.jsonl b/d/e.json contest.jsonl"}, "config.json"),
-    "capitals name no split": (None, {"train": "Test.jsonl Train.jsonl"}, ""),
     "the commonest format": (None, {"train": "deep/a.parquet deep/b.parquet"}, "summary.json notes.txt"),
     "parquet wins a tie": (None, {"train": "a.parquet"}, "a.jsonl a.csv"),
     "hidden files": (None, {"train": "a.jsonl"}, ".b.jsonl .cache/c.jsonl __MACOSX/d.jsonl"),

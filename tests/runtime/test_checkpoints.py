@@ -28,6 +28,7 @@ from plait.runtime.validation import Validator
 from tests.support import tiny as support
 from tests.support.runs import assert_close_history, assert_same_run, history, train_here, weights
 from tests.support.servers import wait_until
+from tests.support.tiny import rows_to_validate_on
 
 KEYS = [
     "train.optimizer=adamw",
@@ -270,7 +271,7 @@ def test_folders_that_plait_did_not_write_are_left_alone(recipe_at, tmp_path, na
 
 
 def test_a_validation_that_is_cut_short_or_fails_is_made_up_for(recipe_at, tiny, tmp_path, monkeypatch):
-    keys = f"data.validation={tiny / 'mixed.jsonl'}", "train.validate_every=3"
+    keys = f"data.validation={rows_to_validate_on(tiny / 'mixed.jsonl')}", "train.validate_every=3"
     train_here(recipe_at(tmp_path / "whole", *keys))
     with monkeypatch.context() as patch, pytest.raises(PlaitError, match="no good"):
         patch.setattr(Validator, "run", mock.Mock(side_effect=PlaitError("no good")))

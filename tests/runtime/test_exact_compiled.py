@@ -11,6 +11,7 @@ from tests.support.cases import CASES, SMALL, Case, ComposedCase, assert_equals_
 from tests.support.families import FAMILIES
 from tests.support.layouts import FamilyCase, keys_of
 from tests.support.ranks import run_recipes
+from tests.support.tiny import rows_to_validate_on
 
 MONOLITHIC = "parallel.strategy=monolithic"
 BUBBLES = f"parallel.strategy=auto parallel.schedule.overlap=false {SMALL}"
@@ -107,7 +108,9 @@ def runs(request, tmp_path_factory):
         }
         for name in (each for each in recipes if each.startswith("validation")):
             data = recipes[name].data
-            recipes[name] = replace(recipes[name], data=replace(data, validation=data.path))
+            recipes[name] = replace(
+                recipes[name], data=replace(data, validation=rows_to_validate_on(data.path))
+            )
         watched = {"compiled": "kernels" if kernels else "graphs"}
         # Returned, so that it is cached, or each row would start the ranks again.
         try:

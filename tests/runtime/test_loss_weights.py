@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.cases import SMALL, Case, ComposedCase, assert_equals_one_process
 from tests.support.ranks import run_recipes
 from tests.support.runs import train_here
-from tests.support.tiny import read_lines
+from tests.support.tiny import read_lines, rows_to_validate_on
 
 _BACKBONE = "parallel.strategy=monolithic parallel.layout.backbone"
 LAYOUTS = {
@@ -75,7 +75,9 @@ def runs(tiny, tmp_path_factory):
         (folder / picture.name).symlink_to(picture)
     rows = write(folder / "rows.jsonl", weighted_rows(tiny))
     recipes = {
-        name: Case(f"data.path={rows} data.validation={rows} {overrides}").recipe(tiny, folder / name)
+        name: Case(f"data.path={rows} data.validation={rows_to_validate_on(rows)} {overrides}").recipe(
+            tiny, folder / name
+        )
         for name, (_, overrides) in LAYOUTS.items()
     }
     for ranks in (1, 2):

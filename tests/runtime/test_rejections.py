@@ -9,11 +9,12 @@ import pytest
 import plait
 from plait.core.batches import Batches
 from plait.core.errors import PlaitError
+from plait.data.dataset import open_datasets
 from plait.data.samples import Rejection
 from plait.models.sources import open_model
 from plait.recipe import load_recipe
 from plait.runtime.rejections import RejectionCount
-from plait.runtime.setting_up import open_datasets, start_workers
+from plait.runtime.setting_up import start_workers
 from plait.runtime.trial import try_sources
 from tests.support.tiny import recipe
 
@@ -113,7 +114,8 @@ def test_the_summary_has_the_share_and_the_main_cause():
 def test_sources_are_tried_before_training_as_data_check_foretells(tiny, tmp_path, data, refusal):
     turns = [{"role": "user", "content": "goat"}, {"role": "assistant", "content": "kite"}]
     good, bad = json.dumps({"messages": turns}), json.dumps({"messages": turns, "images": ["absent.png"]})
-    for name, lines in {"good": [good] * 10, "bad": [bad] * 2, "half": [good, bad] * 5}.items():
+    other = good.replace("kite", "door")
+    for name, lines in {"good": [other] * 10, "bad": [bad] * 2, "half": [good, bad] * 5}.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
 
     def source(name, weight=None):

@@ -64,12 +64,24 @@ def save_data(folder):
         "no_image": rows(0, 0, 0, 0, 0),
         "two_rows": rows(2, 0),
         "one_row": rows(3),
-        "bad_rows": [*rows(1, 0), late, *rows(2), early, {"messages": []}, *rows(1)],
+        "bad_rows": [*rows(1, 0), reworded(late), *rows(2), early, {"messages": []}, *rows(1)],
         # In batches of three: images, none, only one that fails late, only bad rows, and a short batch.
         "epoch": [*rows(2, 0, 1), *rows(0, 0, 0), *rows(0, 0), late, early, late, early, *rows(1, 3)],
     }
     for name, content in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in content))
+
+
+def reworded(row):
+    *turns, last = row["messages"]
+    return row | {"messages": [*turns, last | {"content": f"red {last['content']}"}]}
+
+
+def rows_to_validate_on(file):
+    """Like the file's, but not the same, since those would not be trained on."""
+    other = file.with_name(f"{file.stem}_reworded.jsonl")
+    other.write_text("".join(json.dumps(reworded(row)) + "\n" for row in read_lines(file) if row["messages"]))
+    return other
 
 
 def recipe(folder, output, data="mixed", model="untied"):

@@ -21,7 +21,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "system": ("system_prompt",),
     **dict.fromkeys(("history", "tools", "objects", "offset", "duration", "texts", "text_list"), ()),
     **dict.fromkeys(("audio_start", "audio_end", "image_info", "chosen", "rejected", "kto_tag"), ()),
-    **dict.fromkeys(("video_start", "video_end", "loss_weight"), ()),
+    **dict.fromkeys(("video_start", "video_end", "loss_weight", "split"), ()),
 }
 # LLaMA-Factory's names for what lies inside the turns.
 SPEAKER_TAGS = {

@@ -18,6 +18,7 @@ from plait.data.finding.found import Found
 from plait.data.finding.media_roots import likely_root
 from plait.data.layouts.context import Context
 from plait.data.references import MediaRoot, media_of
+from plait.data.row_splits import SomeRows, Splits, is_unwanted, scan_splits, split_column, split_of
 from plait.data.rows import Row, Rows, brief
 from plait.data.survey import Survey, Unclear
 from plait.recipe import SourceSettings
@@ -35,6 +36,9 @@ class DataFile:
     max_pixels: int | None
     seeks_root: bool = False
     """Whether rows with media are so rare that each has to show where its own paths start."""
+    splits: Splits | None = None
+    """Of all the file's rows, if it names them."""
+    check_split: Callable[[Row], None] | None = None
 
     @property
     def blocks(self) -> Sequence[range]:
@@ -43,9 +47,15 @@ class DataFile:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def number(self, row: int) -> int:
+        """Among all the file's rows, those of other splits included."""
+        return int(self.rows.numbers[row]) if isinstance(self.rows, SomeRows) else row
+
     def conversation(self, row: int) -> Conversation:
-        conversation = self.reading.read(fields := self.rows.row(row), self.context)
-        home = self.context.media_root
+        fields = self.rows.row(row)
+        if self.check_split:
+            self.check_split(fields)
+        conversation, home = self.reading.read(fields, self.context), self.context.media_root
         if self.seeks_root and isinstance(home, Path) and (paths := _paths_in(conversation)):
             root = likely_root(self.path, home, paths, Archives)
             conversation = self.reading.read(fields, replace(self.context, media_root=root))
@@ -62,19 +72,54 @@ class Opener:
     source: SourceSettings
     root: MediaRoot | None
     max_pixels: int | None
+    for_validation: bool = False
 
-    def open(self, found: Found, archives_of: _ArchivesOf = Archives) -> DataFile | None:
-        """None if it has no rows."""
+    def open(
+        self, found: Found, archives_of: _ArchivesOf = Archives, *, scan: bool = True
+    ) -> DataFile | None:
+        """None if it has no rows. Without `scan`, a row's split is looked at only when the row is read."""
         with explaining(found.name):
             if not len(rows := _rows(found, self.source)):
                 return None
-            reading, media_root = _how_to_read(found, rows, self.source, self.root, archives_of)
-        context = Context(media_root or found.home, self.source.prompt)
-        return DataFile(found.name, found.path, rows, reading, context, self.max_pixels, media_root is None)
+            survey = _survey(rows)
+            reading, root = _how_to_read(found, survey, self.source, self.root, archives_of)
+            splits = scan_splits(found.path, survey, self.split_column) if scan else None
+        context = Context(root or found.home, self.source.prompt)
+        file = DataFile(found.name, found.path, rows, reading, context, self.max_pixels, root is None)
+        return replace(file, splits=splits, check_split=self._check_split if splits is None else None)
 
-    def count(self, found: Found) -> int:
+    @property
+    def split_column(self) -> str | None:
+        return split_column(self.source.columns)
+
+    def count(self, found: Found) -> tuple[int, Splits | None]:
         with explaining(found.name):
-            return len(_rows(found, self.source))
+            if not len(rows := _rows(found, self.source)):
+                return 0, None
+            return len(rows), scan_splits(found.path, _survey(rows), self.split_column)
+
+    def why_no_rows(self, found: Found) -> str | None:
+        """None if the file is in a layout that plait reads."""
+        with explaining(found.name):
+            try:
+                rows = _rows(found, self.source)
+                if not len(rows):
+                    return "empty"
+                _how_to_read(found, _survey(rows), self.source, self.root or found.home, Archives)
+            except Unclear:
+                return "in no layout that plait knows; name it in data.path to see why"
+            except PlaitError:
+                return "not readable; name it in data.path to see why"
+        return None
+
+    def _check_split(self, row: Row) -> None:
+        if not (column := self.split_column) or (self.for_validation and not self.source.split):
+            return
+        if is_unwanted(name := split_of(row, column), self.source.split):
+            raise RowError(
+                f"the row is in the split {brief(name)}, which was not known when its file was counted; "
+                "give every row a split, or keep each split in files of its own"
+            )
 
 
 @contextmanager
@@ -93,23 +138,26 @@ def _rows(found: Found, source: SourceSettings) -> Rows:
     return open_rows(found.path, source.format, repr(source))
 
 
-def _how_to_read(
-    found: Found,
-    rows: Rows,
-    source: SourceSettings,
-    root: MediaRoot | None,
-    archives_of: _ArchivesOf,
-) -> tuple[Reading, MediaRoot | None]:
-    """With the media root, or None if the sample names no file to find it by."""
+def _survey(rows: Rows) -> Survey:
     try:
-        survey = Survey.of(rows)
+        return Survey.of(rows)
     except Unclear as error:
         if not isinstance(rows, JsonRows):
             raise
         opening = brief(rows.file.head(512).strip().partition("\n")[0].strip(), 120)
         raise Unclear(f"{error}. It begins {opening}. If it is plain text, name it .txt") from None
+
+
+def _how_to_read(
+    found: Found,
+    survey: Survey,
+    source: SourceSettings,
+    root: MediaRoot | None,
+    archives_of: _ArchivesOf,
+) -> tuple[Reading, MediaRoot | None]:
+    """With the media root, or None if the sample names no file to find it by."""
     home = Context(root or found.home, source.prompt)
-    reading = detect(survey, source, found.columns, home, is_csv=isinstance(rows, CsvRows))
+    reading = detect(survey, source, found.columns, home, is_csv=isinstance(survey.rows, CsvRows))
     # Reading the sample also settles what it asks of the whole file, before each worker would.
     paths = _media_paths(survey.sample(), reading, home)
     if root or not isinstance(found.home, Path):

@@ -2,21 +2,26 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
 from plait.core.conversation import Conversation
-from plait.core.errors import PlaitError
+from plait.core.errors import PlaitError, RowError
 from plait.core.row_order import WINDOW, Blocks
+from plait.data.account import Account
+from plait.data.accounting import account_of
 from plait.data.archives import Archives
 from plait.data.containers.arrow_rows import forget_decoded
 from plait.data.data_files import DataFile
+from plait.data.overlap import ValidationRows
 from plait.data.references import MediaRoot
+from plait.data.rows import brief
 from plait.data.shards.copies import forget_stamps
 from plait.data.shards.lazy_files import LazyFile
 from plait.data.shards.listing import is_parquet, is_shard
-from plait.data.sources import File, open_source
+from plait.data.sources import File, OpenSource, open_source
 from plait.data.storage import is_object
 from plait.recipe import DataSettings, SourceSettings
 
@@ -32,7 +37,13 @@ class Source:
 class Dataset:
     """Picklable, and safe to share with forked processes."""
 
-    def __init__(self, sources: Sequence[tuple[SourceSettings, Sequence[File]]]) -> None:
+    def __init__(
+        self,
+        sources: Sequence[tuple[SourceSettings, Sequence[File]]],
+        account: Account,
+        validation_rows: ValidationRows | None = None,
+    ) -> None:
+        self.account, self._validation_rows = account, validation_rows
         self._files = tuple(file for _, files in sources for file in files)
         self._starts = [0, *accumulate(len(file) for file in self._files)]
         starts = accumulate((sum(len(file) for file in files) for _, files in sources), initial=0)
@@ -53,17 +64,23 @@ class Dataset:
     def conversation(self, index: int) -> Conversation:
         """Raises `RowError` if the row is not a conversation that plait can train on."""
         file, row = self.opened(index)
-        return file.conversation(row)
+        conversation = file.conversation(row)
+        if place := self.place_in_validation(conversation):
+            raise RowError(f"the row is also in data.validation, as {place}; remove it from one of the two")
+        return conversation
+
+    def place_in_validation(self, conversation: Conversation) -> str | None:
+        return self._validation_rows.place_of(conversation) if self._validation_rows else None
 
     def opened(self, index: int) -> tuple[DataFile, int]:
-        """The row's file, ready to be read, and its number there."""
+        """The row's file, ready to be read, and its place among the rows that are read of it."""
         file, row = self._find(index)
         return file.opened() if isinstance(file, LazyFile) else file, row
 
     def locate(self, index: int) -> tuple[str, int]:
         """The row's file, and its number there from 0."""
         file, row = self._find(index)
-        return file.name, row
+        return file.name, file.number(row)
 
     def object_of(self, index: int) -> str | None:
         """The URL of the row's file, if that is in object storage."""
@@ -101,11 +118,44 @@ class Dataset:
         return self._files[at], index - self._starts[at]
 
 
+def open_datasets(data: DataSettings) -> list[Dataset]:
+    """The rows to train on, and then any to validate on. No file or row is in both."""
+    held_out = [open_source(source, data, None) for source in data.validation_sources]
+    reserved: dict[str, Sequence[str] | None] = {}
+    for name, splits in (pair for source in held_out for pair in source.taken.items()):
+        earlier = reserved.get(name, ())
+        reserved[name] = None if splits is None or earlier is None else [*earlier, *splits]
+    trained = [open_source(source, data, reserved) for source in data.sources]
+    account = account_of(trained, held_out)
+    validation = [Dataset(_files(held_out), account)] if held_out else []
+    return [Dataset(_files(trained), account, *map(_known_by_content, validation)), *validation]
+
+
 def open_dataset(
     sources: Sequence[SourceSettings], settings: DataSettings, *, validation: bool = False
 ) -> Dataset:
-    """With `validation`, a data set that has splits gives its validation split."""
-    return Dataset([(source, open_source(source, settings, validation=validation)) for source in sources])
+    """One of the two, with these sources. Each is as it is beside the other."""
+    if not validation:
+        return open_datasets(replace(settings, path=tuple(sources)))[0]
+    if settings.path:
+        return open_datasets(replace(settings, validation=tuple(sources)))[1]
+    opened = [open_source(source, settings, None) for source in sources]
+    return Dataset(_files(opened), account_of([], opened))
+
+
+def _files(sources: Sequence[OpenSource]) -> list[tuple[SourceSettings, Sequence[File]]]:
+    return [(source.settings, source.files) for source in sources]
+
+
+def _known_by_content(validation: Dataset) -> ValidationRows:
+    rows = ValidationRows()
+    for index in range(len(validation)):
+        with suppress(RowError):
+            file, number = validation.locate(index)
+            place = f"row {number} of {brief(file.rpartition('/')[2].partition('?')[0])}"
+            rows.add(place, validation.conversation(index), is_passing=is_object(file))
+    forget_decoded()
+    return rows
 
 
 def _source(settings: SourceSettings, files: Sequence[File], first: int) -> Source:

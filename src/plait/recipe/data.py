@@ -39,7 +39,7 @@ class SourceSettings:
     """The question that a caption, a transcript or a label answers."""
     subset: str | None = None
     split: str | None = None
-    """Of a folder or a hub data set that has splits. None is `train`, or in `data.validation` its like."""
+    """Of a folder, a hub data set or a `split` column. None is `train`, or in `data.validation` its like."""
     supervise: Literal["auto", "answers", "last", "all"] = "auto"
     images: Literal["auto", "input", "target", "both"] = "auto"
 

@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from plait.data.account import Account
 from plait.data.samples import Rejection
 from plait.reporting.text import plain_console, printable
 
@@ -14,6 +15,11 @@ _BAR_WIDTH, _CAUSES_SHOWN = 40, 20
 
 def show_check(report: Mapping[str, Any]) -> None:
     console = plain_console()
+    account = Account.of(report["files"])
+    for line in account.lines_of_read():
+        console.print(printable(line))
+    for line in account.warnings():
+        console.print(printable(line), style="yellow")
     _show_rows(console, "data.path", report)
     for part, spread in report["lengths"].items():
         _show_lengths(console, part, spread)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from plait.core.errors import RankError
 from plait.core.shapes import BatchShape
+from plait.data.dataset import open_datasets
 from plait.data.shapes_file import writing_shapes
 from plait.models.sources import open_model
 from plait.recipe import Recipe
@@ -21,7 +23,7 @@ from plait.reporting.tally import Tally
 from plait.reporting.text import plain_console
 from plait.runtime import hardware
 from plait.runtime.measuring import Measuring, begin_measuring
-from plait.runtime.setting_up import open_datasets, start_workers
+from plait.runtime.setting_up import start_workers
 from plait.runtime.tasks import Measured
 from plait.runtime.workers import Workers
 
@@ -67,6 +69,7 @@ def check(recipe: Recipe, shapes_file: Path | None) -> dict[str, Any]:
     return tally.summary() | {
         "imbalance": expected_imbalance(first, recipe.parallel.devices),
         "validation": validation,
+        "files": asdict(workers.reader.dataset.account),
         "shapes": str(shapes_file) if shapes_file and tally.accepted_draws else None,
     }
 

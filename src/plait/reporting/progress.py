@@ -17,6 +17,7 @@ from plait.reporting.plans import describe
 from plait.reporting.text import plain_console, printable
 from plait.runtime.events import (
     AttentionChosen,
+    DataRead,
     Event,
     Finished,
     Planned,
@@ -79,7 +80,7 @@ class TrainingDisplay:
 
     def show(self, event: Event) -> None:
         match event:
-            case AttentionChosen(lines):
+            case AttentionChosen(lines) | DataRead(lines):
                 for line in lines:
                     self.console.print(printable(line))
             case Profiling():

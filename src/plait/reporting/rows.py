@@ -22,6 +22,8 @@ def show_rows(recipe: Recipe, limit: int | None, *, as_json: bool) -> None:
     dataset = open_dataset(data.sources, data)
     reader = SampleReader.of(dataset, open_model(recipe.model).preprocessor(), data)
     console = plain_console()
+    for warning in dataset.account.warnings():
+        plain_console(stderr=True).print(printable(warning), style="yellow")
     for index, samples in islice(_accepted(reader), limit):
         file, row = dataset.locate(index)
         for number, sample in enumerate(samples, start=1):

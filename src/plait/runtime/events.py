@@ -43,6 +43,11 @@ class AttentionChosen:
 
 
 @dataclass(frozen=True)
+class DataRead:
+    lines: list[str]
+
+
+@dataclass(frozen=True)
 class Profiling:
     """It has begun."""
 
@@ -129,6 +134,7 @@ class Stalled:
 
 Event = (
     AttentionChosen
+    | DataRead
     | Profiling
     | Profiled
     | Planned

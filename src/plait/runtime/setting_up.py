@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE
-from plait.data.dataset import Dataset, open_dataset
+from plait.data.dataset import Dataset, open_datasets
 from plait.data.samples import SampleReader
 from plait.models.family import Source
 from plait.models.sources import open_model
@@ -17,14 +17,6 @@ from plait.runtime.events import Listener
 from plait.runtime.planning import Planning
 from plait.runtime.workers import Workers
 from plait.runtime.world import World, join
-
-
-def open_datasets(data: DataSettings) -> list[Dataset]:
-    """The rows to train on, and then any to validate on."""
-    datasets = [open_dataset(data.sources, data)]
-    if data.validation_sources:
-        datasets.append(open_dataset(data.validation_sources, data, validation=True))
-    return datasets
 
 
 def start_workers(datasets: Sequence[Dataset], source: Source, data: DataSettings, count: int) -> Workers:

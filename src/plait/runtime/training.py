@@ -19,7 +19,7 @@ from plait.runtime.checkpoints.resuming import SameRun, as_begun, is_finished, n
 from plait.runtime.checkpoints.saver import Saver
 from plait.runtime.data_watch import DataWatch
 from plait.runtime.durable import replace_text
-from plait.runtime.events import Finished, Listener, Started, Stopped, Warned
+from plait.runtime.events import DataRead, Finished, Listener, Started, Stopped, Warned
 from plait.runtime.export import written
 from plait.runtime.fingerprinting import take_fingerprints
 from plait.runtime.flight_recorder import FlightRecord
@@ -121,6 +121,7 @@ class _Life:
 
     def _train(self, checkpoint: Checkpoint | None, same: SameRun) -> Stop | None:
         recipe, world, workers, output = self.recipe, self.world, self.workers, self.output
+        self._tell_account()
         world.watchdog.doing("waits for its data")
         checked = self._check_resuming(checkpoint, same) if checkpoint else None
         try_sources(workers, world, recipe.data.max_rejected)
@@ -194,6 +195,12 @@ class _Life:
                 check_earlier_steps(checkpoint, self.output, workers, self.batches, world)
             self._warn(_FEW_MARKS)
         return checked
+
+    def _tell_account(self) -> None:
+        account = self.workers.reader.dataset.account
+        self.tell(DataRead(list(account.lines_of_read())))
+        for text in account.warnings():
+            self._warn(text)
 
     def _planning(self, memory: int, earlier: Run | None) -> Planning:
         world = replace(self.world, memory=min(memory, self.world.memory))

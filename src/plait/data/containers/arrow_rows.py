@@ -15,7 +15,7 @@ from plait.core.errors import PlaitError, RowError, cause_of
 from plait.data import limits
 from plait.data.containers.arrow_values import cell
 from plait.data.files import Version
-from plait.data.rows import Row, within_nesting
+from plait.data.rows import Row, plain_key, within_nesting
 
 ARROW_FILE, ARROW_STREAM, PARQUET = b"ARROW1", b"\xff\xff\xff\xff", b"PAR1"
 BLOCK_BYTES = 16 * limits.MIB
@@ -70,6 +70,10 @@ class ParquetRows:
             _decoded.move_to_end(key)
             return _row(_decoded[key], index - block.rows.start, self.labels)
 
+    def column(self, name: str) -> list[Any]:
+        with _opening(self.version.path, "parquet"), _parquet(self.version.path) as file:
+            return _column(file.read(_spelled(name, file.schema_arrow.names), use_threads=False), self.labels)
+
     def _decode(self, block: _Block) -> Any:
         import pyarrow
 
@@ -110,14 +114,51 @@ class ArrowRows:
             _check(self.version, at)
             return _row(_mapped(self.version)[at], index - self.starts[at], self.labels)
 
+    def column(self, name: str) -> list[Any]:
+        with _opening(self.version.path, "Arrow"):
+            batches = (batch.select(_spelled(name, batch.schema.names)) for batch in _mapped(self.version))
+            return [value for batch in batches for value in _column(batch, self.labels)]
 
-def rows_in_footer(name: str, tail: Callable[[int], bytes]) -> int:
-    """`tail` gives so many of a parquet file's last bytes."""
+
+def read_footer(name: str, tail: Callable[[int], bytes], column: str | None) -> tuple[int, set[str] | None]:
+    """A parquet file's rows, and the least and greatest texts in a column, or None if those are not stated.
+
+    `tail` gives so many of its last bytes.
+    """
     with _opening(name, "parquet"):
         from pyarrow import BufferReader, parquet
 
         size = int.from_bytes(tail(8)[:4], "little")
-        return parquet.read_metadata(BufferReader(tail(min(size, limits.MEDIA_BYTES) + 8))).num_rows
+        footer = parquet.read_metadata(BufferReader(tail(min(size, limits.MEDIA_BYTES) + 8)))
+        places = [
+            at for at in range(footer.num_columns) if plain_key(footer.schema.column(at).path) == column
+        ]
+        stated = [
+            footer.row_group(group).column(at).statistics
+            for at in places
+            for group in range(footer.num_row_groups)
+        ]
+        if all(
+            each and each.has_min_max and not each.null_count and isinstance(each.min, str) for each in stated
+        ):
+            return footer.num_rows, {end for each in stated for end in (each.min, each.max)}
+        return footer.num_rows, None
+
+
+def _spelled(name: str, names: Sequence[str]) -> list[str]:
+    return [each for each in names if plain_key(each) == name][:1]
+
+
+def _column(table: Any, labels: Labels) -> list[Any]:
+    """The values of its only column."""
+    table.validate(full=True)
+    return [_labelled(value, labels.get(table.schema.names[0])) for value in table.column(0).to_pylist()]
+
+
+def _labelled(value: Any, names: Sequence[str] | None) -> Any:
+    if names is None or type(value) is not int:
+        return value
+    return names[value] if 0 <= value < len(names) else None
 
 
 def forget_decoded() -> None:
@@ -204,9 +245,7 @@ def _row(table: Any, index: int, labels: Labels) -> Row:
     _refuse_large(cut.nbytes)
     row = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        row[name] = value = cell(name, column, index)
-        if name in labels and type(value) is int:
-            row[name] = labels[name][value] if 0 <= value < len(labels[name]) else None
+        row[name] = _labelled(cell(name, column, index), labels.get(name))
     return within_nesting(row)
 
 

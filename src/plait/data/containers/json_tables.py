@@ -32,7 +32,7 @@ class CocoRows(SpannedRows):
         image = with_plain_keys(parse_object(self.file.row_text(*span)))
         if (name := first_filled(image, ("file_name", "filename", "file_path", "coco_url", "url"))) is None:
             raise RowError(f"the entry in 'images' has no 'file_name', only the keys {name_keys(image)}")
-        return {**annotation, "image": name}
+        return {**({"split": image["split"]} if "split" in image else {}), **annotation, "image": name}
 
 
 def scan_table(file: TextFile) -> CocoRows | JsonRows | None:

@@ -9,12 +9,14 @@ from plait.core.media_source import Url
 from plait.data.downloads import fetch_data
 from plait.data.finding import dataset_info, hub
 from plait.data.finding.descriptions import CARDS, Config, card_config, saved_files
-from plait.data.finding.folders import among, in_folder
+from plait.data.finding.folders import among, files_in, in_folder, is_litter
 from plait.data.finding.found import Found
-from plait.data.finding.patterns import expand_braces, matching_files
+from plait.data.finding.patterns import expand_braces, matching_files, matching_folders
 from plait.data.finding.repository import in_repository
-from plait.data.finding.splits import Wanted
+from plait.data.finding.splits import EVERY, NoSplitsByName, Wanted
 from plait.data.media import kind_by_name, unreadable
+
+_NOT_LISTED = "not among the files of this subset and split"
 
 
 def find_files(location: Path | str, wanted: Wanted) -> list[Found]:
@@ -34,8 +36,13 @@ def find_files(location: Path | str, wanted: Wanted) -> list[Found]:
 
 
 def refuse_choices(location: object, wanted: Wanted) -> None:
-    if name := "split" if wanted.split else "subset" if wanted.subset else None:
-        raise wanted.mistake(f"{name} chooses within a folder or a hub data set, and {location} is neither.")
+    if wanted.subset:
+        raise wanted.mistake(f"subset chooses within a folder or a hub data set, and {location} is neither.")
+    if wanted.split not in (None, EVERY):
+        raise NoSplitsByName(
+            f"{wanted.key}: split chooses within a folder, a hub data set or a `split` column, "
+            f"and {location} has none of those."
+        )
 
 
 def _on_hub(repository: hub.Repository, wanted: Wanted) -> list[Found]:
@@ -58,13 +65,20 @@ def _on_hub(repository: hub.Repository, wanted: Wanted) -> list[Found]:
         files = in_repository(folder, chosen, wanted, repository.name) or _in_folder(folder, wanted)
         return [dataset_info.described(found, wanted) for found in files]
 
+    files = []
     if patterns:
         repository.fetch(patterns, wanted)
         files = find()
-        if all(hub.is_self_contained(found.path) for found in files):
-            return files
-    repository.fetch(None, wanted)
-    return find()
+    if not (files and all(hub.is_self_contained(found.path) for found in files)):
+        repository.fetch(None, wanted)
+        files = find()
+    if (root / inside).is_dir():
+        below = f"{inside}/".lstrip("/")
+        names = [name for name in repository.files(root) if name.startswith(below)]
+        wanted.ledger.see(
+            root, [name for name in names if not any(map(is_litter, name.split("/")))], _NOT_LISTED
+        )
+    return files
 
 
 def _describes_itself(folder: Path, wanted: Wanted) -> bool:
@@ -85,21 +99,36 @@ def _named(path: Path, wanted: Wanted) -> list[Found]:
         return [Found(path, path.parent)]
     if path.exists():
         raise wanted.mistake(f"{path} is not a regular file. Save the rows to a file first.")
-    files = matching_files(path, wanted.key)
+    matches = list(map(str, matching_files(path, wanted.key)))
+    files = list(map(Path, wanted.among_matches(str(path), matches)))
+    for folder in matching_folders(path, wanted.key):
+        wanted.ledger.leave(
+            folder.parent, [f"{folder.name}/"], "a pattern takes files, and ** those in folders"
+        )
     if len(files) > 1 and any(kind_by_name(file.name) for file in files):
         root = Path(os.path.commonpath(files))
-        return [Found(root, root, listing=[file.relative_to(root).as_posix() for file in files])]
+        names = [file.relative_to(root).as_posix() for file in files]
+        wanted.ledger.see(root, names, "the pattern matches media too, and those are the rows")
+        return [Found(root, root, listing=names)]
     return [Found(file, file.parent) for file in files]
 
 
 def _in_folder(folder: Path, wanted: Wanted) -> list[Found]:
     if listed := dataset_info.listed_paths(folder, wanted):
+        unlisted = [name for name in files_in(folder) if name != dataset_info.NAME]
+        wanted.ledger.see(folder, unlisted, f"not among the chosen entries of {dataset_info.NAME}")
+        if not wanted.subset:
+            wanted.ledger.leave(
+                folder, dataset_info.absent(folder), f"listed in {dataset_info.NAME}, but absent"
+            )
         # Without a subset, the files' names tell the test sets from the rest.
         if not wanted.subset or wanted.split:
-            listed = list(wanted.among({path: path.name for path in listed}, folder))
+            names = {os.path.relpath(path, folder): path for path in listed}
+            listed = [names[name] for name in wanted.among(folder, list(names))]
         whole = wanted.whole()
         return [found for path in listed for found in (in_folder if path.is_dir() else _named)(path, whole)]
     if config := card_config(folder, wanted, folder):
+        wanted.ledger.see(folder, files_in(folder), _NOT_LISTED)
         folder, is_split = folder / config.folder, config.patterns and "" not in config.patterns
         # Where the card names no split, the files' names may.
         listed_files = replace(config, patterns=config.patterns or {"": ["**"]}).files(
@@ -109,5 +138,8 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Found]:
     if wanted.subset and not (folder := folder / wanted.subset).is_dir():
         raise wanted.mistake(f"the subset {wanted.subset} is neither in a README.md nor the folder {folder}.")
     if shards := saved_files(folder, wanted):
+        wanted.ledger.see(
+            folder, files_in(folder), "not among the shards that save_to_disk lists for this split"
+        )
         return [Found(shard, folder) for shard in shards]
     return in_folder(folder, wanted)

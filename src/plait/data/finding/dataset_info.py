@@ -25,6 +25,11 @@ def listed_paths(folder: Path, wanted: Wanted) -> list[Path]:
     return [folder / entries[name]["file_name"] for name in _subsets(wanted)]
 
 
+def absent(folder: Path) -> list[str]:
+    names = (entry["file_name"] for entry in entries_in(folder).values())
+    return [name for name in names if not (folder / name).exists()]
+
+
 def described(found: Found, wanted: Wanted) -> Found:
     """With the columns of the entry that names the file or its folder, if there is one."""
     for folder in list(found.path.parents)[:_FOLDERS_ABOVE]:

@@ -2,58 +2,47 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, PLAIN_SUFFIXES, suffix_of
+from plait.core.errors import PlaitError
+from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, PLAIN_SUFFIXES, open_rows, suffix_of
 from plait.data.containers.csv_rows import has_header
 from plait.data.containers.text_file import TextFile
 from plait.data.finding.found import Found
-from plait.data.finding.splits import EVERY, Wanted, split_in
+from plait.data.finding.ledger import OTHER_SPLIT, is_prose
+from plait.data.finding.split_names import TRAIN, sort_names, split_in
+from plait.data.finding.splits import Wanted
 from plait.data.media import kind_by_name
 from plait.data.rows import name_keys
 
 TAR_SUFFIXES = (".tar", ".tgz")
-_TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow", ".feather")
-HOUSEKEEPING = re.compile(
-    r"(dataset_infos?|dataset_dict|state|sizes|_?info|.*_stats|wids-meta|croissant)\.json"
+_ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *_ARROW_SUFFIXES)
+_DESCRIPTION = re.compile(
+    r"(dataset_infos?|dataset_dict|_info|wids-meta|croissant|\d+_stats)\.json"
     r"|(instances|person_keypoints|stuff|panoptic)_(train|val)20\d\d\.json"  # COCO's, beside its captions.
-    r"|(readme|licen[cs]e|copying|notice|requirements)(\..*)?"
 )
-_MOST_TEXT_FILES_TRIED_AS_TABLES = 8
+_DESCRIPTION_OR_DATA = re.compile(r"(state|sizes|info|config|metadata|.*_stats)\.json")
+_MOST_FILES_TRIED = 8
+_OTHER_KIND = "not of the kind that holds the rows here"
 
 
 def in_folder(folder: Path, wanted: Wanted) -> list[Found]:
-    """The tables or shards nearest the top. Without any, its media, or else its text files."""
-    names: list[str] = []
-    for level in (levels := _levels(folder)):
-        if tables := _tables(folder, level):
-            return among(folder, [*level, *_deeper(folder, tables, levels, wanted)], wanted)
-        names += level
-    return among(folder, names, wanted)
-
-
-def _deeper(folder: Path, tables: Sequence[str], levels: Iterator[list[str]], wanted: Wanted) -> list[str]:
-    """What belongs with `tables` from further down: other folders' metadata, or a split that they lack."""
-    if all(map(is_metadata, tables)):
-        are_at_top = any("/" not in name for name in tables)
-        return [] if are_at_top else [name for level in levels for name in filter(is_metadata, level)]
-    if wanted.is_among(tables) and not wanted.split:
-        return []
-    others = [name for level in levels for name in _tables(folder, level)]
-    return [name for name in others if split_in(name) not in (None, *map(split_in, tables))]
+    return among(folder, files_in(folder), wanted)
 
 
 def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
-    names = [name for name in names if not HOUSEKEEPING.fullmatch(name.rpartition("/")[2].lower())]
-    tables = _tables(folder, names)
-    if not tables and any(map(kind_by_name, names)):
+    """The tables or shards among these files. Without any, the media, or else the text files."""
+    names = without_descriptions(folder, names, wanted)
+    if tables := tables_among(folder, names, wanted):
+        chosen = wanted.among(folder, tables)
+    elif any(map(kind_by_name, names)):
         return [Found(folder, folder, listing=_media_of_split(folder, names, wanted))]
-    if tables:
-        chosen = wanted.among({name: name for name in tables}, folder)
     elif texts := [name for name in names if suffix_of(Path(name)) in PLAIN_SUFFIXES]:
-        # A text may be about a train, so only a name that is nothing but a split's counts as one.
-        chosen = wanted.among({name: _opening_split(name) for name in texts}, folder)
+        chosen = wanted.among(folder, texts, are_titles=True)
     else:
         found = f"only {name_keys(names or sorted(os.listdir(folder)))}"  # noqa: PTH208
         raise wanted.mistake(
@@ -63,27 +52,41 @@ def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
     return [Found(folder / name, (folder / name).parent) for name in chosen]
 
 
-def _levels(folder: Path) -> Iterator[list[str]]:
-    """The files at each depth in turn, so that a table beside a million images is found at once."""
-    folders, seen = [""], {folder.resolve()}
+def files_in(folder: Path) -> list[str]:
+    """Nearest the top first, and then by name. What only a tool keeps there is left out."""
+    names, folders, seen = list[str](), [""] if folder.is_dir() else [], {folder.resolve()}
     while folders:
         files, below = [], []
         for prefix in folders:
             with os.scandir(folder / prefix) as entries:
                 for entry in entries:
-                    if entry.name.startswith((".", "__")):
+                    if is_litter(entry.name):
                         continue
                     if not entry.is_dir():
                         files += [prefix + entry.name] if entry.is_file() or entry.is_symlink() else []
                     elif (real := Path(entry).resolve()) not in seen:
                         seen.add(real)
                         below.append(f"{prefix}{entry.name}/")
-        yield sorted(files)
+        names += sorted(files)
         folders = sorted(below)
+    return names
 
 
-def files_in(folder: Path) -> list[str]:
-    return [name for level in _levels(folder) for name in level] if folder.is_dir() else []
+def is_litter(name: str) -> bool:
+    """Whether a file or a folder is such as .git, .DS_Store or __MACOSX. A hidden table is not."""
+    if name.startswith("."):
+        return name.startswith("._") or suffix_of(Path(name)) not in (*TABLE_SUFFIXES, *TAR_SUFFIXES)
+    return name in ("__MACOSX", "__pycache__")
+
+
+def without_descriptions(folder: Path | str, names: Sequence[str], wanted: Wanted) -> list[str]:
+    """Enters all the files in the ledger, and gives those that may be data."""
+    wanted.ledger.see(folder, names, _OTHER_KIND)
+    hidden = {name for name in names if name.startswith((".", "__")) or "/." in name or "/__" in name}
+    wanted.ledger.leave(folder, sorted(hidden), "hidden")
+    about = {name for name in names if not kind_by_name(name) and _is_description(folder, name)}
+    wanted.ledger.leave(folder, sorted(each for each in about if not is_prose(each)), "a description of data")
+    return [name for name in names if name not in hidden and name not in about]
 
 
 def without_sidecars(names: Sequence[str]) -> list[str]:
@@ -91,26 +94,91 @@ def without_sidecars(names: Sequence[str]) -> list[str]:
     others = [name for name in names if not kind_by_name(name)]
     described = {_stem(name) for name in names if kind_by_name(name)}
     # img2dataset writes a parquet file beside each shard.
-    beside = {f"{_stem(name)}.parquet" for name in others if suffix_of(Path(name)) in TAR_SUFFIXES}
+    beside = {
+        f"{_stem(name)}.parquet" for name in others if name.lower().endswith((*TAR_SUFFIXES, ".tar.gz"))
+    }
     return [name for name in others if name not in beside and not _is_beside(name, described)]
 
 
-def _tables(folder: Path, names: Sequence[str]) -> list[str]:
-    free = {
-        name: suffix_of(Path(name))
-        for name in without_sidecars(names)
-        if not HOUSEKEEPING.fullmatch(Path(name).name.lower())
-    }
+def tables_among(folder: Path | str, names: Sequence[str], wanted: Wanted) -> list[str]:
+    """The tables at every depth, or the tar shards if one of those lies nearer the top."""
+    free = {name: suffix_of(Path(name)) for name in without_sidecars(names)}
     shards = [name for name, suffix in free.items() if suffix in TAR_SUFFIXES]
-    tables = [name for name, suffix in free.items() if suffix in _TABLE_SUFFIXES]
+    tables = [name for name, suffix in free.items() if suffix in TABLE_SUFFIXES]
+    tables = _with_rows(folder, _not_outranked(folder, tables, names, wanted), shards, wanted)
     texts = [name for name, suffix in free.items() if suffix == ".txt"]
-    if not tables and len(texts) <= _MOST_TEXT_FILES_TRIED_AS_TABLES:
-        tables = [name for name in texts if has_header(TextFile.detect(folder / name).head())]
-    return list(filter(is_metadata, tables)) or tables or shards
+    texts = [name for name in texts if _depth([name]) == _depth(texts[:1]) < _depth(tables)]
+    if isinstance(folder, Path) and len(texts) <= _MOST_FILES_TRIED:
+        tables = [name for name in texts if has_header(TextFile.detect(folder / name).head())] + tables
+    return shards if _depth(shards) < _depth(tables) else tables
 
 
 def is_metadata(name: str) -> bool:
     return _stem(name).rpartition("/")[2].lower() == "metadata"
+
+
+def _is_description(folder: Path | str, name: str) -> bool:
+    base = name.rpartition("/")[2].lower()
+    if not _DESCRIPTION_OR_DATA.fullmatch(base) or _DESCRIPTION.fullmatch(base):
+        return is_prose(base) or bool(_DESCRIPTION.fullmatch(base))
+    # A description is one object, where data has more.
+    if isinstance(folder, Path):
+        with suppress(PlaitError, OSError):
+            file = folder / name
+            if len(open_rows(file, "auto", name)) > 1 or TextFile.detect(file).head().lstrip().startswith(
+                "["
+            ):
+                return False
+    return not is_metadata(base) or (isinstance(folder, Path) and "file_name" not in _head(folder / name))
+
+
+def _head(file: Path) -> str:
+    return TextFile.detect(file).head()
+
+
+def _not_outranked(
+    folder: Path | str, tables: Sequence[str], names: Sequence[str], wanted: Wanted
+) -> list[str]:
+    """A metadata file speaks for its folder, and a JSON file with a medium's name annotates that medium."""
+    homes = tuple({name[: name.rfind("/") + 1] for name in tables if is_metadata(name)})
+    outranked = {name for name in tables if name.startswith(homes) and not is_metadata(name)}
+    wanted.ledger.leave(folder, sorted(outranked), "a metadata file gives the rows of its folder")
+    top = _depth(tables)
+    deeper = [name for name in tables if name.lower().endswith(".json") and name.count("/") > top]
+    media = {_stem(name).rpartition("/")[2] for name in names if kind_by_name(name)} if deeper else set()
+    outranked |= {name for name in deeper if _stem(name).rpartition("/")[2] in media}
+    return [name for name in tables if name not in outranked]
+
+
+def _with_rows(folder: Path | str, tables: Sequence[str], shards: Sequence[str], wanted: Wanted) -> list[str]:
+    """Without the JSON and CSV files that lie beside the data and hold something else, such as a log.
+
+    The data is what is named for training, or else what lies nearest the top. That must be readable.
+    """
+    splits = sort_names(tables).splits
+    named = {name for name in tables if splits[name] == TRAIN and split_in(name)}
+    rest = [name for name in tables if splits[name] == TRAIN]
+    top = min(_depth(rest), _depth(shards))
+    is_typed = bool(shards) or any(name.lower().endswith(_ARROW_SUFFIXES) for name in rest)
+    kept, failures, successes = [], Counter[str](), Counter[str]()
+    for name in tables:
+        is_data = name in named if named else name.count("/") == top and not is_typed
+        if is_data or splits[name] != TRAIN or name.lower().endswith(_ARROW_SUFFIXES):
+            kept.append(name)
+        elif failures[home := name.rpartition("/")[0]] >= _MOST_FILES_TRIED and not successes[home]:
+            wanted.ledger.leave(folder, [name], "the files before it in its folder hold no rows")
+        elif why := wanted.why_no_rows(f"{folder}/{name}"):
+            wanted.ledger.leave(folder, [name], why)
+            failures[home] += 1
+        else:
+            kept.append(name)
+            successes[home] += 1
+    # With nothing else to train on, opening them tells the user what is wrong.
+    return kept if shards or not {*rest}.isdisjoint(kept) else list(tables)
+
+
+def _depth(names: Sequence[str]) -> float:
+    return min((name.count("/") for name in names), default=float("inf"))
 
 
 def _is_beside(name: str, media: set[str]) -> bool:
@@ -121,26 +189,18 @@ def _stem(name: str) -> str:
     return name.removesuffix(".gz").rpartition(".")[0]
 
 
-def _opening_split(name: str) -> str:
-    is_split = re.fullmatch(
-        r"(\w+\.)?[a-z]+[\d_-]*(\.txt|\.text|\.md)?(\.gz)?", first := name.lower().partition("/")[0]
-    )
-    return first if is_split else ""
-
-
-def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> Sequence[str]:
-    """A folder named train is a label unless all those beside it are splits too."""
-    above = ""
-    while True:
-        inside = {name: name.removeprefix(above) for name in names if name.startswith(above)}
-        top_of = {name: rest.partition("/")[0] for name, rest in inside.items() if "/" in rest}
-        tops = {top_of.get(name, "") for name in inside if kind_by_name(name)}
-        # A lone folder such as data/ may hold the splits.
-        if len(tops) > 1 or "" in tops or split_in(only := min(tops)):
-            break
-        above += f"{only}/"
+def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> list[str]:
+    """The files in the folders whose names put them in the split."""
+    free = wanted.unreserved(folder, names)
+    names = free if any(map(kind_by_name, free)) else names
+    homes = list(dict.fromkeys(name.rpartition("/")[0] for name in names if kind_by_name(name)))
     # A picture beside several splits belongs to none.
-    tops -= {""} if len(tops) > 2 else set()
-    if all(map(split_in, tops)) or wanted.split not in (None, EVERY):
-        return wanted.among(top_of or dict.fromkeys(names, ""), folder)
-    return names
+    if len({split_in(home.partition("/")[0]) for home in homes} - {None}) > 1 and wanted.split != "all":
+        chosen = wanted.among(folder, list(filter(None, homes)), are_titles=True)
+    else:
+        chosen = wanted.among(folder, homes, are_titles=True)
+    others = {*homes} - {*chosen}
+    for name in names:
+        if (home := name.rpartition("/")[0]) in others:
+            wanted.ledger.leave(folder, [name], OTHER_SPLIT if split_in(home) else "in no split")
+    return [name for name in names if name.rpartition("/")[0] not in others]

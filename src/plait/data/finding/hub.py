@@ -9,12 +9,13 @@ from typing import Self
 from urllib.parse import unquote
 
 from plait.core.errors import cause_of
-from plait.data.finding.folders import is_metadata
+from plait.data.finding.folders import files_in, is_metadata
 from plait.data.finding.splits import Wanted
 
 SCHEME = "hf://datasets/"
 # The hub's own branches have slashes in their names. Any other slash in a revision is written %2F.
 _NAME = re.compile(r"([^/]*/?[^/@]*)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]*))?/?(.*)", re.DOTALL)
+_PATIENCE_SECONDS = 20
 _SELF_CONTAINED = (".parquet", ".arrow", ".tar", ".tgz", ".tar.gz")
 
 
@@ -53,6 +54,16 @@ class Repository:
                 f"({cause_of(error)}). Check the name, and for a private or gated data set run "
                 "`hf auth login`."
             ) from None
+
+    def files(self, snapshot: Path) -> list[str]:
+        """All that it has, fetched or not. If the hub does not answer, those in the cache."""
+        from huggingface_hub import HfApi
+
+        try:
+            about = HfApi().dataset_info(self.id, revision=self.revision or "main", timeout=_PATIENCE_SECONDS)
+            return [file.rfilename for file in about.siblings or ()]
+        except Exception:  # As above.
+            return files_in(snapshot)
 
 
 def _is_worth_telling(record: logging.LogRecord) -> bool:

@@ -46,6 +46,18 @@ def matching_files(pattern: Path, key: str) -> list[Path]:
     return files
 
 
+def matching_folders(pattern: Path, key: str) -> list[Path]:
+    """Those whose files the pattern passes over."""
+    if "**" in str(pattern):
+        return []
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    return sorted(
+        root / folder
+        for name in expand_braces(str(pattern.relative_to(root)), key)
+        for folder in glob.glob(f"{name}/", root_dir=root)  # noqa: PTH207
+    )
+
+
 def files_below(root: Path, pattern: str) -> list[Path]:
     names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
     return sorted(root / name for name in names if (root / name).is_file())

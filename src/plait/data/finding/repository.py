@@ -1,6 +1,6 @@
 """A hub repository's files and splits, by the rules of Hugging Face's `datasets`.
 
-plait departs from them only where they would give media without their text.
+plait departs from them only where they would give media without their text, or train on held-out files.
 """
 
 import re
@@ -12,9 +12,10 @@ from pathlib import Path
 from plait.data.archives import members
 from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES
 from plait.data.finding.descriptions import Config
-from plait.data.finding.folders import HOUSEKEEPING, among, files_in, is_metadata, without_sidecars
+from plait.data.finding.folders import among, files_in, is_metadata, without_descriptions, without_sidecars
 from plait.data.finding.found import Found
-from plait.data.finding.splits import SPELLINGS, Wanted
+from plait.data.finding.split_names import TRAIN, is_held_out, sort_names, split_in
+from plait.data.finding.splits import Wanted
 from plait.data.media import kind_by_name
 
 _TEXT, _TAR = (".txt",), (".tar",)
@@ -22,6 +23,11 @@ _TEXT, _TAR = (".txt",), (".tar",)
 _FORMATS = ((".parquet",), (".arrow",), JSON_SUFFIXES, CSV_SUFFIXES, _TEXT, _TAR)
 _FORMAT_OF_SUFFIX = {suffix: each for each in _FORMATS for suffix in each}
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_SPELLINGS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
 _APART = r"[-._ 0-9]"
 # Folders' names outrank files'. A split's files are read in the order of these patterns.
 _IN_FOLDER = (
@@ -39,18 +45,33 @@ def in_repository(folder: Path, config: Config, wanted: Wanted, name: str) -> li
     folder /= config.folder
     if config.patterns:
         names = config.files(folder, wanted, name)
-        if tables := _holding_rows(folder, names):
+        if tables := _holding_rows(folder, names, wanted):
             return _found(folder, [each for each in tables if _format(each) != _TEXT] or tables)
         return among(folder, names, wanted.whole())
-    if not (tables := _holding_rows(folder, files_in(folder))):
+    if not (tables := _holding_rows(folder, files_in(folder), wanted)):
         return None
     splits = _splits(tables)
-    chosen = [file for split in wanted.choose(splits, name) for file in splits[split]]
+    if _misses_held_out(splits, tables, wanted):
+        usual = {*_of_commonest_format([file for file in tables if not is_held_out(file)])}
+        chosen = wanted.among(folder, sorted(file for file in tables if file in usual or split_in(file)))
+    else:
+        chosen = [file for split in wanted.choose(splits, name) for file in splits[split]]
     return _found(folder, _of_commonest_format(list(dict.fromkeys(chosen))))
 
 
-def _holding_rows(folder: Path, names: Sequence[str]) -> list[str]:
-    files = [name for name in without_sidecars(names) if _format(name) and not _is_housekeeping(name)]
+def _misses_held_out(splits: Mapping[str, list[str]], tables: Sequence[str], wanted: Wanted) -> bool:
+    """`datasets` does not know valset.jsonl, trains on train/val.jsonl, and drops qa.csv beside val.csv."""
+    held_out = {name for name, split in sort_names(tables).splits.items() if split != TRAIN}
+    if not splits or not held_out.isdisjoint(splits.get(TRAIN, ())):
+        return True
+    if all(map(is_held_out, splits)) and not wanted.split:
+        return len({file for files in splits.values() for file in files}) < len(tables)
+    return wanted.for_validation and list(splits) == [TRAIN] and bool(held_out)
+
+
+def _holding_rows(folder: Path, names: Sequence[str], wanted: Wanted) -> list[str]:
+    names = without_descriptions(folder, names, wanted)
+    files = list(filter(_format, without_sidecars(names)))
     tables = [name for name in files if _format(name) != _TAR]
     if tables and all(_holds_only_media(folder / name) for name in files if _format(name) == _TAR):
         files = tables
@@ -69,11 +90,11 @@ def _splits(names: Sequence[str]) -> Mapping[str, list[str]]:
     for templates in (_IN_FOLDER, _IN_FILE):
         if splits:
             break
-        for split, words in SPELLINGS.items():
+        for split, words in _SPELLINGS.items():
             patterns = [re.compile(each.format(word=word)) for word in words for each in templates]
             if matched := [name for pattern in patterns for name in filter(pattern.fullmatch, names)]:
                 splits[split] = matched
-    return splits or {"train": names}
+    return splits
 
 
 def _found(folder: Path, names: Sequence[str]) -> list[Found]:
@@ -90,11 +111,6 @@ def _format(name: str) -> tuple[str, ...] | None:
     """Also of a compressed file that plait will refuse, so that it is not passed over."""
     suffixes = reversed(Path(name.lower().replace(".tgz", ".tar")).suffixes)
     return next(filter(None, map(_FORMAT_OF_SUFFIX.get, suffixes)), None)
-
-
-def _is_housekeeping(name: str) -> bool:
-    base = name.rpartition("/")[2].lower()
-    return base == "config.json" or bool(HOUSEKEEPING.fullmatch(base))
 
 
 def _holds_only_media(path: Path) -> bool:

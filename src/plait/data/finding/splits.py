@@ -1,30 +1,37 @@
 """Which of a data set's splits is meant, and which files belong to it."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
 
 from plait.core.errors import PlaitError
+from plait.data.account import common_folder
+from plait.data.finding.ledger import OTHER_SPLIT, Ledger, identities
+from plait.data.finding.split_names import TRAIN, is_held_out, sort_names, split_in
+from plait.data.media import kind_by_name
 from plait.data.rows import name_keys
-
-T = TypeVar("T")
 
 EVERY = "all"
 """The split that takes every file, as in Hugging Face's `datasets`."""
 
-SPELLINGS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
-_SPLIT_OF_WORD = {word: split for split, words in SPELLINGS.items() for word in words}
+_USUAL_NAMES = (
+    TRAIN,
+    "training",
+    "validation",
+    "valid",
+    "dev",
+    "val",
+    "test",
+    "testing",
+    "eval",
+    "evaluation",
+)
 
 
-def split_in(name: str) -> str | None:
-    """Of a path such as data/train-00000.parquet or val2017/metadata.csv."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), None)
+class NoSplitsByName(PlaitError):
+    """A split is asked for, and the files' names show none. A column still may."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,11 @@ class Wanted:
     subset: str | None
     split: str | None
     for_validation: bool
+    reserved: Collection[str] = ()
+    """The identities of the files that are all for validation."""
+    why_no_rows: Callable[[str], str | None] = lambda _: None
+    """Looks into a file that may hold something other than data."""
+    ledger: Ledger = field(default_factory=Ledger)
 
     def mistake(self, message: str) -> PlaitError:
         return PlaitError(f"{self.key}: {message}")
@@ -44,33 +56,73 @@ class Wanted:
         """For files that have been chosen already."""
         return replace(self, subset=None, split=EVERY)
 
-    def is_among(self, names: Collection[str]) -> bool:
-        """Whether files of these names hold the usual split for its purpose."""
-        splits = {split_in(name) or "train" for name in names}
-        return bool(splits - {"train"}) if self.for_validation else "train" in splits
+    def unreserved(self, folder: Path | str, names: Sequence[str]) -> list[str]:
+        if not self.reserved:
+            return list(names)
+        known = zip(names, identities(folder, names), strict=True)
+        return [name for name, identity in known if identity not in self.reserved]
 
     def choose(self, splits: Collection[str], holder: object) -> list[str]:
-        """Every split, or that of the name, or else the only one, or else the only one of its kind."""
-        if self.split == EVERY or (len(splits) == 1 and not self.split):
+        """Every split, or that of the name, or else the only one if it suits, or the only one of its kind."""
+        may_be_any = not self.split and (self.for_validation or not any(map(is_held_out, splits)))
+        if self.split == EVERY or (len(splits) == 1 and may_be_any):
             return list(splits)
         for name in (
-            [self.split] if self.split else ["validation", "test"] if self.for_validation else ["train"]
+            [self.split] if self.split else ["validation", "test"] if self.for_validation else [TRAIN]
         ):
             if name in splits:
                 return [name]
-            alike = [each for each in splits if split_in(each) == _SPLIT_OF_WORD.get(name.lower(), name)]
+            alike = [each for each in splits if split_in(each) == kind_of_split(name)]
             if len(alike) == 1:
                 return alike
             if alike:
                 break
-        raise self.mistake(f"{holder} has the splits {name_keys(splits)}. Choose one with {self.key}.split.")
+        error = self.mistake(
+            f"{holder} has the splits {name_keys(splits)}. Choose one with {self.key}.split."
+        )
+        raise NoSplitsByName(*error.args) if len(splits) == 1 else error
 
-    def among(self, names: Mapping[T, str], holder: object) -> Sequence[T]:
-        """The files whose names put them in the split. One that names no split is for training."""
-        if self.split and self.split.lower() not in (EVERY, *_SPLIT_OF_WORD):
+    def among(self, folder: Path | str, names: Sequence[str], *, are_titles: bool = False) -> list[str]:
+        """Those of a folder's files or subfolders whose names put them in the split."""
+        names = self.unreserved(folder, names) or names
+        if self.split and self.split.lower() not in (EVERY, *_USUAL_NAMES):
             named = re.compile(rf"(?<![a-z]){re.escape(self.split)}(?![a-z])", re.IGNORECASE)
-            if chosen := [file for file, name in names.items() if named.search(name)]:
+            if chosen := list(filter(named.search, names)):
                 return chosen
-        splits = {file: split_in(name) or "train" for file, name in names.items()}
-        wanted = self.choose(dict.fromkeys(splits.values()), holder)
-        return [file for file in names if splits[file] in wanted]
+        sorting = sort_names(names, are_titles=are_titles)
+        if sorting.open and self.split is None and not self.for_validation:
+            beside = name_keys(name for name in names if name not in sorting.open)
+            raise self.mistake(
+                f"in {folder}, the names leave it open whether to train on {name_keys(sorting.open)}, beside "
+                f"{beside}. List the files to train on in {self.key}, "
+                f"or take them all with {self.key}.split={EVERY}."
+            )
+        wanted = self.choose(dict.fromkeys(sorting.splits.values()), folder)
+        # Asked for by name, the training split is only the files that say so.
+        doubtful = set(sorting.open) if self.split and wanted == [TRAIN] and self.split != EVERY else set()
+        chosen = [name for name in names if sorting.splits[name] in wanted and name not in doubtful]
+        if not are_titles:
+            self.ledger.leave(folder, sorted({*names} - {*chosen}), OTHER_SPLIT)
+        return chosen
+
+    def among_matches(self, pattern: str, files: Sequence[str]) -> list[str]:
+        """A pattern answers what names leave open, but a wildcard may catch files of several splits."""
+        folder = common_folder(files)
+        if self.split or split_in(pattern.removeprefix(folder)):
+            return list(files)
+        has_media = any(map(kind_by_name, files))
+        names = [file.removeprefix(folder) for file in files]
+        names = [name.rpartition("/")[0] for name in names] if has_media else names
+        sorting = sort_names(dict.fromkeys(names), are_titles=has_media)
+        splits = {**sorting.splits, **dict.fromkeys(sorting.open, TRAIN)}
+        if len(present := dict.fromkeys(splits.values())) == 1:
+            return list(files)
+        wanted = self.choose(present, pattern)
+        chosen = [file for file, name in zip(files, names, strict=True) if splits[name] in wanted]
+        self.ledger.reasons |= dict.fromkeys(sorted({*files} - {*chosen}), OTHER_SPLIT)
+        return chosen
+
+
+def kind_of_split(name: str) -> str:
+    """The one name for a split's usual spellings. Any other name is its own."""
+    return split_in(name) or name if name.lower() in _USUAL_NAMES else name

@@ -7,15 +7,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Self
+
+import numpy as np
 
 from plait.core.errors import PlaitError
 from plait.core.media_source import Url
 from plait.core.row_order import WINDOW
+from plait.core.shapes import Ints
 from plait.data import storage
 from plait.data.cache import cache_path, lock_on, writing
-from plait.data.containers.arrow_rows import rows_in_footer
+from plait.data.containers.arrow_rows import read_footer
 from plait.data.data_files import DataFile, Opener
 from plait.data.finding.found import Found
+from plait.data.row_splits import SomeRows, Splits, blocks_of, packed
 from plait.data.shards.copies import fetch_early, forget_stamps, local_copy
 from plait.data.shards.listing import is_parquet
 
@@ -29,12 +34,22 @@ class LazyFile:
     name: str
     """Its URL or path."""
     count: int
+    """Of all its rows."""
     opener: Opener
     cache_bytes: int
     blocks: Sequence[range] = ()
+    splits: Splits | None = None
+    numbers: Ints | None = None
+    """Of the rows that are read, unless all are."""
 
     def __len__(self) -> int:
-        return self.count
+        return self.count if self.numbers is None else len(self.numbers)
+
+    def number(self, row: int) -> int:
+        return row if self.numbers is None else int(self.numbers[row])
+
+    def with_only(self, numbers: Ints) -> Self:
+        return replace(self, numbers=numbers, blocks=blocks_of(numbers, self.blocks))
 
     def opened(self) -> DataFile:
         # The row's media are read after this returns, so the copy is held until the thread's next row.
@@ -53,12 +68,23 @@ def lazy_files(sizes: Mapping[str, int | None], opener: Opener, cache_bytes: int
     pool = ThreadPoolExecutor(_COUNTED_AT_ONCE)
     try:
         counts = pool.map(partial(_counted_once, opener=opener, cache_bytes=cache_bytes), unknown)
-        sizes = {**sizes, **dict(zip(unknown, counts, strict=True))}
+        counted = {name: (size or 0, None) for name, size in sizes.items()} | dict(
+            zip(unknown, counts, strict=True)
+        )
     finally:
         pool.shutdown(cancel_futures=True)
-    files = [LazyFile(name, size, opener, cache_bytes) for name, size in sizes.items() if size]
+    files = [
+        LazyFile(name, size, opener, cache_bytes, (), splits)
+        for name, (size, splits) in counted.items()
+        if size
+    ]
     # A few files are shuffled by their own blocks, as they would be on a disk.
     return files if len(files) > WINDOW else list(map(_with_blocks, files))
+
+
+def why_no_rows(name: str, opener: Opener, cache_bytes: int) -> str | None:
+    with _on_disk(name, cache_bytes) as path, _as_found(name, path) as found:
+        return opener.why_no_rows(found)
 
 
 def _with_blocks(file: LazyFile) -> LazyFile:
@@ -93,31 +119,43 @@ def _as_found(name: str, path: Path) -> Iterator[Found]:
 @lru_cache(_FILES_KEPT_OPEN)
 def _opened(file: LazyFile, path: Path) -> DataFile:
     with _as_found(file.name, path) as found:
-        opened = file.opener.open(found)
+        opened = file.opener.open(found, scan=False)
     if opened is None or len(opened) != file.count:
         raise PlaitError(
             f"{file.name} has {len(opened or ()):,} rows, where {file.count:,} were expected. "
             "Mend or remove the manifest beside it, and leave the shards unchanged during a run."
         )
-    return opened
+    if file.splits is None:
+        return opened
+    rows = opened.rows if file.numbers is None else SomeRows(opened.rows, file.numbers)
+    return replace(opened, rows=rows, check_split=None)
 
 
-def _counted_once(url: str, opener: Opener, cache_bytes: int) -> int:
+def _counted_once(url: str, opener: Opener, cache_bytes: int) -> tuple[int, Splits | None]:
     stamp = storage.stamp_of(url, storage.OPENING_PATIENCE_SECONDS)
-    kept = cache_path("counts", url, stamp, opener.source.format)
+    kept = cache_path("counts", url, stamp, opener.source.format, opener.split_column)
     with ExitStack() as stack:
         # A cache that is damaged or cannot be written costs only time.
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, EOFError):
             stack.enter_context(lock_on(kept))
-            return int(kept.read_bytes())
-        if is_parquet(url):
-            count = rows_in_footer(url, lambda size: _tail(url, stamp.size, size))
-        else:
-            with local_copy(url, cache_bytes) as path, _as_found(url, path) as found:
-                count = opener.count(found)
+            with kept.open("rb") as saved:
+                count, splits = int(np.load(saved)), np.load(saved)
+            return count, splits if len(splits) else None
+        count, splits = _counted(url, stamp.size, opener, cache_bytes)
         with suppress(OSError), writing(kept) as file:
-            file.write(b"%d" % count)
-        return count
+            np.save(file, count)
+            np.save(file, packed(()) if splits is None else splits)
+        return count, splits
+
+
+def _counted(url: str, size: int, opener: Opener, cache_bytes: int) -> tuple[int, Splits | None]:
+    """A parquet file is fetched only if its footer shows several splits."""
+    if is_parquet(url):
+        count, values = read_footer(url, lambda most: _tail(url, size, most), opener.split_column)
+        if values is not None and len(values) <= 1:
+            return count, packed(values) if values else None
+    with local_copy(url, cache_bytes) as path, _as_found(url, path) as found:
+        return opener.count(found)
 
 
 def _tail(url: str, end: int, size: int) -> bytes:

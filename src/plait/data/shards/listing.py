@@ -9,7 +9,13 @@ from plait.core.row_order import WINDOW
 from plait.data import storage
 from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
 from plait.data.finding import refuse_choices
-from plait.data.finding.folders import HOUSEKEEPING
+from plait.data.finding.folders import (
+    files_in,
+    is_litter,
+    tables_among,
+    without_descriptions,
+    without_sidecars,
+)
 from plait.data.finding.patterns import expand_braces
 from plait.data.finding.splits import Wanted
 from plait.data.shards.manifests import listed_sizes
@@ -27,19 +33,20 @@ def is_shard(name: str) -> bool:
 
 
 def stored_shards(location: str, wanted: Wanted) -> dict[str, int | None]:
-    """Nothing is listed where the names are spelled out or a manifest has them."""
+    """Nothing is listed where the names are spelled out."""
     sizes_in, urls = cache(listed_sizes), []
     names = expand_braces(location, wanted.key)
     if not names[1:] and _WILDCARDS.isdisjoint(location) and not _holds_rows(location):
         folder = "/".join(filter(None, (location.rstrip("/"), wanted.subset)))
-        inside = list(sizes_in(folder)) or _files_below(folder, wanted)
-        urls = [f"{folder}/{name}" for name in wanted.among({name: name for name in inside}, folder)]
+        inside = _files_below(folder, list(sizes_in(folder)), wanted)
+        urls = [f"{folder}/{name}" for name in wanted.among(folder, inside)]
     else:
         refuse_choices(location, wanted)
         for name in names:
             if not (matched := [name] if _WILDCARDS.isdisjoint(name) else storage.matching(name)):
                 raise wanted.mistake(f"{name} matches no file. Check the pattern.")
             urls += matched
+        urls = wanted.among_matches(location, urls)
     places = {url: url.rpartition("/") for url in urls}
     return {url: sizes_in(folder).get(name) for url, (folder, _, name) in places.items()}
 
@@ -54,10 +61,13 @@ def local_shards(path: Path, wanted: Wanted) -> dict[str, int | None]:
     if len(present) <= WINDOW or not (sizes := listed_sizes(folder)):
         return {}
     if path == folder:
-        names = wanted.among({name: name for name in _without_descriptions(present)}, folder)
+        free = without_descriptions(folder, files_in(folder), wanted)
+        names = wanted.among(folder, _of_one_kind(list(filter(is_shard, free))))
     else:
         refuse_choices(path, wanted)
         names = [name for each in expand_braces(path.name, wanted.key) for name in _matched(each, visible)]
+        matches = wanted.among_matches(str(path), [f"{folder}/{name}" for name in names])
+        names = [match.rpartition("/")[2] for match in matches]
     if not sizes.keys() & set(present) >= set(names):
         return {}
     return {f"{folder}{os.sep}{name}": sizes[name] for name in names}
@@ -72,17 +82,28 @@ def _holds_rows(name: str) -> bool:
     return is_shard(name) or suffix_of(Path(name)) in (*JSON_SUFFIXES, *CSV_SUFFIXES, ".arrow", ".txt")
 
 
-def _files_below(folder: str, wanted: Wanted) -> list[str]:
-    names = [url[len(folder) + 1 :] for url in storage.matching(f"{folder}/**")]
-    names = [name for name in names if "/." not in f"/{name}" and "/__" not in f"/{name}"]
-    tables = [
-        name for name in names if _holds_rows(name) and not HOUSEKEEPING.fullmatch(Path(name).name.lower())
-    ]
-    if not tables:
+def _files_below(folder: str, listed: list[str], wanted: Wanted) -> list[str]:
+    """As on a disk. `listed` are the shards in the folder's manifest, which come first."""
+    try:
+        names = [url[len(folder) + 1 :] for url in storage.matching(f"{folder}/**")]
+    except storage.Absent:
+        if not listed:
+            raise
+        wanted.ledger.leave(folder, ["*"], "any that the manifest omits, since the folder may not be listed")
+        return listed
+    names = without_descriptions(
+        folder, [name for name in names if not any(map(is_litter, name.split("/")))], wanted
+    )
+    if listed:
+        return list(dict.fromkeys([*listed, *_of_one_kind([*listed, *filter(is_shard, names)])]))
+    # Rows in a bucket cannot name media inside archives, so tar files there are shards.
+    tars = [name for name in names if name.lower().endswith(_TAR_ENDINGS)]
+    texts = [name for name in without_sidecars(names) if suffix_of(Path(name)) == ".txt"]
+    if not (tables := tars or tables_among(folder, names, wanted) or texts):
         raise wanted.mistake(f"{folder} is no folder with tar, parquet, JSON or CSV files. Check the name.")
-    return _without_descriptions(list(filter(is_shard, tables))) or tables
+    return tables
 
 
-def _without_descriptions(shards: list[str]) -> list[str]:
+def _of_one_kind(shards: list[str]) -> list[str]:
     """img2dataset writes a parquet file beside each tar shard."""
     return [name for name in shards if not is_parquet(name)] or shards

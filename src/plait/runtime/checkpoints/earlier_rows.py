@@ -69,7 +69,7 @@ def row_change(reader: SampleReader, index: int) -> str | None:
     if match.layout is not file.reading.usual_layout or _has_rare_column(file, raw):
         return "it is now read by its own keys, not by those of the other rows"
     try:
-        file.conversation(number)
+        reader.dataset.conversation(index)
     except RowError as error:
         return f"it is now rejected: {error}"
     return (
