@@ -103,6 +103,16 @@ def test_when_nothing_fits_it_names_the_cause_and_the_fewest_devices():
         planned(fewest - 1)
 
 
+def test_a_model_far_too_large_is_refused_without_a_simulation(monkeypatch):
+    def setting(devices):
+        return replace(LARGE, backbone=llama(128, 20480, 81920, 160), cluster=f"h100:{devices}").problem(None)
+
+    monkeypatch.setattr(Search, "simulate", None)
+    with pytest.raises(PlaitError, match=r"no plan fits 8 devices .* By estimate") as refusal:
+        ranked_plans(*setting(8))
+    assert Search(*setting(int(re.search(r"(\d+) devices would do", str(refusal.value))[1]))).has_hope()
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -73,8 +73,9 @@ class Search:
     def choices(self, room: float) -> list[Choice]:
         return list(self._choices(room))
 
-    def has_hope(self) -> bool:
-        return any(self._choices(self.room))
+    def has_hope(self, share: float = 1.0) -> bool:
+        """Whether any choice seems to fit in this share of the room."""
+        return any(self._choices(share * self.room))
 
     def _choices(self, room: float) -> Iterator[Choice]:
         allowed: dict[tuple[object, ...], bool] = {}

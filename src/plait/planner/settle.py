@@ -16,8 +16,10 @@ from plait.planner.search import EFFORT, Search, Trial
 from plait.planner.workload import Workload
 from plait.recipe import Layout, ParallelSettings, Recipe
 
-# In looking for a number of devices that fits: the searches, and how many times as many are tried.
-_MOST_CONFIRMATIONS, _FURTHEST = 8, 64
+# In looking for enough devices: how many times as many are tried, and the effort spent on confirming.
+_FURTHEST, _CONFIRMING_EFFORT = 64, EFFORT / 10
+# Beyond so many devices one simulation of a tight plan takes seconds, so an estimate with some slack must do.
+_MOST_CONFIRMED, _SLACK = 64, 0.9
 
 
 def is_settled(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> bool:
@@ -90,7 +92,8 @@ def _too_large(search: Search, trials: list[Trial]) -> str:
     estimator, count = search.estimator, len(search.cluster)
     room = usable_bytes(search.cluster.gpu.memory)
     # The smallest layouts are offered only where the room is tight.
-    choices = next((found for scale in range(64) if (found := search.choices(room * 1.25**scale))), [])
+    least = max(room, _state_bytes(search) / count)
+    choices = next((found for scale in range(64) if (found := search.choices(least * 1.25**scale))), [])
     place = f"{count} device{'s' * (count > 1)} with {room / 1e9:.1f} GB for tensors"
     if not choices:
         return f"{place}."
@@ -113,7 +116,7 @@ def _too_large(search: Search, trials: list[Trial]) -> str:
 
 def _remedy(search: Search) -> str:
     """Fewer devices may do too, where their number divides better."""
-    recipe, cluster, confirmations = search.recipe, search.cluster, 0
+    recipe, cluster, spent = search.recipe, search.cluster, 0.0
     recipe = replace(recipe, parallel=replace(recipe.parallel, devices="auto"))
     per_node = cluster.per_node if cluster.per_node < len(cluster) else max(PER_NODE, len(cluster))
     others = "leave more of parallel open, " * bool(recipe.parallel.layout.given)
@@ -121,12 +124,16 @@ def _remedy(search: Search) -> str:
     least = _state_bytes(search) / search.room
     for count in (each for each in _counts(per_node) if each >= least and each != len(cluster)):
         other = Search(recipe, search.sizes, Cluster.of(cluster.gpu, count, per_node), search.workload)
-        if other.has_hope():
-            trials, confirmations = other.run(EFFORT / 20), confirmations + 1
+        how = f" (set parallel.devices={count})" * (count < len(cluster))
+        if count > _MOST_CONFIRMED or spent > _CONFIRMING_EFFORT:
+            if other.has_hope(_SLACK):
+                return f"By estimate, {count} devices would do{how}. Otherwise {others}."
+        elif other.has_hope():
+            trials = other.run(_CONFIRMING_EFFORT / 2)
             if trials and trials[0].fits:
-                how = f" (set parallel.devices={count})" * (count < len(cluster))
                 return f"The fewest devices that would do are {count}{how}. Otherwise {others}."
-        if confirmations == _MOST_CONFIRMATIONS or count > _FURTHEST * max(least, len(cluster), per_node):
+            spent += other.spent
+        if count > _FURTHEST * max(least, len(cluster), per_node):
             return f"No number of them up to {count} was found that would do: {others}."
     return f"No number of them would do: {others}."
 
@@ -140,9 +147,10 @@ def _state_bytes(search: Search) -> float:
 
 
 def _counts(per_node: int) -> Iterator[int]:
-    """Each number within the first two nodes, then whole nodes, and among hundreds of those ever fewer."""
+    """Each number within the first two nodes, then whole nodes, and later two numbers in each doubling."""
     count = 0
     while count < MOST_DEVICES:
-        step = 1 if count < 2 * per_node else per_node * 2 ** max(0, (count // per_node).bit_length() - 5)
+        nodes = 1 if count < _MOST_CONFIRMED else 2 ** max(0, (count // per_node).bit_length() - 2)
+        step = 1 if count < 2 * per_node else per_node * nodes
         count += step - count % step
         yield count
