@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PHASE_NAMES, PartSize, parts_of
 from plait.core.phases import AttentionKernel, Execution
-from plait.cost.cluster import Gpu, OwnKernels
+from plait.cost.cluster import MOST_DEVICES, Gpu, OwnKernels
 from plait.cost.memory import NUMBER_BYTES, bytes_per_weight, numbers_per_token, usable_bytes
 from plait.planner.layouts import Layouts
 from plait.recipe import Layout, Recipe
@@ -90,6 +90,10 @@ class Budgets:
             )
             total += size.parameters * each / (layout.tp * layout.pp if own else 1)
         return total
+
+    def least_state_bytes(self) -> float:
+        """Of all devices together: every weight and gradient once."""
+        return sum(self.state_bytes(name, Layout(MOST_DEVICES)) for name in PHASE_NAMES if name in self.sizes)
 
     def token_bytes(self, phase: str, layout: Layout) -> tuple[float, float]:
         """Those that wait for the backward pass in all its stages, and those that a pass needs meanwhile."""

@@ -14,7 +14,7 @@ from plait.planner.layouts import complete_layouts
 from plait.planner.prediction import Prediction, predict
 from plait.planner.search import EFFORT, Search, Trial
 from plait.planner.workload import Workload
-from plait.recipe import Layout, ParallelSettings, Recipe
+from plait.recipe import ParallelSettings, Recipe
 
 # In looking for enough devices: how many times as many are tried, and the effort spent on confirming.
 _FURTHEST, _CONFIRMING_EFFORT = 64, EFFORT / 10
@@ -92,7 +92,7 @@ def _too_large(search: Search, trials: list[Trial]) -> str:
     estimator, count = search.estimator, len(search.cluster)
     room = usable_bytes(search.cluster.gpu.memory)
     # The smallest layouts are offered only where the room is tight.
-    least = max(room, _state_bytes(search) / count)
+    least = max(room, estimator.work.budgets.least_state_bytes() / count)
     choices = next((found for scale in range(64) if (found := search.choices(least * 1.25**scale))), [])
     place = f"{count} device{'s' * (count > 1)} with {room / 1e9:.1f} GB for tensors"
     if not choices:
@@ -121,7 +121,7 @@ def _remedy(search: Search) -> str:
     per_node = cluster.per_node if cluster.per_node < len(cluster) else max(PER_NODE, len(cluster))
     others = "leave more of parallel open, " * bool(recipe.parallel.layout.given)
     others += "freeze parts, lower data.max_length, or use devices with more memory"
-    least = _state_bytes(search) / search.room
+    least = search.estimator.work.budgets.least_state_bytes() / search.room
     for count in (each for each in _counts(per_node) if each >= least and each != len(cluster)):
         other = Search(recipe, search.sizes, Cluster.of(cluster.gpu, count, per_node), search.workload)
         how = f" (set parallel.devices={count})" * (count < len(cluster))
@@ -136,14 +136,6 @@ def _remedy(search: Search) -> str:
         if count > _FURTHEST * max(least, len(cluster), per_node):
             return f"No number of them up to {count} was found that would do: {others}."
     return f"No number of them would do: {others}."
-
-
-def _state_bytes(search: Search) -> float:
-    """At the least: every weight and gradient once."""
-    budgets = search.estimator.work.budgets
-    return sum(
-        budgets.state_bytes(name, Layout(MOST_DEVICES)) for name in PHASE_NAMES if name in search.sizes
-    )
 
 
 def _counts(per_node: int) -> Iterator[int]:

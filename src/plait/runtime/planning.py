@@ -134,7 +134,10 @@ class Planning:
         """
         recipe, sizes = self._compilable(), self.source.sizes
         searches = not is_settled(recipe.parallel, sizes)
-        measures = searches and not recipe.parallel.layout.backbone
+        # A model that cannot fit is refused unmeasured, since even one of its blocks may be too large.
+        least = Budgets(recipe, sizes, self.world.cluster.gpu).least_state_bytes()
+        may_fit = least <= self.devices.memory * self.world.size
+        measures = searches and may_fit and not recipe.parallel.layout.backbone
         self.cluster = cluster = self._cluster(shapes, measures=measures)
         # With no row accepted there is nothing to plan for, and the first step says why.
         if not shapes:
