@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -24,6 +26,21 @@ KEYS = [
     "parallel.microbatch_tokens=256",
 ]
 LORA = "model.lora.rank=2"
+NAMES = [
+    *("recipe.yaml", "metrics.jsonl", "rejected.jsonl", "trace.json", "report.html", "simulation.json"),
+    *("timeline.json", "model/README.md", "adapter/notes.txt", "base/config.json", "export-2/config.json"),
+    *(
+        "checkpoints/step-00000002/scores.json",
+        "checkpoints/step-00000009/index.json",
+        "kept-files/base/config.json",
+    ),
+    *(
+        "replaced-run/model/config.json",
+        "replaced-run/metrics.jsonl",
+        "profiler/rank-0.json",
+        ".plait-partial-notes/a",
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +70,7 @@ def test_a_run_that_nobody_touched_leaves_nothing_behind(finished, recipe_at):
     assert folders == {"model", "checkpoints"}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_the_users_files_outlast_any_course_of_runs(finished, recipe_at, seed):
     rng, planted, steps = random.Random(seed), set(), 2
 
@@ -81,6 +98,48 @@ def test_the_users_files_outlast_any_course_of_runs(finished, recipe_at, seed):
         assert planted <= contents(finished)
         assert any("kept-files" in event.text for event in events if isinstance(event, Warned))
         assert Output(finished).checkpoints.steps() == [steps]
+
+
+def _commands(recipe, run, to):
+    """Every command that writes, but for drawing, with `to` as its destination."""
+    cluster = {"cluster": "h100:1"}
+    return [
+        lambda: train_here(replace(recipe, output=to)),
+        lambda: train_here(replace(recipe, output=to), restart=True),
+        lambda: train_here(recipe, restart=True),
+        lambda: plait.export(run),
+        lambda: plait.export(run, to=to),
+        lambda: plait.report(run),
+        lambda: plait.report(to),
+        lambda: plait.check_data(recipe, shapes=to),
+        lambda: plait.simulate(recipe, to=to, **cluster),
+        lambda: plait.profile(recipe, to=to) if to.exists() else None,
+        lambda: plait.demo(to) if to.is_file() or any(to.glob("*")) else None,
+    ]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+)
+def test_no_command_changes_a_file_that_plait_did_not_write(finished, recipe_at, tmp_path, seed):
+    """The user's files bear the names of plait's own. One inside a result may move, and no other."""
+    rng, mine = random.Random(seed), {}
+    folders = [tmp_path / name for name in "abcd"]
+    places = [folder / name for folder in folders for name in rng.sample(NAMES, 2)]
+    places += [finished / name for name in rng.sample(NAMES, 8)]
+    for file in places:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps({"mine": len(mine)}))
+            mine[file] = file.read_bytes()
+    results = [finished / name for name in ("model", "adapter", "base", "checkpoints", "replaced-run")]
+    staying = [file for file in mine if not any(map(file.is_relative_to, results))]
+    for number in rng.sample(range(count := len(_commands(None, None, None))), count) * 2:
+        to = rng.choice([rng.choice(folders), rng.choice(staying)])
+        with suppress(PlaitError):
+            _commands(recipe_at(finished, LORA), finished, to)[number]()
+        assert [file.read_bytes() for file in staying] == [mine[file] for file in staying], (number, to)
+        assert set(mine.values()) <= contents(tmp_path), (number, to)
 
 
 def test_a_linked_model_is_not_deleted(finished, recipe_at, tmp_path):

@@ -81,7 +81,7 @@ def _clear_scratch(output: Output) -> None:
     """By way of another name, so that what is left of an earlier run cannot publish half a folder."""
     with suppress(FileNotFoundError):
         output.scratch.rename(output.scratch.with_name(f"{output.scratch.name}-{uuid4().hex}"))
-    for folder in output.folder.glob(f"{output.scratch.name}-*"):
+    for folder in output.folder.glob(f"{output.scratch.name}-{'[0-9a-f]' * 32}"):
         shutil.rmtree(folder, ignore_errors=True)
 
 

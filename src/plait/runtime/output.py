@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import takewhile
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -36,7 +37,7 @@ class Output:
         self.adapter, self.base = folder / "adapter", folder / "base"
         self.results = (self.model, self.adapter, self.base)
         self.trace = folder / "trace.json"
-        self.flight_records = folder / "flight-recorder"
+        self.flight_records, self.profiles = folder / "flight-recorder", folder / "profiler"
         self.inventory = folder / own_files.INVENTORY
         self.finished = folder / ".plait-finished.json"
         """A copy of the last checkpoint's manifest."""
@@ -68,7 +69,8 @@ class Output:
             saved = [self.checkpoints.of(step) for step in self.checkpoints.steps()]
             foreign = [*self.files, *(folder for folder in saved if not (folder / MANIFEST).exists())]
             foreign += [] if _is_ours(self.replaced / self.recipe.name) else [self.replaced]
-            if not _is_ours(self.recipe) and (path := next(filter(Path.exists, foreign), None)):
+            foreign += [*self.flight_records.glob("rank_*"), *self.profiles.glob("rank-*.json")]
+            if not _is_ours(self.recipe) and (path := next(filter(lexists, foreign), None)):
                 raise PlaitError(f"output: {path} exists, and is not from a plait run; choose another folder")
             whole = self.checkpoints.whole
             if whole.exists() and whole.stat().st_dev != self.folder.stat().st_dev:
@@ -87,6 +89,9 @@ class Output:
                 f"output: {self.folder} holds the model that this run starts from; choose another folder"
             )
         sources = (*(recipe.data.sources if recipe.data.path else ()), *recipe.data.validation_sources)
+        for read in (recipe.data.shapes, *(each.media_root for each in sources)):
+            if isinstance(read, Path) and is_replaceable(read):
+                raise PlaitError(f"output: {self.folder} would replace {read}; choose another folder")
         for data in (each.path.resolve() for each in sources if isinstance(each.path, Path)):
             root = Path(*takewhile(lambda name: name != "**", data.parts))
             is_matched = any(each.resolve().match(str(data)) for each in (self.metrics, self.trace))
@@ -122,15 +127,14 @@ class Output:
                     self._set_aside(list(filter(Path.exists, (*self.results, self.inventory))))
             metrics = [line for line in read_lines(self.metrics) if step and 0 < line.get("step", 0) <= step]
             keys = Rejection.__annotations__.keys()
-            rejected = [line for line in read_lines(self.rejected) if step and line.keys() == keys][
-                :listed_rows
-            ]
+            listed_lines = (line for line in read_lines(self.rejected) if step and line.keys() == keys)
+            rejected = [Rejection(**line) for line in listed_lines][:listed_rows]
             replace_text(self.recipe, _RECIPE_HEADER + dump_recipe(recipe), self.scratch)
             _replace_lines(self.metrics, metrics, self.scratch)
-            _replace_lines(self.rejected, rejected, self.scratch)
+            _replace_lines(self.rejected, map(asdict, rejected), self.scratch)
             if listed := sorted(attempts):
                 replace_text(self.attempts, json.dumps(listed), self.scratch)
-        return [Rejection(**line) for line in rejected]
+        return rejected
 
     def record(self, event: Event) -> None:
         with self.writing():
@@ -173,7 +177,9 @@ class Output:
     def _discard(self, folder: Path) -> None:
         """Files that plait did not write move to `kept-files`. The rest leave by one rename."""
         run = self.replaced if folder == self.replaced else self.folder
-        if foreign := own_files.foreign_files(folder, run, [each.name for each in self.logs]):
+        is_run = _is_ours(run / self.recipe.name)
+        logs = [each.name for each in self.logs if is_run or each.name.startswith(".plait-")]
+        if foreign := own_files.foreign_files(folder, run, logs):
             source = self.folder if foreign == [run] else run
             self.kept.append(own_files.move_beside(foreign, source, self.folder / "kept-files"))
         if folder.exists():

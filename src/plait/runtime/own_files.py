@@ -28,7 +28,7 @@ def foreign_files(path: Path, run: Path, logs: Collection[str]) -> list[Path]:
 
     def is_own(file: Path) -> bool:
         name = file.relative_to(run).as_posix()
-        by_name = name in logs or _IN_A_CHECKPOINT.fullmatch(name)
+        by_name = name in logs or (_IN_A_CHECKPOINT.fullmatch(name) and _is_in_a_checkpoint(file))
         return not file.is_symlink() and bool(by_name or inventory.get(name) == _stamp(file))
 
     return [file for file in files_in(path) if not is_own(file)]
@@ -51,6 +51,11 @@ def move_beside(files: Collection[Path], source: Path, target: Path) -> Path:
         (place := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         file.rename(place)
     return target
+
+
+def _is_in_a_checkpoint(file: Path) -> bool:
+    """Even a damaged one has some of its tensors, where a user's folder of the same name has none."""
+    return any(file.parent.glob("*.safetensors"))
 
 
 def _stamp(file: Path) -> list[int]:

@@ -30,6 +30,6 @@ class ProfilerWindow:
         self.world.watchdog.doing("writes its profile", patient=True)
         self.profiler.stop()
         with self.output.writing("a profile"):
-            (folder := self.output.folder / "profiler").mkdir(exist_ok=True)
+            (folder := self.output.profiles).mkdir(exist_ok=True)
             self.profiler.export_chrome_trace(str(folder / f"rank-{self.world.rank}.json"))
         self.profiler = None
