@@ -10,6 +10,10 @@ from plait.core.errors import PlaitError, RowError
 from plait.core.media_source import Segment
 from plait.data import limits
 from plait.data.audio import clip_length, load_clip
+from plait.data.media import kind_of_source
+from tests.data.saving import as_jsonl, as_tar, save
+from tests.support.data import open_path
+from tests.support.videos import save_video
 
 soundfile = pytest.importorskip("soundfile")
 av = pytest.importorskip("av")
@@ -80,6 +84,35 @@ def test_m4a_aac_and_webm_keep_length_and_pitch(codec, rate, channels):
     assert np.abs(np.fft.rfft(clip[RATE : 2 * RATE])).argmax() == 440
     if not MUXED[codec]:
         assert_is_tone(clip, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.m4a", "ipod aac"), ("a.aac", "adts aac"), ("a.webm", "webm libopus")]
+)
+@pytest.mark.parametrize("way", ["audio", "file_name", "sidecar", "tar"])
+def test_a_clip_is_known_for_audio_wherever_it_is_named(tmp_path, name, codec, way):
+    files = {name: encoded(tone(48_000), codec)}
+    if way in ("audio", "file_name"):
+        files["metadata.jsonl"] = as_jsonl([{way: name, "text": "A"}])
+    else:
+        files["a.txt"] = "A"
+    save(tmp_path, {"0.tar": as_tar(files)} if way == "tar" else files)
+    row = open_path(tmp_path).conversation(0)
+    assert not row.videos and [round(len(loaded(clip)) / RATE) for clip in row.audios] == [1]
+
+
+def test_a_webm_with_a_picture_is_a_video_whose_sound_can_be_named(tmp_path):
+    frame = av.VideoFrame(16, 16, "yuv420p")
+    sound = av.AudioFrame.from_ndarray(tone(48_000).astype(np.float32)[None], "flt", "mono")
+    sound.rate, sound.pts = 48_000, 0
+    with av.open(tmp_path / "a.webm", "w") as container:
+        audio = container.add_stream("libopus", 48_000, layout="mono")
+        video = container.add_stream("libvpx", 1, width=16, height=16)
+        container.mux([*audio.encode(sound), *audio.encode(None), *video.encode(frame), *video.encode(None)])
+    assert kind_of_source(tmp_path / "a.webm") == "video"
+    assert len(loaded(tmp_path / "a.webm")) == RATE
+    with pytest.raises(RowError, match="has no sound"):
+        clip_length(save_video(tmp_path / "a.mp4", 2), RATE)
 
 
 def test_opus_in_its_mode_for_speech_keeps_its_length():

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from plait.core.errors import PlaitError
 
-_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"sidx", b"mfra", b"free", b"skip", b"wide", b"uuid")
 _OGG_HEADER_BYTES, _MOST_OGG_PAGE_BYTES = 27, 65_307
 
@@ -50,7 +50,7 @@ def _promised_size(file: BinaryIO, size: int) -> int:
         page = b"OggS" + read_at(file, max(0, size - _MOST_OGG_PAGE_BYTES), -1).rpartition(b"OggS")[2]
         segments = sum(page[_OGG_HEADER_BYTES - 1 : _OGG_HEADER_BYTES])
         return size - len(page) + _OGG_HEADER_BYTES + segments + sum(page[_OGG_HEADER_BYTES:][:segments])
-    if head.startswith(_MATROSKA) and (rest := head.partition(_SEGMENT)[2]):
+    if head.startswith(MATROSKA) and (rest := head.partition(_SEGMENT)[2]):
         width = 9 - rest[0].bit_length()
         # All ones stand for a length that was not known, as in a pipe.
         unknown = (1 << 7 * width) - 1

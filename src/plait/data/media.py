@@ -1,6 +1,7 @@
 """What all media share: how they are told apart and opened, and how a rejection names them."""
 
 import io
+import re
 import stat
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -8,6 +9,7 @@ from typing import BinaryIO, Literal
 from plait.core.media_source import MediaSource, Member, Url, stored
 from plait.data import limits
 from plait.data.downloads import fetch_media
+from plait.data.ffmpeg import MATROSKA
 from plait.data.files import open_bytes
 from plait.data.rows import brief
 
@@ -24,6 +26,8 @@ _SUFFIXES: dict[Kind, str] = {
     "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv ogv 3gp m2ts",
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+# A track's codec begins with A for audio, or V for video. Vorbis's tables may lie between two tracks.
+_MATROSKA_CODEC, _HEAD_BYTES = re.compile(rb"\x86[\x85-\x9f]([AV])_[A-Z]{2}"), 1 << 14
 # What a file is, by the bytes at an offset.
 _SIGNATURES: tuple[tuple[Kind, int, tuple[bytes, ...]], ...] = (
     ("image", 0, (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")),
@@ -31,7 +35,7 @@ _SIGNATURES: tuple[tuple[Kind, int, tuple[bytes, ...]], ...] = (
     ("audio", 0, (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3", b"\xff\xf1")),
     ("audio", 8, (b"WAVE", b"M4A ")),
     ("video", 4, (b"ftyp",)),
-    ("video", 0, (b"\x1a\x45\xdf\xa3", b"FLV\x01", b"\0\0\x01\xba")),
+    ("video", 0, (MATROSKA, b"FLV\x01", b"\0\0\x01\xba")),
     ("video", 8, (b"AVI ",)),
 )
 
@@ -44,16 +48,19 @@ def kind_by_name(name: str) -> Kind | None:
 
 def kind_of_source(source: MediaSource) -> Kind | None:
     """By its name, or else by its first bytes. A URL is not fetched for this."""
-    if not isinstance(source := stored(source), bytes) and (kind := kind_by_name(_name(source))):
-        return kind
-    if isinstance(source, Url):
-        return None
+    name = "" if isinstance(source := stored(source), bytes) else _name(source)
+    named = kind_by_name(name)
+    # Browsers record sound alone as .webm too.
+    if isinstance(source, Url) or (named and not name.lower().endswith(".webm")):
+        return named
     try:
         with open_media(source) as stream:
-            head = stream.read(16)
+            head = stream.read(_HEAD_BYTES)
     except (OSError, ValueError):
-        return None
-    return next((kind for kind, offset, marks in _SIGNATURES if head.startswith(marks, offset)), None)
+        return named
+    if head.startswith(MATROSKA) and set(_MATROSKA_CODEC.findall(head)) == {b"A"}:
+        return "audio"
+    return next((kind for kind, offset, marks in _SIGNATURES if head.startswith(marks, offset)), named)
 
 
 def describe(kind: Kind, source: MediaSource) -> str:

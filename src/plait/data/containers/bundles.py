@@ -34,7 +34,7 @@ def bundle_row(files: Mapping[str, Path | Member]) -> Row:
             row |= with_plain_keys(value) if isinstance(value, dict) else fields
         elif suffix in TEXT_SUFFIXES:
             texts[stem or {"cls": "label", "txt": "text"}.get(suffix, suffix)] = _text(written, file)
-        elif kind := kind_by_name(f".{suffix}") or kind_of_source(file):
+        elif kind := kind_of_source(file) or kind_by_name(f".{suffix}"):
             is_gzipped = written.lower().endswith(".gz")
             media.setdefault(kind, {})[name] = (
                 _bytes(written, file, limits.MEDIA_BYTES) if is_gzipped else file
