@@ -4,6 +4,9 @@ import json
 import os
 import shutil
 import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -119,6 +122,25 @@ def test_media_without_a_fingerprint_are_missed_too(home, as_if_large):
     assert [each["row"] for each in read_lines(home / "run/rejected.jsonl")] == [9, 13, 17, 21]
 
 
+def test_urls_that_expire_stop_the_run_though_the_cache_has_some(home, whole, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("plait.runtime.training.try_sources", lambda *_: None)
+    monkeypatch.setattr("plait.runtime.planning._TYPICAL_ROWS", 1)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=home)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        root = f"data.media_root=http://127.0.0.1:{server.server_port}"
+        try:
+            with pytest.raises(PlaitError, match=r"vanished .* answered 404.* Step 2 is saved"):
+                train(home, root, on_step=after(2, lambda: (home / "pics").rename(home / "gone")))
+            with pytest.raises(PlaitError, match="lacks media"):
+                train(home, root)
+            (home / "gone").rename(home / "pics")
+            train(home, root)
+        finally:
+            server.shutdown()
+    assert_same_run(home / "run", whole / "run")
+
+
 def test_an_image_that_is_spoiled_after_its_first_epoch_stops_the_run(home):
     file = home / "pics/0.bmp"
     with pytest.raises(PlaitError, match=r"vanished or changed .* row 0: .* Step 6 is saved"):
@@ -163,7 +185,7 @@ def test_a_run_that_rejects_most_rows_fails_before_it_trains(home):
     write(home / "rows.jsonl", [*(row(at, f"gone{at}.png") for at in range(100)), row(0)])
     with pytest.raises(PlaitError, match=r"99% of the rows .* main cause \(100 of 100\) .*does not exist"):
         train(home)
-    assert not (home / "run" / "metrics.jsonl").exists()
+    assert not history(home / "run") and len(read_lines(home / "run/rejected.jsonl")) == 100
 
 
 def test_a_run_past_the_limit_saves_and_forgets_rejections_that_are_then_mended(home):

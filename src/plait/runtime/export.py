@@ -30,7 +30,9 @@ from plait.runtime.output import Output
 
 
 @contextmanager
-def written(checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Path) -> Iterator[None]:
+def written(
+    checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Path, *, in_run: bool = False
+) -> Iterator[None]:
     """Through a fresh skeleton, so that its names are the stock ones and frozen weights keep every bit.
 
     `partial` is then to be published. With LoRA it has `adapter/`, and `base/` if no folder has that model.
@@ -38,7 +40,8 @@ def written(checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Pat
     skeleton = source.skeleton(recipe.train.seed)
     source.preprocessor()  # It fetches a hub model's files.
     run = checkpoint.manifest.run
-    if change := base_change(run, skeleton) or model_files_change(run, recipe.model):
+    # A run holds on to its hub model's commit, whatever has been published since.
+    if change := base_change(run, skeleton) or model_files_change(run, recipe.model, of_hub=not in_run):
         raise PlaitError(f"cannot export {checkpoint.folder}: {change}. Put back the one that it began with.")
     partial.mkdir(parents=True)
     try:

@@ -1,12 +1,15 @@
 """One rank's life: take the output, find where to start, plan, train, export."""
 
+from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from plait.core.errors import RankError
 from plait.core.plan import Plan
 from plait.core.shapes import SampleShape
+from plait.data.samples import Rejection
 from plait.models.family import Source
 from plait.recipe import Recipe, redacted_recipe, stays_random
 from plait.runtime import launchers
@@ -34,7 +37,7 @@ from plait.runtime.retreat import NO_RETREAT, Retreat
 from plait.runtime.setting_up import set_up
 from plait.runtime.stopping import Stop, deferring_signals
 from plait.runtime.trainer import Trainer
-from plait.runtime.trial import try_sources
+from plait.runtime.trial import TooManyRejected, try_sources
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
@@ -124,7 +127,7 @@ class _Life:
         self._tell_account()
         world.watchdog.doing("waits for its data")
         checked = self._check_resuming(checkpoint, same) if checkpoint else None
-        try_sources(workers, world, recipe.data.max_rejected)
+        self._try_sources()
         if not workers.reader.preprocessor.ends_answers:
             self._warn(_NO_END)
         for text in stays_random(recipe, has_new_tokens=self.source.has_tokens_to_learn):
@@ -202,6 +205,22 @@ class _Life:
         for text in account.warnings():
             self._warn(text)
 
+    def _try_sources(self) -> None:
+        """A run that fails here leaves its logs, unless they would displace another run's."""
+        output = self.output
+
+        def record(rejections: Sequence[Rejection]) -> None:
+            if not (output.has_result or output.checkpoints.steps()):
+                output.begin(self.recipe, None, self.attempts)
+                for rejection in rejections:
+                    output.record(rejection)
+
+        try:
+            try_sources(self.workers, self.world, self.recipe.data.max_rejected)
+        except TooManyRejected as error:
+            self.world.from_first(partial(record, error.rejections))
+            raise
+
     def _planning(self, memory: int, earlier: Run | None) -> Planning:
         world = replace(self.world, memory=min(memory, self.world.memory))
         return Planning(self.recipe, self.source, world, self.tell, earlier)
@@ -225,7 +244,7 @@ class _Life:
         output, folder = self.output, self.output.checkpoints.of(self.steps)
         with output.writing("the model"):
             checkpoint = Checkpoint(folder, read_manifest(folder))
-            with written(checkpoint, self.source, self.recipe, output.scratch / "model"):
+            with written(checkpoint, self.source, self.recipe, output.scratch / "model", in_run=True):
                 replace_text(output.finished, (folder / MANIFEST).read_text(), output.scratch)
                 output.publish_model(output.scratch / "model")
 

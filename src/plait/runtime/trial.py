@@ -1,6 +1,7 @@
 """Tries a few rows of each source before training, where its faults would show late or not stop the run."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain
 from random import Random
 
@@ -14,6 +15,10 @@ from plait.runtime.world import World
 
 _ROWS_TRIED, _LEAST_OF_A_SOURCE = 256, 32
 _ADVICE = "plait data check lists the causes."
+
+
+class TooManyRejected(PlaitError):
+    rejections: Sequence[Rejection] = ()
 
 
 def try_sources(workers: Workers, world: World, most_rejected: float) -> None:
@@ -34,13 +39,19 @@ def _try(workers: Workers, world: World, key: str, most_rejected: float) -> None
     for row, result in zip(rows, measure_together(workers, rows, world), strict=True):
         if isinstance(result, Rejection):
             rejected[dataset.source_of(row).rows].append(result)
+
+    def failure(message: str) -> TooManyRejected:
+        error = TooManyRejected(message)
+        error.rejections = list(chain(*rejected.values()))
+        return error
+
     count, share, heaviest = sum(map(len, rejected.values())), 0.0, 0.0
     for source, own, drawn in zip(
         dataset.sources, tried, workers.reader.mix.counts(len(dataset)), strict=True
     ):
         bad, weight = rejected.get(source.rows, []), drawn / len(dataset) / len(own)
         if len(bad) == len(own) and (most_rejected < 1 or count == len(rows)):
-            raise PlaitError(
+            raise failure(
                 f"{key}: every row that was tried of {source.settings.path} is rejected (100%). "
                 f"{main_cause(bad)} {_ADVICE}"
             )
@@ -50,7 +61,7 @@ def _try(workers: Workers, world: World, key: str, most_rejected: float) -> None
     # The sample is worth no more rows than if each stood for as much as the heaviest does.
     is_sure = not heaviest or is_beyond_chance(share, round(1 / heaviest), most_rejected)
     if too_many(count, round(share, 12), most_rejected) and is_sure:
-        raise PlaitError(
+        raise failure(
             f"{key}: {'about ' * bool(heaviest)}{percent(share)} of the rows are rejected, more than "
             f"data.max_rejected ({most_rejected}). {main_cause(chain(*rejected.values()))} {_ADVICE}"
         )

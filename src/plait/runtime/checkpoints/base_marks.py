@@ -28,7 +28,7 @@ _PROVENANCE = ("transformers_version", "_diffusers_version", "_name_or_path", "n
 _MARKED_ROWS, _MOST_NUMBERS_READ_WHOLE = 8, 2**16
 
 
-def mark_model_files(model: ModelSettings) -> dict[str, dict[str, int]]:
+def mark_model_files(model: ModelSettings, *, of_hub: bool = True) -> dict[str, dict[str, int]]:
     """By the recipe's key, a checksum of each file that is not weights. The model must have been opened."""
     text = (_CONFIG, *_OF_TOKENIZER, *(() if model.chat_template else _OF_TEMPLATE))
     wanted: list[tuple[str, str | None, tuple[str, ...]]] = [
@@ -38,11 +38,15 @@ def mark_model_files(model: ModelSettings) -> dict[str, dict[str, int]]:
     for phase, piece in model.pieces.items():
         names = _OF_PIPELINE if phase in GENERATORS else (_CONFIG, *_OF_PROCESSOR[:2])
         wanted.append((PIECE_KEYS[phase], piece.pretrained, names))
-    return {key: dict(_checksums(Origin(key, name), names)) for key, name, names in wanted if name}
+    return {
+        key: dict(_checksums(Origin(key, name), names))
+        for key, name, names in wanted
+        if name and (of_hub or Path(name).is_dir())
+    }
 
 
-def model_files_change(run: Run, model: ModelSettings) -> str | None:
-    for key, files in mark_model_files(model).items():
+def model_files_change(run: Run, model: ModelSettings, *, of_hub: bool = True) -> str | None:
+    for key, files in mark_model_files(model, of_hub=of_hub).items():
         before = run.model_files.get(key, files)
         for name in before | files:
             if before.get(name) != files.get(name):
