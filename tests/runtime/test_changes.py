@@ -188,6 +188,12 @@ def test_a_run_that_rejects_most_rows_fails_before_it_trains(home):
     assert not history(home / "run") and len(read_lines(home / "run/rejected.jsonl")) == 100
 
 
+def test_a_share_just_past_the_limit_is_counted_exactly_before_training(home):
+    write(home / "rows.jsonl", [row(at, "gone.png" if at % 25 < 2 else None) for at in range(400)])
+    with pytest.raises(PlaitError, match=r"data\.path: 8% of the rows"):
+        train(home)
+
+
 def test_a_run_past_the_limit_saves_and_forgets_rejections_that_are_then_mended(home):
     rows = [row(at, "late.bmp" if 20 <= at < 28 else None) for at in range(2000)]
     write(home / "rows.jsonl", rows)

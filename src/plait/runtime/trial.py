@@ -14,6 +14,8 @@ from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
 _ROWS_TRIED, _LEAST_OF_A_SOURCE = 256, 32
+# Where a sample of so few rows is past the limit, they are all tried.
+_MOST_TRIED_WHOLE = 4096
 _ADVICE = "plait data check lists the causes."
 
 
@@ -30,9 +32,9 @@ def try_sources(workers: Workers, world: World, most_rejected: float) -> None:
         _try(held_out, world, "data.validation", most_rejected)
 
 
-def _try(workers: Workers, world: World, key: str, most_rejected: float) -> None:
+def _try(workers: Workers, world: World, key: str, most_rejected: float, *, whole: bool = False) -> None:
     dataset = workers.reader.dataset
-    most = max(_ROWS_TRIED // len(dataset.sources), _LEAST_OF_A_SOURCE)
+    most = len(dataset) if whole else max(_ROWS_TRIED // len(dataset.sources), _LEAST_OF_A_SOURCE)
     tried = [_tried(source, most) for source in dataset.sources]
     rows = [row for own in tried for row in own]
     rejected: dict[range, list[Rejection]] = defaultdict(list)
@@ -58,9 +60,16 @@ def _try(workers: Workers, world: World, key: str, most_rejected: float) -> None
         share += len(bad) * weight
         if len(own) < len(source.rows):
             heaviest = max(heaviest, weight)
+    if not too_many(count, round(share, 12), most_rejected):
+        return
+    is_small = len(dataset) <= _MOST_TRIED_WHOLE and not any(
+        each.blocks.need_windows for each in dataset.sources
+    )
+    if heaviest and is_small:
+        _try(workers, world, key, most_rejected, whole=True)
+        return
     # The sample is worth no more rows than if each stood for as much as the heaviest does.
-    is_sure = not heaviest or is_beyond_chance(share, round(1 / heaviest), most_rejected)
-    if too_many(count, round(share, 12), most_rejected) and is_sure:
+    if not heaviest or is_beyond_chance(share, round(1 / heaviest), most_rejected):
         raise failure(
             f"{key}: {'about ' * bool(heaviest)}{percent(share)} of the rows are rejected, more than "
             f"data.max_rejected ({most_rejected}). {main_cause(chain(*rejected.values()))} {_ADVICE}"

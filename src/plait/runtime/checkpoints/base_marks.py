@@ -25,7 +25,7 @@ _OF_TEMPLATE = ("chat_template.jinja", "chat_template.json")
 _OF_PIPELINE = ("model_index.json", "unet/config.json", "vae/config.json", "scheduler/scheduler_config.json")
 # These say who saved a file, or where from.
 _PROVENANCE = ("transformers_version", "_diffusers_version", "_name_or_path", "name_or_path", "is_local")
-_MARKED_ROWS, _MOST_NUMBERS_READ_WHOLE = 8, 2**16
+_MARKED_ROWS, _MOST_NUMBERS_READ_WHOLE = 4, 2**16
 
 
 def mark_model_files(model: ModelSettings, *, of_hub: bool = True) -> dict[str, dict[str, int]]:
@@ -62,11 +62,11 @@ def model_files_change(run: Run, model: ModelSettings, *, of_hub: bool = True) -
 
 
 def mark_base(stored: Mapping[str, Stored], learning: Collection[str]) -> dict[str, float]:
-    """New weights that learn are left out, since a checkpoint has all there is to them."""
+    """Of new weights. Those that learn are left out, since a checkpoint has all there is to them."""
     return {
         name: _sum(each)
         for name, each in stored.items()
-        if isinstance(each, FileTensor) or name not in learning
+        if not isinstance(each, FileTensor) and name not in learning
     }
 
 
@@ -77,7 +77,7 @@ def mark_weights(stored: Mapping[str, Stored]) -> dict[str, int]:
 
 def base_change(run: Run, skeleton: Skeleton) -> str | None:
     parameters = dict(skeleton.module.named_parameters())
-    for name, mark in run.base.items():
+    for name in run.base | run.base_checksums:
         if name not in parameters:
             return f"the model (model.pretrained, or a piece) no longer has {name}"
         stored = skeleton.stored[parameters[name]]
@@ -85,7 +85,7 @@ def base_change(run: Run, skeleton: Skeleton) -> str | None:
             is_same = _checksum(stored) == run.base_checksums[name]
         else:
             # Seeded weights differ in their last digits between machines.
-            is_same = math.isclose(_sum(stored), mark, rel_tol=1e-5)
+            is_same = math.isclose(_sum(stored), run.base[name], rel_tol=1e-5)
         if not is_same:
             return f"the model (model.pretrained, or a piece) has other weights than it had, as in {name}"
     return None

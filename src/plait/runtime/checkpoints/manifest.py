@@ -80,7 +80,7 @@ class Run:
     steps: Count
     data: DataMarks
     base: dict[str, float]
-    """A few numbers' sum from each tensor of the model that it began with."""
+    """A few numbers' sum from each tensor of the model that it began with, unless that has a checksum."""
     devices: Devices
     same_rows_until: CountOrZero | None = 0
     """In a run that plait 0.1.0 began, the step up to which its rows are known to train as they did there.
