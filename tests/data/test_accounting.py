@@ -189,6 +189,36 @@ def test_pictures_in_a_folder_of_no_split_stop_the_run_unless_they_are_for_valid
     assert list(map(said, opened(tmp_path, tmp_path / "mine"))) == [["cat", "dog"], ["goat", "kite"]]
 
 
+def test_pictures_may_name_their_own_splits(tmp_path):
+    save(tmp_path, pictures("train_1.png test_1.png") | {"train_1.txt": "cat", "test_1.txt": "dog"})
+    assert list(map(said, opened(tmp_path, tmp_path))) == [["cat"], ["dog"]]
+
+
+def test_pictures_that_no_metadata_file_covers_are_named(tmp_path):
+    save(tmp_path, pictures("a/a.png b/b.png") | {"a/metadata.csv": "file_name,text\na.png,cat\n"})
+    assert unread(opened(tmp_path)[0], tmp_path) == {"b/b.png"}
+
+
+def test_a_damaged_file_further_down_stops_the_run(tmp_path):
+    save(tmp_path, own_names(["a.jsonl"]) | {"more/b.json": '[{"text": "b"}, {"te'})
+    with pytest.raises(PlaitError, match=r"b\.json"):
+        opened(tmp_path)
+
+
+def test_one_json_object_may_hold_a_list_for_each_split(tmp_path):
+    file = save(tmp_path, {"a.json": {name: [{"text": name}] for name in ("test", "train", "val")}})
+    training, validation = opened(file, file)
+    assert (said(training), said(validation)) == (["train"], ["val"])
+    assert list(training.account.warnings()) == [f"Not read (in the split 'test'): 1 row of {file}"]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_the_split_may_lie_inside_a_column(tmp_path, ending):
+    rows = [{"text": name, "meta": {"split": name}} for name in ("test", "train")]
+    file = save(tmp_path, {f"a.{ending}": SAVERS[ending](rows)})
+    assert said(opened(file, columns={"split": "meta.split"})[0]) == ["train"]
+
+
 MARKED = [
     {"text": str(at), "Split": name}
     for at, name in enumerate(["test", "train", "val", "Train ", None, "restval", "test"])

@@ -9,7 +9,7 @@ from plait.core.conversation import Conversation
 from plait.core.errors import PlaitError, RowError
 from plait.core.media_source import Capped, sized, sizing_of, stored
 from plait.data.archives import Archives
-from plait.data.containers import open_rows
+from plait.data.containers import CSV_SUFFIXES, open_rows, suffix_of
 from plait.data.containers.csv_rows import CsvRows
 from plait.data.containers.folder_rows import FolderRows
 from plait.data.containers.json_rows import JsonRows
@@ -109,6 +109,9 @@ class Opener:
             except Unclear:
                 return "in no layout that plait knows; name it in data.path to see why"
             except PlaitError:
+                # Any list may pass for a CSV file, but JSON that breaks off is likely to be damaged data.
+                if suffix_of(found.path) not in CSV_SUFFIXES:
+                    raise
                 return "not readable; name it in data.path to see why"
         return None
 

@@ -15,6 +15,7 @@ from plait.core.errors import RowError
 from plait.core.media_source import Member
 from plait.core.shapes import Ints
 from plait.data.cache import LEAST_BYTES_TO_KEEP_INDEX, kept_index
+from plait.data.columns import ABSENT, look_up
 from plait.data.containers.arrow_rows import ArrowRows, ParquetRows
 from plait.data.containers.json_rows import JsonRows
 from plait.data.containers.tar_rows import TarRows
@@ -65,7 +66,8 @@ def split_column(columns: Mapping[str, str | None]) -> str | None:
 
 
 def split_of(row: Row, column: str) -> str:
-    return _as_name(row[column] if column in row else with_plain_keys(row).get(column))
+    value = look_up(row if column in row else with_plain_keys(row), column)
+    return "" if value is ABSENT else _as_name(value)
 
 
 def scan_splits(path: Path, survey: Survey, column: str | None) -> Splits | None:
@@ -80,7 +82,7 @@ def scan_splits(path: Path, survey: Survey, column: str | None) -> Splits | None
 
     # The first row of a table shows its columns. Elsewhere, rows may differ in their keys.
     sample = list(islice(survey.sample(), 1 if isinstance(rows, ParquetRows | ArrowRows) else None))
-    if any(column in row for row in sample) or _may_hold(rows, column):
+    if any(look_up(row, column) is not ABSENT for row in sample) or _may_hold(rows, column):
         splits = scanned(f"splits in {column}", lambda: _in_column(rows, column))
         if (splits != b"").any():
             return splits
@@ -157,7 +159,7 @@ def _may_hold(rows: Rows, column: str) -> bool:
 
 
 def _in_column(rows: Rows, column: str) -> Iterable[object]:
-    if isinstance(rows, ParquetRows | ArrowRows):
+    if isinstance(rows, ParquetRows | ArrowRows) and "." not in column:
         return rows.column(column)
     return (split_of(row, column) for row in _every_row(rows))
 

@@ -8,11 +8,12 @@ import torch
 
 from plait.core.errors import PlaitError
 from plait.data.dataset import open_dataset
+from plait.data.finding.splits import EVERY
 from plait.data.samples import Rejection, SampleReader
 from plait.models.hub import quiet_transformers
 from plait.models.sources import open_model
 from plait.planner.layouts import Layouts
-from plait.recipe import CheckpointSettings, ParallelSettings, Recipe, TrainSettings
+from plait.recipe import CheckpointSettings, ParallelSettings, Recipe, SourceSettings, TrainSettings
 from plait.runtime import launch
 from plait.runtime.checkpoints.manifest import read_manifest
 from plait.runtime.checkpoints.reading import Checkpoint
@@ -85,6 +86,11 @@ def _errors(module: Any, trained: Any, learning: list[str], rate: float) -> dict
     return errors
 
 
+def _without_doubt(source: SourceSettings) -> SourceSettings:
+    """Without `data.validation`, a folder's names may not show what to train on. Any rows serve a trial."""
+    return replace(source, split=source.split or EVERY) if isinstance(source.path, Path) else source
+
+
 def _shrunken(recipe: Recipe, layouts: Layouts, scratch: Path) -> Recipe:
     parallel, data = recipe.parallel, recipe.data
     assert isinstance(parallel.devices, int)
@@ -107,6 +113,7 @@ def _shrunken(recipe: Recipe, layouts: Layouts, scratch: Path) -> Recipe:
                 max_pixels=min(data.video.max_pixels or _MOST_PIXELS, _MOST_PIXELS),
             ),
             max_rejected=1.0,
+            path=tuple(map(_without_doubt, data.sources)) if data.validation else data.path,
             validation=None,
             shapes=None,
             workers=0,

@@ -13,9 +13,10 @@ from plait.data.containers.json_rows import JsonRows, parse_json, parse_object
 from plait.data.containers.json_scan import Cursor
 from plait.data.containers.text_file import Span, SpannedRows, TextFile
 from plait.data.media import KINDS
-from plait.data.rows import Row, brief, first_filled, name_keys, with_plain_keys
+from plait.data.rows import Row, Rows, brief, first_filled, name_keys, with_plain_keys
 
 _LISTS_OF_ROWS = ("annotations", "data", "rows", "records", "examples", "samples", "items", "train")
+_HELD_OUT_LISTS = ("validation", "valid", "val", "dev", "test", "eval")
 _KEYS_OF_ONE_ROW = {"messages", "conversations", "conversation", "texts", "text", "caption", *KINDS}
 _NO_IMAGE, _SEVERAL_IMAGES = (-1, -1), (-2, -2)
 
@@ -35,19 +36,29 @@ class CocoRows(SpannedRows):
         return {**({"split": image["split"]} if "split" in image else {}), **annotation, "image": name}
 
 
-def scan_table(file: TextFile) -> CocoRows | JsonRows | None:
+class ListsOfSplits(JsonRows):
+    """Rows in lists such as `train` and `test`. `spans` holds also each one's list, with 0 for training."""
+
+    def row(self, index: int) -> Row:
+        return {"split": ("train", *_HELD_OUT_LISTS)[self.spans[index, 2]], **super().row(index)}
+
+
+def scan_table(file: TextFile) -> Rows | None:
     """None for any other JSON, which takes reading its first row."""
     if not file.head().lstrip().startswith("{"):
         return None
-    spans = kept_index(file.path, "json table", lambda: _scan(file))
+    spans = kept_index(file.path, "json lists", lambda: _scan(file))
     if spans.ndim == 1:
         return None
+    if spans.shape[1] == 3:
+        return ListsOfSplits(file, spans)
     return CocoRows(file, spans) if spans.shape[1] == 4 else JsonRows(file, spans)
 
 
 def _scan(file: TextFile) -> Ints:
     cursor, keys = Cursor(file), set()
     lists: dict[str, array[int]] = {}
+    held_out: list[tuple[int, int, int]] = []
     images: dict[str | None, Span] = {}
     image_ids: list[str | None] = []
     try:
@@ -58,6 +69,8 @@ def _scan(file: TextFile) -> Ints:
                     name = _id(file, span, value, "id")
                     same = name not in images or _are_alike(file, images[name], span)
                     images[name] = span if same else _SEVERAL_IMAGES
+                elif key in _HELD_OUT_LISTS:
+                    held_out.append((*span, 1 + _HELD_OUT_LISTS.index(key)))
                 elif key in _LISTS_OF_ROWS:
                     lists.setdefault(key, array("q")).extend(span)
                     if key == "annotations":
@@ -71,7 +84,7 @@ def _scan(file: TextFile) -> Ints:
         return np.zeros(0, np.int64)
     spans = np.array(lists.popitem()[1], np.int64).reshape(-1, 2)
     if not (image_ids and "images" in keys):
-        return spans
+        return np.vstack([np.pad(spans, ((0, 0), (0, 1))), held_out]) if held_out else spans
     images.pop(None, None)
     return np.column_stack([spans, [images.get(name, _NO_IMAGE) for name in image_ids]])
 

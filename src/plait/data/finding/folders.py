@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from plait.core.errors import PlaitError
@@ -14,7 +13,7 @@ from plait.data.containers.text_file import TextFile
 from plait.data.finding.found import Found
 from plait.data.finding.ledger import OTHER_SPLIT, is_prose
 from plait.data.finding.split_names import TRAIN, sort_names, split_in
-from plait.data.finding.splits import Wanted
+from plait.data.finding.splits import EVERY, Wanted
 from plait.data.media import kind_by_name
 from plait.data.rows import name_keys
 
@@ -39,6 +38,7 @@ def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
     names = without_descriptions(folder, names, wanted)
     if tables := tables_among(folder, names, wanted):
         chosen = wanted.among(folder, tables)
+        _name_media_without_metadata(folder, tables, names, wanted)
     elif any(map(kind_by_name, names)):
         return [Found(folder, folder, listing=_media_of_split(folder, names, wanted))]
     elif texts := [name for name in names if suffix_of(Path(name)) in PLAIN_SUFFIXES]:
@@ -119,21 +119,19 @@ def is_metadata(name: str) -> bool:
 
 def _is_description(folder: Path | str, name: str) -> bool:
     base = name.rpartition("/")[2].lower()
-    if not _DESCRIPTION_OR_DATA.fullmatch(base) or _DESCRIPTION.fullmatch(base):
-        return is_prose(base) or bool(_DESCRIPTION.fullmatch(base))
-    # A description is one object, where data has more.
-    if isinstance(folder, Path):
-        with suppress(PlaitError, OSError):
-            file = folder / name
-            if len(open_rows(file, "auto", name)) > 1 or TextFile.detect(file).head().lstrip().startswith(
-                "["
-            ):
-                return False
-    return not is_metadata(base) or (isinstance(folder, Path) and "file_name" not in _head(folder / name))
-
-
-def _head(file: Path) -> str:
-    return TextFile.detect(file).head()
+    if is_prose(base) or _DESCRIPTION.fullmatch(base):
+        return True
+    if not _DESCRIPTION_OR_DATA.fullmatch(base):
+        return False
+    if not isinstance(folder, Path):
+        return not is_metadata(base)
+    # A description is one object, and names no medium.
+    try:
+        head = TextFile.detect(folder / name).head().lstrip()
+        is_one = not head.startswith("[") and len(open_rows(folder / name, "auto", name)) <= 1
+    except (PlaitError, OSError):
+        return not is_metadata(base)
+    return is_one and not (is_metadata(base) and "file_name" in head)
 
 
 def _not_outranked(
@@ -190,17 +188,35 @@ def _stem(name: str) -> str:
 
 
 def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> list[str]:
-    """The files in the folders whose names put them in the split."""
+    """The files whose folders put them in the split, or whose own names do, if every medium's names one."""
     free = wanted.unreserved(folder, names)
     names = free if any(map(kind_by_name, free)) else names
-    homes = list(dict.fromkeys(name.rpartition("/")[0] for name in names if kind_by_name(name)))
+    media = list(filter(kind_by_name, names))
+    by_name = all(split_in(name.rpartition("/")[2]) for name in media)
+    by_name = by_name and len({split_in(name.rpartition("/")[2]) for name in media}) > 1
+
+    def group_of(name: str) -> str:
+        home, _, base = name.rpartition("/")
+        return f"{home}/{split_in(base)}".lstrip("/") if by_name else home
+
+    groups = list(dict.fromkeys(map(group_of, media)))
     # A picture beside several splits belongs to none.
-    if len({split_in(home.partition("/")[0]) for home in homes} - {None}) > 1 and wanted.split != "all":
-        chosen = wanted.among(folder, list(filter(None, homes)), are_titles=True)
-    else:
-        chosen = wanted.among(folder, homes, are_titles=True)
-    others = {*homes} - {*chosen}
+    are_several = len({split_in(group.partition("/")[0]) for group in groups} - {None}) > 1
+    candidates = list(filter(None, groups)) if are_several and wanted.split != EVERY else groups
+    others = {*groups} - {*wanted.among(folder, candidates, are_titles=True)}
     for name in names:
-        if (home := name.rpartition("/")[0]) in others:
-            wanted.ledger.leave(folder, [name], OTHER_SPLIT if split_in(home) else "in no split")
-    return [name for name in names if name.rpartition("/")[0] not in others]
+        if (group := group_of(name)) in others:
+            wanted.ledger.leave(folder, [name], OTHER_SPLIT if split_in(group) else "in no split")
+    return [name for name in names if group_of(name) not in others]
+
+
+def _name_media_without_metadata(
+    folder: Path, tables: Sequence[str], names: Sequence[str], wanted: Wanted
+) -> None:
+    """Where each folder of media has a metadata file, one that has none is not read."""
+    homes = tuple(name[: name.rfind("/") + 1] for name in tables)
+    if all(map(is_metadata, tables)):
+        media = list(filter(kind_by_name, names))
+        outside = [name for name in media if not name.startswith(homes)]
+        if len(outside) < len(media):
+            wanted.ledger.leave(folder, outside, "in no folder that has a metadata file")

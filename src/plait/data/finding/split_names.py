@@ -11,7 +11,7 @@ TRAIN = "train"
 _SPELLINGS = {
     TRAIN: "train|training",
     "validation": "validation|valid|val|dev|heldout|holdout",
-    "test": "test|testing|eval|evaluation",
+    "test": "tests?|testing|eval|evaluation|benchmark",
     "prediction": "pred|predict|predictions?|unlabell?ed",
 }
 _WORDS = {
@@ -19,7 +19,9 @@ _WORDS = {
     for split, words in _SPELLINGS.items()
 }
 # Beside other words, these may be plain English: blood_test, web_dev, bullet_train.
-_ALSO_ENGLISH = re.compile(r"train|training|validation|valid|dev|test|testing|eval|evaluation|predict\w*")
+_ALSO_ENGLISH = re.compile(
+    r"train|training|validation|valid|dev|tests?|testing|eval|evaluation|benchmark|predict\w*"
+)
 # These say nothing of what a file is about.
 _FILLER = re.compile(
     r".|data|dataset|set|split|part|shard|chunk|of|all|full|final|clean|cleaned|small|mini|new|old|"
