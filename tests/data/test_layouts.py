@@ -9,6 +9,7 @@ from plait.core.errors import PlaitError, RowError
 from plait.core.media_source import Segment, Url
 from plait.data.audio import load_clip
 from plait.data.images import image_size, load_image
+from plait.data.references import media_source
 from tests.data.reading import names, outcomes
 from tests.data.saving import as_jsonl, in_base64, picture, recording, save, sound
 from tests.support.data import open_path
@@ -283,3 +284,10 @@ def test_mmc4_prefers_a_downloaded_copy(opened, tmp_path):
     info = [{"image_name": name, "raw_url": url, "matched_text_index": 0} for name in ("a.png", "gone.png")]
     images = opened({"text_list": ["A"], "image_info": info}).conversation(0).images
     assert images == (tmp_path / "a.png", Url(url))
+
+
+def test_a_media_root_keeps_its_query_after_the_name():
+    root = Url("https://example.invalid/pets/?sv=1&sig=a%2Fb")
+    assert media_source("a b.png", "image", root) == Url(
+        "https://example.invalid/pets/a%20b.png?sv=1&sig=a%2Fb"
+    )

@@ -185,8 +185,11 @@ def _below(media_root: MediaRoot, tidied: str, written: str) -> Path | Url | Mem
     if isinstance(media_root, Path):
         return _first_existing(media_root, tidied, written)
     if isinstance(media_root, Url):
-        name = tidied if is_object(media_root.address) else quote(tidied, errors="replace")
-        return Url(f"{media_root.address.rstrip('/')}/{name.lstrip('/')}")
+        if is_object(media_root.address):
+            return Url(f"{media_root.address.rstrip('/')}/{tidied.lstrip('/')}")
+        # A query, such as a container's signature, goes with every file.
+        folder, mark, query = media_root.address.partition("?")
+        return Url(f"{folder.rstrip('/')}/{quote(tidied.lstrip('/'), errors='replace')}{mark}{query}")
     if member := media_root.find(tidied):
         return member
     first = brief(str(media_root.paths[0]), 400)
