@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import shutil
+from copy import copy
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata, load_video
 
 from plait.core.errors import PlaitError, RowError
+from plait.core.footage import USUAL_SAMPLING
 from plait.models.processor_files import save_sampling
-from plait.recipe import VideoSettings
+from plait.recipe import VideoSettings, load_recipe
 from tests.models.test_families import OTHER_RESIZER, assert_same_arguments, prompt, stock_processor
 from tests.support.media_rows import asking, opened, read, save_picture
+from tests.support.runs import train_here
 from tests.support.videos import save_video
 
 WATCHING = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl", "llava_onevision", "smolvlm"]
@@ -204,17 +207,74 @@ def frames_shown(model, folder, **video):
     [
         ("smolvlm", {"video_sampling": {"fps": 1, "max_frames": 64, "video_size": {"longest_edge": 32}}}),
         ("smolvlm", {"fps": 1, "num_frames": 4}),
+        ("smolvlm", {"fps": 1}),
         ("qwen3_vl", {"fps": 1}),
+        ("qwen3_vl", {"fps": 2, "max_frames": 768}),
+        ("qwen2_vl", {}),
+        ("qwen2_5_vl", {"num_frames": 4}),
+        ("internvl", {}),
+        ("llava_onevision", {}),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("video", [{}, {"fps": 3}, {"fps": 3, "max_frames": 6}], ids=str)
 def test_an_export_is_served_the_frames_that_it_was_trained_on(released, tmp_path, name, saved, video):
     base = edited(released / name, tmp_path / "base", "video_preprocessor_config.json", **saved)
-    _, metadata = load_video(str(save_video(tmp_path / "a.mp4", 45, size=(48, 32))), backend="pyav")
-    save_sampling(export := shutil.copytree(base, tmp_path / "export"), VideoSettings(**video))
-    chosen = stock_processor(export).video_processor.sample_frames(metadata).tolist()
+    # Two of these processors have no bound, so their video stays within it.
+    is_bounded = name not in ("internvl", "llava_onevision")
+    path = save_video(tmp_path / "a.mp4", 400 if is_bounded else 17, size=(48, 32))
+    frames, metadata = load_video(str(path), backend="pyav")
+    sampling = opened(base)[1].sampling.overridden(video.get("fps"), video.get("max_frames"))
+    save_sampling(export := shutil.copytree(base, tmp_path / "export"), sampling, by_default=True)
+    served = stock_processor(export).video_processor(
+        [frames], video_metadata=[metadata], return_metadata=True
+    )
+    chosen = [int(number) for number in served["video_metadata"][0].frames_indices]
+    assert 1 < len(chosen) <= 64
     assert frames_shown(base, tmp_path, **video) == chosen == frames_shown(export, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "internvl", "llava_onevision"])
+def test_an_export_that_samples_frames_can_be_told_otherwise(released, tmp_path, name):
+    export = shutil.copytree(released / name, tmp_path / "export")
+    if name == "qwen2_vl":
+        # As released, its images and videos share one file of settings.
+        (export / "video_preprocessor_config.json").unlink()
+    save_sampling(export, USUAL_SAMPLING, by_default=True)
+    frames, metadata = load_video(str(save_video(tmp_path / "a.mp4", 40, size=(48, 32))), backend="pyav")
+    processor = stock_processor(export)
+
+    def shown(**asked):
+        # The processor notes its choice in the metadata.
+        noted = copy(metadata)
+        processor(text=prompt(processor, "video"), videos=[frames], video_metadata=[noted], **asked)
+        return len(noted.frames_indices)
+
+    assert shown() == len(frames_shown(export, tmp_path)) < 40
+    assert (shown(num_frames=6, fps=None), shown(do_sample_frames=False)) == (6, 40)
+
+
+@pytest.mark.parametrize("medium", ["image", "stills", "file"])
+def test_only_a_run_on_video_files_makes_its_export_sample_frames(released, tmp_path, medium):
+    stills = save_stills(tmp_path, 2)
+    named = {
+        "image": stills[0],
+        "stills": stills,
+        "file": save_video(tmp_path / "a.mp4", 20, size=(48, 32)).name,
+    }
+    rows = [about("image" if medium == "image" else "video", named[medium]), about("image", stills[0])]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = {
+        "model": {"pretrained": str(released / "qwen2_5_vl")},
+        "data": {"path": str(tmp_path / "rows.jsonl"), "shuffle": False, "workers": 0},
+        "train": {"steps": 2, "global_batch": 1, "precision": "fp32"},
+        "parallel": {"device_type": "cpu"},
+        "output": str(tmp_path / "run"),
+    }
+    train_here(load_recipe(recipe))
+    served = stock_processor(tmp_path / "run/model").video_processor
+    expected = (True, 2, 64) if medium == "file" else (False, None, 768)
+    assert (served.do_sample_frames, served.fps, served.max_frames) == expected
 
 
 def test_a_lower_bound_that_cannot_reach_frames_rejects_their_row(released, tmp_path):

@@ -13,6 +13,8 @@ from plait.core.parts import BACKBONE, PHASE_NAMES
 from plait.core.shapes import BatchShape, Ints, ItemTable, SampleShape
 
 _CODES = {phase: code for code, phase in enumerate(sorted(PHASE_NAMES))}
+# The code of a line that says only that its sample has a video file.
+_VIDEO_FILE = -1
 _NUMBER, _COLUMNS = np.dtype("<i4"), 4
 
 
@@ -23,6 +25,8 @@ def tabulate(shapes: Mapping[int, Sequence[SampleShape]]) -> bytes:
         for sample in samples:
             lines.append((turn, _CODES[BACKBONE], sample.tokens, sample.supervised))
             lines += [(turn, _CODES[phase], *item) for phase, items in sample.items.items() for item in items]
+            if sample.has_video_file:
+                lines.append((turn, _VIDEO_FILE, 0, 0))
     return np.array(lines, _NUMBER).tobytes()
 
 
@@ -33,6 +37,7 @@ class Census:
     """Each sample's."""
     places: Ints
     """Each sample's among those of its row."""
+    has_video_file: bool
 
     @classmethod
     def of(cls, table: bytes, rows: Sequence[int]) -> Self:
@@ -50,7 +55,8 @@ class Census:
         }
         sample_turns, lengths, supervised = columns(BACKBONE, turns, tokens, others)
         batch = BatchShape(lengths, supervised, {phase: each for phase, each in items.items() if len(each)})
-        return cls(batch, np.array(rows, np.int64)[sample_turns], _count_earlier(sample_turns))
+        places = _count_earlier(sample_turns)
+        return cls(batch, np.array(rows, np.int64)[sample_turns], places, _VIDEO_FILE in codes)
 
     def without(self, rows: Collection[int]) -> BatchShape:
         if not rows:

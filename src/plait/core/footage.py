@@ -11,6 +11,11 @@ class Sampling(NamedTuple):
     fps: float
     max_frames: int
 
+    def overridden(self, fps: float | None, max_frames: int | None) -> "Sampling":
+        """What a model with this sampling of its own trains with, under these settings of `data.video`."""
+        # Qwen3-VL's 768 frames would make a long video slow to thin and to decode.
+        return Sampling(fps or self.fps, max_frames or min(self.max_frames, USUAL_SAMPLING.max_frames))
+
 
 USUAL_SAMPLING = Sampling(fps=2.0, max_frames=64)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from plait.core.boxes import BoxConvention, Window
 from plait.core.conversation import Turn
 from plait.core.footage import Footage, Sampling
+from plait.core.parts import VISION
 from plait.core.shapes import Ints, SampleShape
 from plait.core.sizing import Sizing
 
@@ -77,7 +78,10 @@ class Sample:
         filled = sum(rows for listed in items.values() for _, rows in listed)
         # Nothing predicts the first token, so its label never counts.
         supervised = int(np.count_nonzero(self.labels[1:] != UNSUPERVISED))
-        return SampleShape(len(self.input_ids) - filled, supervised, items, self.continues)
+        has_video_file = any(
+            item.footage and not item.footage.presampled for item in self.items.get(VISION, ())
+        )
+        return SampleShape(len(self.input_ids) - filled, supervised, items, self.continues, has_video_file)
 
 
 class Preprocessor(Protocol):

@@ -24,6 +24,8 @@ class SampleShape:
     """For each encoder and generator, its items as (tokens inside that part, tokens in the backbone)."""
     continues: bool = False
     """Whether it comes from the same row as the sample before it."""
+    has_video_file: bool = field(default=False, compare=False)
+    """Whether some of its items are frames that were sampled from a file. It bears on no cost."""
 
     @property
     def tokens(self) -> int:

@@ -25,10 +25,7 @@ def thinned(
     """
     if not videos:
         return tokenize(videos)
-    own = preprocessor.sampling or USUAL_SAMPLING
-    # Qwen3-VL's 768 frames would make a long video slow to thin and to decode.
-    max_frames = settings.max_frames or min(own.max_frames, USUAL_SAMPLING.max_frames)
-    sampling = Sampling(settings.fps or own.fps, max_frames)
+    sampling = (preprocessor.sampling or USUAL_SAMPLING).overridden(settings.fps, settings.max_frames)
 
     def chosen(most: int) -> list[Footage]:
         return [video.showing(_frames(video, preprocessor, sampling, most)) for video in videos]
@@ -36,7 +33,7 @@ def thinned(
     def items(shown: Sequence[Footage]) -> list[int]:
         return [-(-len(video.frames) // preprocessor.frames_per_item) for video in shown]
 
-    sample = tokenize(tried := chosen(max_frames))
+    sample = tokenize(tried := chosen(sampling.max_frames))
     tokens = _tokens_of_videos(sample, len(videos))
     for most in range(max(len(video.frames) for video in tried) - 1, 0, -1):
         if len(sample.input_ids) <= max_length:

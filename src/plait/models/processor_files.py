@@ -8,10 +8,11 @@ from typing import Any
 
 import transformers
 
+from plait.core.footage import Sampling
 from plait.models.chat_template import one_template
 from plait.models.hub import Origin, quiet_transformers
 from plait.models.processor_settings import Json, changed, ignored, refuse_ignored, refuse_unknown
-from plait.recipe import ModelSettings, VideoSettings
+from plait.recipe import ModelSettings
 
 _WHOLE, _MEDIUM, _VIDEO = (
     "processor_config.json",
@@ -116,15 +117,21 @@ class ProcessorFiles:
         return settings
 
 
-def save_sampling(folder: Path, video: VideoSettings) -> None:
-    """Make a saved video processor, which has a rate of its own, choose frames as the recipe set them."""
+def save_sampling(folder: Path, sampling: Sampling, *, by_default: bool) -> None:
+    """Makes a saved video processor sample frames so. With `by_default` it does that without being asked."""
     paths = (folder / name for name in (_WHOLE, _MEDIUM, _VIDEO))
     files = {path.name: json.loads(path.read_bytes()) for path in paths if path.exists()}
     saved = _video_section(files)
-    # SmolVLM2's processor has a section for them, and otherwise calls its bound `num_frames`.
-    section = saved.get("video_sampling", saved)
-    given = {"fps": video.fps, "num_frames" if section.get("num_frames") else "max_frames": video.max_frames}
-    section |= {key: value for key, value in given.items() if value}
+    # SmolVLM2's bound is `num_frames`, unless it has a section for it. In others that would outrank `fps`.
+    is_smolvlm = json.loads((folder / "config.json").read_bytes())["model_type"] == "smolvlm"
+    if "video_sampling" in saved:
+        saved["video_sampling"] |= sampling._asdict()
+    elif is_smolvlm:
+        saved |= {"fps": sampling.fps, "num_frames": sampling.max_frames}
+    else:
+        saved |= {**sampling._asdict(), "num_frames": None}
+    if by_default:
+        saved["do_sample_frames"] = True
     _write(folder, files)
 
 

@@ -15,8 +15,11 @@ from plait.models.tiled import TilePreprocessor
 
 
 def own_sampling(video_processor: Any) -> Sampling | None:
+    """The usual one if it has no rate. None for a model without a video processor."""
+    if video_processor is None:
+        return None
     fps, *bounds = (getattr(video_processor, key, None) for key in ("fps", "num_frames", "max_frames"))
-    return Sampling(fps, next(filter(None, bounds), USUAL_SAMPLING.max_frames)) if fps else None
+    return Sampling(fps, next(filter(None, bounds), USUAL_SAMPLING.max_frames)) if fps else USUAL_SAMPLING
 
 
 def sampled_frames(video_processor: Any, footage: Footage, count: int) -> list[int]:
@@ -41,6 +44,7 @@ class VideoTilePreprocessor(TilePreprocessor):
     ) -> None:
         super().__init__(processor, fillers, marker, video_marker)
         self.video = processor.video
+        self.sampling = own_sampling(self.video)
 
     def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
         count = max(1, min(int(footage.seconds * fps), most, footage.length))

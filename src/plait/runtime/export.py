@@ -48,9 +48,11 @@ def written(
         trained = checkpoint.over(skeleton)
         model = _merge(checkpoint, source, recipe, partial) if recipe.model.lora else merge_new_rows(trained)
         _save(model, source, partial)
+        video, own = recipe.data.video, source.preprocessor().sampling
+        sampled_video = checkpoint.manifest.progress.sampled_video
         # 0.1.0 recorded its own defaults, also in a run that had no video.
-        if run.same_rows_until is None and source.preprocessor().sampling:
-            save_sampling(partial, recipe.data.video)
+        if own and (sampled_video or (run.same_rows_until is None and (video.fps or video.max_frames))):
+            save_sampling(partial, own.overridden(video.fps, video.max_frames), by_default=sampled_video)
         if recipe.model.lora:
             shutil.copy(partial / GENERATION_CONFIG_NAME, Output(partial).adapter)
         for file in partial.rglob("*"):

@@ -47,6 +47,7 @@ class PreparedStep:
     """A sample's file, and its row there."""
     vanished: Vanished | None = None
     """With this, the step must not be run."""
+    has_video_file: bool = False
 
     def sample_of(self, phase: str, member: int) -> int:
         return member if phase == BACKBONE else int(self.batch.items[phase].sample[member])
@@ -128,7 +129,9 @@ class Feeder:
             return locate(census.rows.item(sample))
 
         counted = census.without(failed)
-        return PreparedStep(compiled, batch, counted, inputs, rejections, accepted, place_of, vanished)
+        return PreparedStep(
+            compiled, batch, counted, inputs, rejections, accepted, place_of, vanished, census.has_video_file
+        )
 
     def _share_outlines(
         self, collated: Mapping[Microbatch, Arrays], batch: BatchShape

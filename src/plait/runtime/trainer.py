@@ -116,6 +116,7 @@ class Trainer:
             rejections.rejected,
             nonfinite,
             recent_rows=tuple(rejections.recent),
+            sampled_video=self.progress.sampled_video or step.has_video_file,
         )
         self._check_finite(stepped)
         mistake = None

@@ -47,6 +47,8 @@ class Progress:
     """The lines of `rejected.jsonl`. Later ones are from steps that will be run again."""
     vanished_row: CountOrZero | None = None
     """One whose media vanished, if that stopped the run."""
+    sampled_video: bool = False
+    """Whether any step had frames from a video file, so that the export must sample frames alike."""
 
 
 @dataclass(frozen=True)
