@@ -1,5 +1,6 @@
 """Data and models that change under a run, or between its stop and its resumption."""
 
+import errno
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import plait
 from plait.core.errors import PlaitError
+from plait.data.files import Version
 from plait.data.fingerprints import file_checksum
 from plait.recipe import load_recipe
 from plait.reporting.progress import TrainingDisplay
@@ -155,6 +157,11 @@ def test_a_file_that_is_edited_in_place_stops_the_run_and_one_that_is_touched_do
     file.write_text(original)
     train(home, on_step=after(4, lambda: os.utime(file, (0, 0))))
     assert_same_run(home / "run", whole / "run")
+
+
+def test_a_failing_disk_is_no_fault_of_a_row(home):
+    with pytest.raises(PlaitError, match="Input/output error"), Version.of(home / "rows.jsonl").reading():
+        raise OSError(errno.EIO, "Input/output error")
 
 
 @pytest.mark.slow

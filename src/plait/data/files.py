@@ -43,7 +43,12 @@ class Version:
         try:
             yield
         except OSError as error:
-            raise RowError(f"the data file cannot be read: {error.strerror or error}") from None
+            # A decoder's complaint has no number. The system's is no fault of the row.
+            if error.errno is None:
+                raise RowError(f"the data file cannot be read: {error}") from None
+            raise PlaitError(
+                f"{self.path} can no longer be read ({error.strerror}). Mend that, and run the command again."
+            ) from None
 
 
 def is_gzipped(path: Path) -> bool:
