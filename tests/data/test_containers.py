@@ -8,7 +8,7 @@ import pytest
 
 from plait.core.errors import PlaitError, RowError
 from plait.data import cache
-from plait.data.containers import arrow_rows, json_rows
+from plait.data.containers import arrow_rows, csv_rows, json_rows
 from plait.data.files import open_bytes
 from tests.data.reading import contents, outcomes
 from tests.data.saving import as_jsonl, as_parquet, as_tar, gzipped, picture, save
@@ -22,6 +22,9 @@ TABLES = {
     "Excel's Unicode text": TABLE.replace(',"', '\t"').replace("n,a", "n\ta").encode("utf-16"),
     "semicolons with a hint": 'sep=;\nquestion;answer\nQ;A, né\n007;"two\nlines"',
     "a title": f"Exported in May\n\n{TABLE}",
+    "a title with a comma": f"Exported in May, by Ann\n\n{TABLE}",
+    "a row of groups": 'Asked,,Said,\nid,question,answer,by\n1,Q,"A, né",ann\n2,007,"two\nlines",bo\n',
+    "a delimiter after every row": 'question,answer\nQ,"A, né",\n007,"two\nlines",\n',
     "empty rows": TABLE.replace("\n007", "\n,\n\n007") + ",\n",
     "capitals and spaces": TABLE.replace("question,answer", "Question , ANSWER").replace(',"', ', "'),
     "empty columns": 'question,answer,,\nQ,"A, né",,\n007,"two\nlines",,\n',
@@ -40,6 +43,7 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(tmp_path, style, name):
     ("line", "reason"),
     [
         (b"Q,A, and more", "3 cells and the header 2; put quotes"),
+        (b"Q,A,", "3 cells and the header 2"),
         (b"Q", "1 cells"),
         (b"question,answer", "repeats the header"),
         (b"Q,n\xe9", "save the file as UTF-8"),
@@ -55,6 +59,9 @@ def test_a_bad_line_of_a_table_costs_only_its_row(tmp_path, line, reason):
     ("name", "content", "message"),
     [
         ("a.csv", f'{TABLE}Q,"A\nQ,A\n', "not valid CSV in the row at line 5"),
+        ("a.csv", f'{TABLE}"Q" or,A\n', "line 5: a quote is stray"),
+        ("a.csv", 'image,caption\na.png,"Open, then\nb.png,nail of 5"\n', "line 2: a quote joins whole rows"),
+        ("a.csv", 'question;answer\nQ;"Open\nQ;middle\nQ;nail of 5"\n', "line 2: a quote joins whole rows"),
         ("a.csv", "text,Text\nA,B\n", "two columns named 'text'"),
         ("a.csv", "question,answer\n", "is empty"),
         ("a.csv", "a.png,A goat\nb.png,A kite\n", "has no header"),
@@ -69,6 +76,27 @@ def test_a_bad_line_of_a_table_costs_only_its_row(tmp_path, line, reason):
 def test_a_broken_file_is_refused_whole(tmp_path, name, content, message):
     with pytest.raises(PlaitError, match=message):
         open_path(save(tmp_path, {name: content}))
+
+
+@pytest.mark.parametrize(
+    "answer", ["Dear Ann\nyes, do\nbye, Bo", "f(\na,b)", "x,y\n1,2\n3,4", "one\r\ntwo\rthree"]
+)
+def test_the_lines_of_a_quoted_cell_stay_as_they_are(tmp_path, answer):
+    path = save(tmp_path, {"a.csv": f'question,answer\nQ,"{answer}"\n'})
+    assert outcomes(open_path(path)) == [f"user: Q | assistant: {answer}"]
+
+
+def test_a_comma_that_spills_into_an_empty_last_column_rejects_its_row(tmp_path):
+    path = save(tmp_path, {"a.csv": "question,answer,notes\nQ,A dog, brown,\nQ,A,\n"})
+    spilled, whole = outcomes(open_path(path))
+    assert ("4 cells and the header 3" in spilled, whole) == (True, "user: Q | assistant: A")
+
+
+def test_a_table_is_the_same_wherever_its_chunks_end(tmp_path, monkeypatch):
+    path = save(tmp_path, {"a.csv": TABLE.replace("A, né", 'A ""x""').replace("\n", "\r\n")})
+    for size in range(18, 50):
+        monkeypatch.setattr(csv_rows, "CHUNK_BYTES", size)
+        assert outcomes(open_path(path)) == ['user: Q | assistant: A "x"', MEANT[1]]
 
 
 def test_a_quote_in_unquoted_text_is_text(tmp_path):
