@@ -211,7 +211,7 @@ def _why_unknown(row: Row) -> str:
     if not has_media(row):
         return f"is in an unknown layout, with the keys {keys}. {_SUPPORTED}"
     texts = [key for key, value in row.items() if isinstance(value, str) and not has_media({key: value})]
-    texts = [key for key in texts if key not in alpaca.QUESTIONS]
+    texts = [key for key in texts if key not in alpaca.QUESTIONS and any(map(str.isalpha, row[key]))]
     likeliest = max(texts, key=lambda key: (row[key].count(" "), len(row[key])), default=None)
     advice = f"If {likeliest!r} is the caption, set data.columns.text={likeliest}" if texts else _SUPPORTED
     return f"has media but no caption or answer, only the keys {keys}. {advice}"

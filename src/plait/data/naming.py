@@ -48,7 +48,7 @@ def given_columns(given: Mapping[str, str | None], survey: Survey, *, strict: bo
             continue
         # ms-swift writes the file's name first.
         is_reversed = column in _SYNONYMS and not _is_in(sample, column)
-        if is_reversed and _is_in(sample if name in _SYNONYMS else survey.search(), name):
+        if is_reversed and _is_in(sample if name in _SYNONYMS else survey.search_for(name), name):
             name, column = column, name
         known = (has_turns and _SPEAKERS.get(name)) or _SYNONYMS.get(name)
         if name == "query" and "prompt" in plain:
@@ -59,7 +59,7 @@ def given_columns(given: Mapping[str, str | None], survey: Survey, *, strict: bo
         if known in TAGS:
             tags[known] = column
         elif known and strict:
-            if absent := [each for each in columns if not _is_in(survey.search(), each)]:
+            if absent := [each for each in columns if not _is_in(survey.search_for(each), each)]:
                 found = name_keys(key for row in sample for key in row)
                 raise Unclear(
                     f"has no column {absent[0]!r}, which data.columns names. Its columns are {found}"

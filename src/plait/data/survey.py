@@ -8,6 +8,8 @@ from itertools import chain, islice
 from typing import Self
 
 from plait.core.errors import RowError
+from plait.data.containers.arrow_rows import ArrowRows, ParquetRows
+from plait.data.containers.csv_rows import CsvRows
 from plait.data.rows import Row, Rows, with_plain_keys
 
 _FIRST_ROWS, _SPREAD_ROWS, _MOST_ROWS_TRIED = 24, 40, 1000
@@ -46,6 +48,11 @@ class Survey:
     def search(self) -> Iterator[Row]:
         """The sample and then every row, for a search that stops at its first find."""
         return chain(self.sample(), self._every_row())
+
+    def search_for(self, column: str) -> Iterator[Row]:
+        """The rows to look for a column in. A table's rows differ only in the keys inside a column."""
+        is_table = isinstance(self.rows, CsvRows | ParquetRows | ArrowRows)
+        return self.sample() if is_table and "." not in column else self.search()
 
     def mostly(self, vote: Callable[[Row], bool | None]) -> bool:
         """Whether at least half of the rows say yes. None abstains."""

@@ -36,10 +36,6 @@ class TextFile:
     def path(self) -> Path:
         return self.version.path
 
-    @property
-    def most_row_units(self) -> int:
-        return limits.ROW_BYTES
-
     def open(self, offset: int = 0) -> BinaryIO:
         """The text in UTF-8, without its byte-order mark."""
         file = open_bytes(self.path, self.encoding)
