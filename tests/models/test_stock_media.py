@@ -4,7 +4,6 @@ import json
 import pickle
 import re
 import shutil
-from copy import copy
 
 import numpy as np
 import pytest
@@ -244,14 +243,19 @@ def test_an_export_that_samples_frames_can_be_told_otherwise(released, tmp_path,
     frames, metadata = load_video(str(save_video(tmp_path / "a.mp4", 40, size=(48, 32))), backend="pyav")
     processor = stock_processor(export)
 
-    def shown(**asked):
-        # The processor notes its choice in the metadata.
-        noted = copy(metadata)
-        processor(text=prompt(processor, "video"), videos=[frames], video_metadata=[noted], **asked)
-        return len(noted.frames_indices)
+    def pixels(**asked):
+        served = processor(
+            text=prompt(processor, "video"),
+            videos=[frames],
+            video_metadata=[metadata],
+            return_tensors="pt",
+            **asked,
+        )
+        return served.get("pixel_values_videos", served.get("pixel_values")).numel()
 
-    assert shown() == len(frames_shown(export, tmp_path)) < 40
-    assert (shown(num_frames=6, fps=None), shown(do_sample_frames=False)) == (6, 40)
+    per_frame = pixels(do_sample_frames=False) / 40
+    assert pixels() / per_frame == len(frames_shown(export, tmp_path)) == 10
+    assert pixels(num_frames=6, fps=None) / per_frame == 6
 
 
 @pytest.mark.parametrize("medium", ["image", "stills", "file"])

@@ -70,8 +70,10 @@ def open_stream(path: Path) -> Iterator[Any]:
 def open_bytes(path: Path, encoding: str = "utf-8") -> BinaryIO:
     """The content, to be read at any offset. Text in another encoding is given in UTF-8."""
     is_transcoded = not encoding.startswith("utf-8")
-    if not (is_transcoded or is_gzipped(path)):
-        return path.open("rb")
+    plain = path.open("rb")
+    if not (is_transcoded or plain.peek(len(_GZIP)).startswith(_GZIP)):
+        return plain
+    plain.close()
     copy = derived_path("unpacked", path, is_transcoded)
     with suppress(OSError):
         os.utime(copy)
