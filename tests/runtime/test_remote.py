@@ -35,7 +35,7 @@ def home(tiny, tmp_path_factory):
         files[f"{number:02}.tar"] = as_tar(members)
     save(folder / "set", files | {"sizes.json": json.dumps(dict.fromkeys(files, 7))})
     settings = recipe(tiny, folder / "local")
-    settings["data"] = {"path": str(folder / "set"), "workers": 1}
+    settings["data"] = {"path": str(folder / "set"), "workers": 1, "max_rejected": 0.5}
     settings["train"] = {"global_batch": 4, "steps": STEPS, "lr": 1e-3, "precision": "fp32"}
     whole = dict.fromkeys(("vision", "backbone"), WHOLE)
     settings["parallel"] |= {"devices": 2, "strategy": "orchmllm", "microbatch_tokens": 256, "layout": whole}

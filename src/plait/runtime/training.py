@@ -127,7 +127,7 @@ class _Life:
         self._tell_account()
         world.watchdog.doing("waits for its data")
         checked = self._check_resuming(checkpoint, same) if checkpoint else None
-        self._try_sources()
+        self._try_sources(is_new=checkpoint is None)
         if not workers.reader.preprocessor.ends_answers:
             self._warn(_NO_END)
         for text in stays_random(recipe, has_new_tokens=self.source.has_tokens_to_learn):
@@ -205,20 +205,19 @@ class _Life:
         for text in account.warnings():
             self._warn(text)
 
-    def _try_sources(self) -> None:
-        """A run that fails here leaves its logs, unless they would displace another run's."""
-        output = self.output
+    def _try_sources(self, *, is_new: bool) -> None:
+        """A new run that fails here leaves its logs."""
 
         def record(rejections: Sequence[Rejection]) -> None:
-            if not (output.has_result or output.checkpoints.steps()):
-                output.begin(self.recipe, None, self.attempts)
-                for rejection in rejections:
-                    output.record(rejection)
+            self.output.begin(self.recipe, None, self.attempts)
+            for rejection in rejections:
+                self.output.record(rejection)
 
         try:
             try_sources(self.workers, self.world, self.recipe.data.max_rejected)
         except TooManyRejected as error:
-            self.world.from_first(partial(record, error.rejections))
+            if is_new:
+                self.world.from_first(partial(record, error.rejections))
             raise
 
     def _planning(self, memory: int, earlier: Run | None) -> Planning:

@@ -54,8 +54,8 @@ def _try(workers: Workers, world: World, key: str, most_rejected: float, *, whol
         bad, weight = rejected.get(source.rows, []), drawn / len(dataset) / len(own)
         if len(bad) == len(own) and (most_rejected < 1 or count == len(rows)):
             raise failure(
-                f"{key}: every row that was tried of {source.settings.path} is rejected (100%). "
-                f"{main_cause(bad)} {_ADVICE}"
+                f"{key}: every row that was tried of {source.settings.path} is rejected "
+                f"(all {len(own)} rows). {main_cause(bad)} {_ADVICE}"
             )
         share += len(bad) * weight
         if len(own) < len(source.rows):
