@@ -77,3 +77,12 @@ def test_a_replica_too_large_to_start_is_left_to_the_verifier(tiny, tmp_path, mo
     found = api.verify(recipe(tiny, tmp_path, model="deep"), [*keys, "train.global_batch=400"])
     assert (found["passed"], found["method"], found["ranks"], found["error"]) == (True, "verifier", 16, None)
     assert "needs 8 ranks" in found["explanation"] and "no gradient was computed" in found["explanation"]
+
+
+@pytest.mark.slow
+def test_a_folder_that_holds_the_validation_file_is_verified(tiny, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for name in ("train", "mine"):
+        (folder / f"{name}.jsonl").write_text((tiny / "no_image.jsonl").read_text().replace("goat", name))
+    keys = [f"data.path={folder}", f"data.validation={folder / 'mine.jsonl'}", "parallel.devices=1"]
+    assert api.verify(recipe(tiny, tmp_path / "run"), keys)["passed"]

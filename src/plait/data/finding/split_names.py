@@ -27,6 +27,7 @@ _FILLER = re.compile(
     r".|data|dataset|set|split|part|shard|chunk|of|all|full|final|clean|cleaned|small|mini|new|old|"
     r"seen|unseen|public|private|images?|imgs?|en|zh|cn"
 )
+_WITHOUT_NUMBERS = str.maketrans("123456789", "0" * 9)
 _ENDINGS = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|tar|tgz|txt|text|md|gz))+\Z")
 
 
@@ -55,7 +56,8 @@ class Sorting:
 
 def split_in(name: str) -> str | None:
     """The split of the first such word anywhere in a name, as in train_sft or val2017/metadata.csv."""
-    return next(filter(None, map(_split_of, _words(name))), None)
+    # Shards differ only in their numbers, and so share one answer.
+    return _first_split(name.translate(_WITHOUT_NUMBERS))
 
 
 def is_held_out(name: str) -> bool:
@@ -67,6 +69,8 @@ def sort_names(names: Collection[str], *, are_titles: bool = False) -> Sorting:
 
     With `are_titles`, a path's last part may be a label or a title, in which such words are common.
     """
+    if not any(map(split_in, names)):
+        return Sorting(dict.fromkeys(names, TRAIN), ())
     parts = _without_common_folders(names)
     spelled: defaultdict[tuple[str, ...], set[str | None]] = defaultdict(set)
     for part in {part for each in parts.values() for part in each}:
@@ -115,6 +119,11 @@ def _without_common_folders(names: Collection[str]) -> dict[str, list[str]]:
             break
         parts = {name: each[1:] for name, each in parts.items()}
     return parts
+
+
+@lru_cache(4096)
+def _first_split(name: str) -> str | None:
+    return next(filter(None, map(_split_of, _words(name))), None)
 
 
 @lru_cache(4096)
