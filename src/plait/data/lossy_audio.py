@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -24,6 +25,7 @@ _MP3_TAGS = (b"TAG", b"APE", b"LYR")
 _LEAD_IN_SECONDS, _LEAD_IN_PACKETS = 1, 8
 # Muxers round times, and count a codec's delay and padding differently.
 _SLACK_SECONDS = 0.1
+_BLOCK_SAMPLES = 1 << 14
 
 
 class LossyAudio:
@@ -54,22 +56,33 @@ class LossyAudio:
 
     def blocks(self, start: int) -> Generator[Sound, None, None]:
         """From this sample on, with the channels averaged."""
-        as_floats, at = library("av").AudioResampler("flt"), 0
+        # A codec's frames are too short to be worth an array each.
+        as_floats = library("av").AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
         with self._opened() as stream:
-            if is_seeking := (seconds := start / self.rate - _LEAD_IN_SECONDS) > 0:
-                stream.container.seek(int((self._origin + seconds) / stream.time_base), stream=stream)
-                at = sys.maxsize
-            for frame in self._decoded(stream):
-                # Where Vorbis changes the size of its blocks, FFmpeg's time is late.
-                if is_seeking and (timed := round(((frame.time or 0) - self._origin) * self.rate)) < start:
-                    at = min(at, timed)
-                if at == sys.maxsize:
-                    raise ValueError("it is damaged where its segment begins")
-                for floats in as_floats.resample(*self._checked([frame])):
-                    yield floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1)[max(0, start - at) :]
-                    at += floats.samples
+            frames, surplus = self._from(stream, start)
+            for frame in chain(frames, [None]):
+                for floats in as_floats.resample(frame):
+                    yield floats.to_ndarray().reshape(floats.samples, -1)[surplus:].mean(axis=1)
+                    surplus = max(0, surplus - floats.samples)
         # The packets may promise a few more samples than they give.
         yield np.zeros(round(_SLACK_SECONDS / 2 * self.rate), np.float32)
+
+    def _from(self, stream: Any, start: int) -> tuple[Iterator[Any], int]:
+        """The frames from the one that has this sample, and the samples before it in that frame."""
+        at = 0
+        if is_seeking := (seconds := start / self.rate - _LEAD_IN_SECONDS) > 0:
+            stream.container.seek(int((self._origin + seconds) / stream.time_base), stream=stream)
+            at = sys.maxsize
+        for frame in (frames := map(self._checked, self._decoded(stream))):
+            # Where Vorbis changes the size of its blocks, FFmpeg's time is late.
+            if is_seeking and (timed := round(((frame.time or 0) - self._origin) * self.rate)) < start:
+                at = min(at, timed)
+            if at == sys.maxsize:
+                raise ValueError("it is damaged where its segment begins")
+            if at + frame.samples > start:
+                return chain([frame], frames), start - at
+            at += frame.samples
+        return frames, 0
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -110,7 +123,7 @@ class LossyAudio:
                 last.append(packet)
         if not last:
             return length
-        ending = [self._checked(decoder.decode(packet)) for packet in last][-1] + decoder.decode(None)
+        ending = [[*map(self._checked, decoder.decode(each))] for each in last][-1] + decoder.decode(None)
         if self._format == "mp3":
             self._check_mp3(codec, last[-1], count)
         # A container may round the times of AAC's frames, but they are all of one size.
@@ -133,10 +146,10 @@ class LossyAudio:
             yield from stream.codec_context.decode(packet)
         yield from stream.codec_context.decode(None)
 
-    def _checked(self, frames: list[Any]) -> list[Any]:
-        if any(frame.rate != self.rate for frame in frames):
+    def _checked(self, frame: Any) -> Any:
+        if frame.rate != self.rate:
             raise ValueError("its sampling rate changes midway; encode it again")
-        return frames
+        return frame
 
     def _check_mp3(self, codec: str, last: Any, frames: int) -> None:
         # A few frames have gone to the encoder's delay.
