@@ -334,3 +334,13 @@ def test_a_missing_library_is_no_fault_of_the_row(monkeypatch, name):
 )
 def test_real_recordings_load(name, seconds):
     assert len(loaded(FORMATS / name)) / RATE == pytest.approx(seconds, abs=0.04)
+
+
+@pytest.mark.parametrize("endian", ["little", "big"])
+def test_a_cut_wav_is_rejected_however_many_chunks_precede_its_sound(endian):
+    plain = encoded(np.full(RATE, 0.25), rate=RATE, endian=endian)
+    tagged = plain[12:36] + (b"note" + (3).to_bytes(4, endian) + b"abc\0") * 200 + plain[36:]
+    whole = plain[:4] + (4 + len(tagged)).to_bytes(4, endian) + b"WAVE" + tagged
+    assert clip_length(whole, RATE) == RATE
+    with pytest.raises(RowError, match="truncated"):
+        clip_length(whole[:-100], RATE)

@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -25,8 +26,6 @@ _MOST_OVERSHOOT = 2.0
 # Manifests round durations, and tools count a lossy codec's padding differently.
 _ROUNDING_SECONDS, _MOST_OVERRUN_SECONDS = 0.01, 0.1
 _ID3 = re.compile(rb"ID3[\2-\4]\0(.)([\0-\x7f]{4})", re.DOTALL)
-# libsndfile takes a cut WAV for a shorter one, and says so only in its log.
-_CUT_WAV = re.compile(r"^data : (\d+) \(should be (\d+)\)|frame count \d+ does not match", re.MULTILINE)
 # A program that writes to a pipe cannot go back to fill the size in, and leaves about 2**31 or 2**32.
 _UNKNOWN_WAV_BYTES = 0x7FFF0000
 
@@ -80,8 +79,8 @@ class _LosslessAudio:
             self.rate, self._frames = sound.samplerate, sound.frames
             if sound.subtype.startswith("MPEG"):
                 raise ValueError("it is an MP3 inside a WAV, whose length is unreliable; save it as either")
-            if (cut := _CUT_WAV.search(sound.extra_info)) and int(cut[1] or 0) < _UNKNOWN_WAV_BYTES:
-                raise ValueError("it is truncated: it holds less sound than its header states")
+        if _end_of_wav_sound(file) > file.seek(0, io.SEEK_END):
+            raise ValueError("it is truncated: it holds less sound than its header states")
 
     def length(self, enough: int) -> int:
         """In samples. Counting may stop at `enough`."""
@@ -104,6 +103,20 @@ class _LosslessAudio:
     def _opened(self) -> Any:
         self._file.seek(0)
         return library("soundfile").SoundFile(self._file)
+
+
+def _end_of_wav_sound(file: BinaryIO) -> int:
+    """As its header states, or 0. libsndfile would take a cut file for a shorter one."""
+    head, at = read_at(file, 0, 36), 12
+    chunk = struct.Struct(">4sI" if head.startswith(b"RIFX") else "<4sI")
+    while head[8:12] == b"WAVE" and len(header := read_at(file, at, chunk.size)) == chunk.size:
+        (name, size), at = chunk.unpack(header), at + chunk.size
+        if name == b"data" and head.startswith(b"RF64"):
+            return at + int.from_bytes(head[28:], "little")
+        if name == b"data":
+            return at + size if size < _UNKNOWN_WAV_BYTES else 0
+        at += size + size % 2
+    return 0
 
 
 @contextmanager
