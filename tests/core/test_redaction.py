@@ -21,6 +21,8 @@ REDACTED = {
     "https://host/a?download=true&k=hush==, row 3": "https://host/a?download=true&k=#, row 3",
     "https://host/a?aHVzaA==": "https://host/a?#",
     "https://host/a?file=https://other/b?token=hush": "https://host/a?file=https://other/b?token=#",
+    "https://host/a?file=https%3A%2F%2Fother%2Fb%3Ftoken%3Dhush": "https://host/a?file=#",
+    "https://host/a;jsessionid=hush.node1, row 3": "https://host/a;jsessionid=#, row 3",
     "the image 'https://host/a b.png?sig=hush' is gone": "the image 'https://host/a b.png?sig=#' is gone",
     "gave up (url: /a?token=hush).": "gave up (url: /a?token=#).",
 }

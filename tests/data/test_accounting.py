@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from plait.core.errors import PlaitError
-from plait.data import row_splits
+from plait.data import cache, row_splits
 from plait.data.dataset import open_datasets
 from plait.recipe import DataSettings, SourceSettings
 from tests.data.reading import outcomes
@@ -59,6 +59,10 @@ def unread(dataset, folder):
         ("trainset.jsonl", "valset.jsonl", "testset.jsonl"),
         ("train.jsonl", "testA.jsonl testmini.jsonl", ""),
         ("trainval.jsonl", "test.jsonl", ""),
+        ("cocotrain.jsonl", "cocoval.jsonl", "cocotest.jsonl"),
+        ("trn.jsonl", "validate.jsonl", "tst.jsonl"),
+        ("训练集.jsonl", "验证集.jsonl", "测试集.jsonl"),
+        ("contest.jsonl interval.jsonl", "evals/a.jsonl", ""),
         ("qa.jsonl", "qa_test_v2.jsonl", ""),
         ("sft.jsonl", "mmmu_val_hard.jsonl", ""),
         ("coco_train_qa.jsonl", "gqa_test_hard.jsonl", ""),
@@ -99,6 +103,7 @@ def test_plain_english_in_a_name_holds_nothing_out(tmp_path):
         ("raw/all.jsonl", "train.jsonl test.jsonl"),
         ("trainval.jsonl", "train.jsonl val.jsonl"),
         ("blood_test.jsonl", "maths.jsonl"),
+        ("valid.jsonl", "invalid.jsonl"),
         ("llava_test_hard.jsonl", "llava_instruct.jsonl"),
     ],
 )
@@ -171,6 +176,9 @@ def pictures(names):
         ("seg_train/seg_train/cat/a.png seg_train/seg_train/dog/b.png", "seg_test/seg_test/cat/c.png"),
         ("cat/a.png dog/b.png", "test/c.png"),
         ("car/a.png train/b.png", ""),
+        ("invalid/a.png valid/b.png", ""),
+        ("Not_Valid/a.png Valid/b.png", "test/c.png"),
+        ("train/invalid/a.png train/valid/b.png", "valid/invalid/c.png valid/valid/d.png"),
         ("bullet_train/a.png dog/b.png test_tube/c.png", ""),
         ("train/test/a.png train/train/b.png", "val/train/c.png"),
     ],
@@ -199,6 +207,22 @@ def test_pictures_that_no_metadata_file_covers_are_named(tmp_path):
     assert unread(opened(tmp_path)[0], tmp_path) == {"b/b.png"}
 
 
+def test_pictures_beside_a_table_that_names_none_are_pointed_out(tmp_path):
+    save(tmp_path, pictures("cat/a.png dog/b.png") | own_names(["more.jsonl"]))
+    (warning,) = opened(tmp_path)[0].account.warnings()
+    assert f"the 2 media in {tmp_path}, such as 'cat/a.png'" in warning
+    save(tmp_path, {"captions.jsonl": as_jsonl([{"image": "cat/a.png", "text": "cat"}])})
+    assert not list(opened(tmp_path)[0].account.warnings())
+
+
+@pytest.mark.parametrize("line", ["dog/b", "images/dog/b.png 1"])
+def test_a_list_of_held_out_pictures_stops_the_run(tmp_path, line):
+    save(tmp_path, pictures("images/cat/a.png images/dog/b.png") | {"meta/test.txt": f"{line}\n"})
+    with pytest.raises(PlaitError, match=r"test\.txt lists media that may be held out"):
+        opened(tmp_path)
+    assert said(opened(tmp_path, split="all")[0]) == ["cat", "dog"]
+
+
 def test_a_damaged_file_further_down_stops_the_run(tmp_path):
     save(tmp_path, own_names(["a.jsonl"]) | {"more/b.json": '[{"text": "b"}, {"te'})
     with pytest.raises(PlaitError, match=r"b\.json"):
@@ -210,6 +234,33 @@ def test_one_json_object_may_hold_a_list_for_each_split(tmp_path):
     training, validation = opened(file, file)
     assert (said(training), said(validation)) == (["train"], ["val"])
     assert list(training.account.warnings()) == [f"Not read (in the split 'test'): 1 row of {file}"]
+
+
+@pytest.mark.parametrize("name", ["more", "rows"])
+@pytest.mark.parametrize("row", [{"text": "b"}, {"Text": "b"}])
+def test_a_second_list_of_rows_in_a_json_object_is_not_passed_over(tmp_path, monkeypatch, name, row):
+    monkeypatch.setattr(cache, "LEAST_BYTES_TO_KEEP_INDEX", 0)
+    about = {"licenses": [{"id": 1, "name": "free"}], "data": [{"id": 1, "text": "a"}]}
+    assert said(opened(save(tmp_path, {"a.json": about}))[0]) == ["a"]
+    file = save(tmp_path, {"b.json": about | {name: [row]}})
+    with pytest.raises(PlaitError, match=f"in the splits 'data', '{name}'"):
+        opened(file)
+    assert [said(opened(file, split=each)[0]) for each in ("data", "all")] == [["a"], ["a", "b"]]
+
+
+def test_a_json_objects_lists_are_held_out_by_the_words_that_files_are(tmp_path):
+    file = save(tmp_path, {"a.json": {name: [{"text": name}] for name in ("data", "holdout", "test_hard")}})
+    assert list(map(said, opened(file, file))) == [["data"], ["holdout"]]
+
+
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_a_column_that_looks_like_the_split_stops_the_run(tmp_path, ending):
+    rows = [{"text": "a", "Subset": "train"}] * 500
+    assert len(opened(save(tmp_path, {f"a.{ending}": SAVERS[ending](rows)}))[0]) == 500
+    file = save(tmp_path, {f"b.{ending}": SAVERS[ending]([*rows, {"text": "b", "Subset": "test"}])})
+    with pytest.raises(PlaitError, match=r"data\.columns: \{split: subset\}"):
+        opened(file)
+    assert [len(opened(file, columns={"split": each})[0]) for each in ("subset", None)] == [500, 501]
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])

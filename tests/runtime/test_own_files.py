@@ -11,6 +11,7 @@ import pytest
 import plait
 from plait.core.errors import PlaitError
 from plait.recipe import load_recipe
+from plait.reporting.rows import show_rows
 from plait.runtime.events import Warned
 from plait.runtime.output import Output
 from tests.support import tiny as support
@@ -101,7 +102,7 @@ def test_the_users_files_outlast_any_course_of_runs(finished, recipe_at, seed):
 
 
 def _commands(recipe, run, to):
-    """Every command that writes, but for drawing, with `to` as its destination."""
+    """Every command but `generate`, with `to` as its destination. `verify` is slow, and comes last."""
     cluster = {"cluster": "h100:1"}
     return [
         lambda: train_here(replace(recipe, output=to)),
@@ -115,6 +116,9 @@ def _commands(recipe, run, to):
         lambda: plait.simulate(recipe, to=to, **cluster),
         lambda: plait.profile(recipe, to=to) if to.exists() else None,
         lambda: plait.demo(to) if to.is_file() or any(to.glob("*")) else None,
+        lambda: plait.plan(replace(recipe, output=to), **cluster),
+        lambda: show_rows(replace(recipe, output=to), 1, as_json=True),
+        lambda: plait.verify(replace(recipe, output=to)),
     ]
 
 
@@ -134,7 +138,8 @@ def test_no_command_changes_a_file_that_plait_did_not_write(finished, recipe_at,
             mine[file] = file.read_bytes()
     results = [finished / name for name in ("model", "adapter", "base", "checkpoints", "replaced-run")]
     staying = [file for file in mine if not any(map(file.is_relative_to, results))]
-    for number in rng.sample(range(count := len(_commands(None, None, None))), count) * 2:
+    count = len(_commands(None, None, None)) - (seed != 2)
+    for number in rng.sample(range(count), count) * 2:
         to = rng.choice([rng.choice(folders), rng.choice(staying)])
         with suppress(PlaitError):
             _commands(recipe_at(finished, LORA), finished, to)[number]()

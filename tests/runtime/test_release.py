@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import plait
+from plait.core.errors import PlaitError
 from plait.data.shapes_file import read_shapes
 from plait.recipe import load_recipe
+from plait.runtime.checkpoints.stored_run import load_resuming
 from plait.runtime.events import Started
 from tests.support.runs import assert_close_history, history, train_here
 from tests.support.tiny import read_lines
@@ -33,6 +35,23 @@ def test_a_run_resumes_to_the_same_losses(home, name, recipe):
     events = train_here(load_recipe(home / recipe.format(name)))
     assert [event.resumed_after for event in events if isinstance(event, Started)] == [2]
     assert_close_history(history(home / name), EXPECTED[name])
+
+
+def test_a_run_whose_data_are_now_refused_resumes_by_the_steps_that_the_errors_name(home):
+    rows = home.parent / "format-1" / "rows.jsonl"
+    manifest = next(home.glob("lora/checkpoints/*2/checkpoint.json"))
+    stored = json.loads(manifest.read_text())
+    stored["run"]["recipe"]["data"]["validation"] = str(rows)
+    stored["run"]["recipe"]["train"]["validate_every"] = 2
+    manifest.write_text(json.dumps(stored))
+    rows.write_text("".join(json.dumps(row | {"split": "test"}) + "\n" for row in read_lines(rows)))
+    keys = []
+    for remedy in ("data.validation=null", "data.path.split=all"):
+        with pytest.raises(PlaitError, match=remedy):
+            train_here(load_resuming(home / "lora.yaml", keys)[0])
+        keys.append(remedy)
+    train_here(load_resuming(home / "lora.yaml", keys)[0])
+    assert_close_history(history(home / "lora"), EXPECTED["lora"])
 
 
 def test_a_filled_in_recipe_replays_its_run(home):

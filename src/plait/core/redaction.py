@@ -20,13 +20,15 @@ _USER = re.compile(
 )
 # Elsewhere than in HTTP, a question mark with no parameter after it is a wildcard.
 _QUERY = re.compile(r"(https?:\\?/[^\s?#]*[?#]|\?(?=[\w.%-]+[=&]))(\S+)", re.IGNORECASE)
+_SESSION = re.compile(r"(?<=;jsessionid=)[\w!-]+(\.\w+)*", re.IGNORECASE)
 _PARAMETER = re.compile(r"(?:([\w.%\[\]-]+)=(?=[^&#?=]))?([^&#?]+)")
 _PUNCTUATION = ".,:;'\")]"
 
 
 def redact(text: str) -> str:
     """The text with the user, the password and the query's values of each URL in it replaced."""
-    return _QUERY.sub(_redact_query, _USER.sub(rf"\1{REDACTED}@", text))
+    text = _SESSION.sub(REDACTED, _USER.sub(rf"\1{REDACTED}@", text))
+    return _QUERY.sub(_redact_query, text)
 
 
 def is_redacted(url: str) -> bool:
@@ -40,6 +42,7 @@ def _redact_query(found: re.Match[str]) -> str:
 
 def _redact_parameter(found: re.Match[str]) -> str:
     name, value = found.groups()
-    if _HARMLESS.fullmatch(name or value.rstrip("=")):
+    # A harmless name may hold another URL, encoded, with secrets of its own.
+    if _HARMLESS.fullmatch(name or value.rstrip("=")) and not re.search("%3F|%3A.*%40", value, re.IGNORECASE):
         return found[0]
     return f"{name}={REDACTED}" if name else REDACTED

@@ -9,11 +9,11 @@ from plait.data.archives import Archives
 from plait.data.containers.folder_rows import FolderRows
 from plait.data.data_files import DataFile
 from plait.data.finding.ledger import identity
-from plait.data.finding.split_names import is_held_out
 from plait.data.media import kind_by_name
 from plait.data.row_splits import SomeRows
 from plait.data.rows import name_keys
 from plait.data.sources import File, OpenSource, identity_of
+from plait.data.split_names import is_held_out
 
 
 def account_of(trained: Sequence[OpenSource], held_out: Sequence[OpenSource]) -> Account:
@@ -55,6 +55,12 @@ def _used(file: File) -> Iterator[str]:
 
 
 def _cautions(source: OpenSource) -> Iterator[str]:
+    if all(isinstance(file, DataFile) and file.seeks_root for file in source.files):
+        for home, media in source.ledger.media.items():
+            yield (
+                f"Not read, unless a row names them, which no sampled row does: the {len(media):,} media "
+                f"in {home}, such as {name_keys(media[:3])}"
+            )
     names = [file.name for file in source.files]
     folder = common_folder(names)
     names = [name.removeprefix(folder).partition("?")[0] for name in names]

@@ -1,6 +1,7 @@
 """The split that each of a file's rows is in, by its `split` column or by the folder of its medium."""
 
 import posixpath
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,17 +21,18 @@ from plait.data.containers.arrow_rows import ArrowRows, ParquetRows
 from plait.data.containers.json_rows import JsonRows
 from plait.data.containers.tar_rows import TarRows
 from plait.data.finding.folders import is_metadata
-from plait.data.finding.split_names import TRAIN, is_held_out, sort_names, split_in
 from plait.data.finding.splits import EVERY, Wanted, kind_of_split
 from plait.data.media import KINDS
 from plait.data.references import FILES
 from plait.data.rows import Row, Rows, as_list, name_keys, plain_key, with_plain_keys
-from plait.data.survey import Survey
+from plait.data.split_names import TRAIN, is_held_out, sort_names, split_in
+from plait.data.survey import Survey, Unclear
 
 Splits = NDArray[np.bytes_]
 """Each row's split, which is empty where the row names none. One entry stands for all the rows."""
 
 _LONGEST_NAME = 40
+_LIKE_SPLIT = re.compile(r"(data_?|sub_?)?set|partition|fold|phase|usage|\w*split\w*")
 # Karpathy's split of COCO trains on these too.
 _ALSO_TRAIN = ("", "restval")
 
@@ -80,12 +82,23 @@ def scan_splits(path: Path, survey: Survey, column: str | None) -> Splits | None
         found: Any = packed(scan()) if path.is_dir() else kept_index(path, kind, lambda: packed(scan()))
         return found
 
+    def in_column(name: str) -> Splits:
+        return scanned(f"splits in {name}", lambda: _in_column(rows, name))
+
     # The first row of a table shows its columns. Elsewhere, rows may differ in their keys.
     sample = list(islice(survey.sample(), 1 if isinstance(rows, ParquetRows | ArrowRows) else None))
     if any(look_up(row, column) is not ABSENT for row in sample) or _may_hold(rows, column):
-        splits = scanned(f"splits in {column}", lambda: _in_column(rows, column))
+        splits = in_column(column)
         if (splits != b"").any():
             return splits
+    others = {key for row in sample for key in row if _LIKE_SPLIT.fullmatch(key) and split_in(str(row[key]))}
+    for other in sorted(others) if column == "split" else ():
+        kinds = set(map(split_in, names_in(in_column(other))))
+        if TRAIN in kinds and kinds - {TRAIN, None}:
+            raise Unclear(
+                f"has a column {other!r} that may hold its rows' splits. Obey it with data.columns: "
+                f"{{split: {other}}}, or take every row with {{split: null}}"
+            )
     may_have_folders = isinstance(rows, TarRows) or is_metadata(path.name)
     if may_have_folders and any(split_in(_home(row)) for row in survey.sample()):
         splits = scanned("splits by folder", lambda: _by_folder(rows))

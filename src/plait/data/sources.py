@@ -17,13 +17,13 @@ from plait.data.finding import find_files
 from plait.data.finding.found import Found
 from plait.data.finding.ledger import Ledger, identities, identity
 from plait.data.finding.media_roots import given_root
-from plait.data.finding.split_names import TRAIN, is_held_out
 from plait.data.finding.splits import EVERY, NoSplitsByName, Wanted
 from plait.data.media import kind_by_name
 from plait.data.row_splits import SomeRows, choose_splits, names_in, numbers_in
 from plait.data.rows import name_keys
 from plait.data.shards.lazy_files import LazyFile, lazy_files, why_no_rows
 from plait.data.shards.listing import local_shards, stored_shards
+from plait.data.split_names import TRAIN, is_held_out
 from plait.data.storage import is_object
 from plait.recipe import DataSettings, SourceSettings
 
@@ -119,7 +119,8 @@ def _free_part(found: Found, wanted: Wanted) -> Found | None:
 def _nothing_left(source: SourceSettings) -> PlaitError:
     return PlaitError(
         f"data.validation takes every row of {source.path}, which data.path names too, so none is left to "
-        "train on. Move the validation rows to a file of their own, or mark them in a `split` column."
+        "train on. Move the validation rows to a file of their own, or mark them in a `split` column, "
+        "or train without validation: data.validation=null."
     )
 
 

@@ -26,7 +26,7 @@ FREE = (
     "train.precision",
 )
 LENGTH = ("train.steps", "train.epochs")
-_PLACE = re.compile(r"model(\.\w+)*\.pretrained|data(\.path\[\d+\])?\.(path|media_root)")
+_PLACE = re.compile(r"model(\.\w+)*\.pretrained|data(\.path\[\d+\])?\.(path|media_root|split)")
 
 
 class Change(NamedTuple):
@@ -36,7 +36,7 @@ class Change(NamedTuple):
 
     @property
     def is_move(self) -> bool:
-        """Whether it may be the same model or data in another place."""
+        """Whether it may be the same model or data, named otherwise."""
         return bool(_PLACE.fullmatch(self.key))
 
     def __str__(self) -> str:

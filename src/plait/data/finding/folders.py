@@ -12,10 +12,10 @@ from plait.data.containers.csv_rows import has_header
 from plait.data.containers.text_file import TextFile
 from plait.data.finding.found import Found
 from plait.data.finding.ledger import OTHER_SPLIT, is_prose
-from plait.data.finding.split_names import TRAIN, sort_names, split_in
 from plait.data.finding.splits import EVERY, Wanted
 from plait.data.media import kind_by_name
 from plait.data.rows import name_keys
+from plait.data.split_names import TRAIN, is_held_out, sort_names, split_in
 
 TAR_SUFFIXES = (".tar", ".tgz")
 _ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
@@ -204,10 +204,25 @@ def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> list[
     are_several = len({split_in(group.partition("/")[0]) for group in groups} - {None}) > 1
     candidates = list(filter(None, groups)) if are_several and wanted.split != EVERY else groups
     others = {*groups} - {*wanted.among(folder, candidates, are_titles=True)}
+    if not others and wanted.split != EVERY:
+        _refuse_lists_of_splits(folder, names, wanted)
     for name in names:
         if (group := group_of(name)) in others:
             wanted.ledger.leave(folder, [name], OTHER_SPLIT if split_in(group) else "in no split")
     return [name for name in names if group_of(name) not in others]
+
+
+def _refuse_lists_of_splits(folder: Path, names: Sequence[str], wanted: Wanted) -> None:
+    """Food-101 and others keep all their media together, and list the held-out ones in a text file."""
+    lists = [name for name in without_sidecars(names) if name.lower().endswith(".txt") and is_held_out(name)]
+    stems = {Path(name).stem for name in names if kind_by_name(name)} if lists else set()
+    for name in lists:
+        lines = TextFile.detect(folder / name).head().splitlines()
+        if any(Path(each).stem in stems for line in lines for each in (line, *line.split()[:1])):
+            raise wanted.mistake(
+                f"{folder / name} lists media that may be held out. Sort them into train/ and test/, or give "
+                f"a metadata file with a `split` column, or take them all with {wanted.key}.split={EVERY}."
+            )
 
 
 def _name_media_without_metadata(
@@ -215,8 +230,9 @@ def _name_media_without_metadata(
 ) -> None:
     """Where each folder of media has a metadata file, one that has none is not read."""
     homes = tuple(name[: name.rfind("/") + 1] for name in tables)
+    if media := list(filter(kind_by_name, names)):
+        wanted.ledger.media[folder] = media
     if all(map(is_metadata, tables)):
-        media = list(filter(kind_by_name, names))
         outside = [name for name in media if not name.startswith(homes)]
         if len(outside) < len(media):
             wanted.ledger.leave(folder, outside, "in no folder that has a metadata file")

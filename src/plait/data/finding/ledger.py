@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from plait.data.finding.split_names import is_held_out
 from plait.data.media import kind_by_name
+from plait.data.split_names import is_held_out
 
 OTHER_SPLIT = "in another split, by name"
 _PROSE = re.compile(
@@ -23,6 +23,8 @@ class Ledger:
 
     reasons: dict[str, str] = field(default_factory=dict)
     """By path or URL."""
+    media: dict[Path, list[str]] = field(default_factory=dict)
+    """Those that lie beside tables, by folder."""
 
     def see(self, folder: Path | str, names: Iterable[str], reason: str) -> None:
         """Media are left out, since rows name them."""

@@ -14,20 +14,15 @@ from plait.data.containers import CSV_SUFFIXES, JSON_SUFFIXES
 from plait.data.finding.descriptions import Config
 from plait.data.finding.folders import among, files_in, is_metadata, without_descriptions, without_sidecars
 from plait.data.finding.found import Found
-from plait.data.finding.split_names import TRAIN, is_held_out, sort_names, split_in
-from plait.data.finding.splits import Wanted
+from plait.data.finding.splits import USUAL_NAMES, Wanted
 from plait.data.media import kind_by_name
+from plait.data.split_names import TRAIN, is_held_out, sort_names, split_in
 
 _TEXT, _TAR = (".txt",), (".tar",)
 # Where two formats have as many files, the earlier one is read.
 _FORMATS = ((".parquet",), (".arrow",), JSON_SUFFIXES, CSV_SUFFIXES, _TEXT, _TAR)
 _FORMAT_OF_SUFFIX = {suffix: each for each in _FORMATS for suffix in each}
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
-_SPELLINGS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 _APART = r"[-._ 0-9]"
 # Folders' names outrank files'. A split's files are read in the order of these patterns.
 _IN_FOLDER = (
@@ -90,7 +85,7 @@ def _splits(names: Sequence[str]) -> Mapping[str, list[str]]:
     for templates in (_IN_FOLDER, _IN_FILE):
         if splits:
             break
-        for split, words in _SPELLINGS.items():
+        for split, words in USUAL_NAMES.items():
             patterns = [re.compile(each.format(word=word)) for word in words for each in templates]
             if matched := [name for pattern in patterns for name in filter(pattern.fullmatch, names)]:
                 splits[split] = matched

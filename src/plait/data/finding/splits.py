@@ -9,25 +9,20 @@ from typing import Self
 from plait.core.errors import PlaitError
 from plait.data.account import common_folder
 from plait.data.finding.ledger import OTHER_SPLIT, Ledger, identities
-from plait.data.finding.split_names import TRAIN, is_held_out, sort_names, split_in
 from plait.data.media import kind_by_name
 from plait.data.rows import name_keys
+from plait.data.split_names import TRAIN, is_held_out, sort_names, split_in
 
 EVERY = "all"
 """The split that takes every file, as in Hugging Face's `datasets`."""
 
-_USUAL_NAMES = (
-    TRAIN,
-    "training",
-    "validation",
-    "valid",
-    "dev",
-    "val",
-    "test",
-    "testing",
-    "eval",
-    "evaluation",
-)
+USUAL_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+"""The spellings that `datasets` knows for each split."""
+_KINDS = {name: kind for kind, names in USUAL_NAMES.items() for name in names}
 
 
 class NoSplitsByName(PlaitError):
@@ -85,15 +80,16 @@ class Wanted:
     def among(self, folder: Path | str, names: Sequence[str], *, are_titles: bool = False) -> list[str]:
         """Those of a folder's files or subfolders whose names put them in the split."""
         names = self.unreserved(folder, names) or names
-        if self.split and self.split.lower() not in (EVERY, *_USUAL_NAMES):
+        if self.split and self.split.lower() not in (EVERY, *_KINDS):
             named = re.compile(rf"(?<![a-z]){re.escape(self.split)}(?![a-z])", re.IGNORECASE)
             if chosen := list(filter(named.search, names)):
                 return chosen
         sorting = sort_names(names, are_titles=are_titles)
         if sorting.open and self.split is None and not self.for_validation:
+            doubted = name_keys(name or "." for name in sorting.open)
             beside = name_keys(name for name in names if name not in sorting.open)
             raise self.mistake(
-                f"in {folder}, the names leave it open whether to train on {name_keys(sorting.open)}, beside "
+                f"in {folder}, the names leave it open whether to train on {doubted}, beside "
                 f"{beside}. List the files to train on in {self.key}, "
                 f"or take them all with {self.key}.split={EVERY}."
             )
@@ -125,4 +121,4 @@ class Wanted:
 
 def kind_of_split(name: str) -> str:
     """The one name for a split's usual spellings. Any other name is its own."""
-    return split_in(name) or name if name.lower() in _USUAL_NAMES else name
+    return _KINDS.get(name.lower(), name)

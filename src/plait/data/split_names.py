@@ -9,9 +9,9 @@ from functools import lru_cache
 TRAIN = "train"
 
 _SPELLINGS = {
-    TRAIN: "train|training",
-    "validation": "validation|valid|val|dev|heldout|holdout",
-    "test": "tests?|testing|eval|evaluation|benchmark",
+    TRAIN: "train|training|trn|训练集?",
+    "validation": "validation|validate|valid|vali?|dev|heldout|holdout|验证集?",
+    "test": "tests?|testing|tst|evals?|evaluation|benchmarks?|测试集?",
     "prediction": "pred|predict|predictions?|unlabell?ed",
 }
 _WORDS = {
@@ -19,14 +19,14 @@ _WORDS = {
     for split, words in _SPELLINGS.items()
 }
 # Beside other words, these may be plain English: blood_test, web_dev, bullet_train.
-_ALSO_ENGLISH = re.compile(
-    r"train|training|validation|valid|dev|tests?|testing|eval|evaluation|benchmark|predict\w*"
-)
+_ALSO_ENGLISH = re.compile(r"train|training|valid\w*|dev|tests?|testing|eval\w*|benchmarks?|predict\w*")
 # These say nothing of what a file is about.
 _FILLER = re.compile(
     r".|data|dataset|set|split|part|shard|chunk|of|all|full|final|clean|cleaned|small|mini|new|old|"
     r"seen|unseen|public|private|images?|imgs?|en|zh|cn"
 )
+_JOINED = re.compile(r"(?<![a-z])([a-z]{2,}?)(train|test|valid|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_VALID = re.compile(r"(?<![a-z])(in|no[nt][ _-]?)?valid(?=[.\0]|\Z)", re.IGNORECASE)
 _WITHOUT_NUMBERS = str.maketrans("123456789", "0" * 9)
 _ENDINGS = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|tar|tgz|txt|text|md|gz))+\Z")
 
@@ -69,6 +69,28 @@ def sort_names(names: Collection[str], *, are_titles: bool = False) -> Sorting:
 
     With `are_titles`, a path's last part may be a label or a title, in which such words are common.
     """
+    spelled = dict(zip(names, _in_context(names, are_titles=are_titles), strict=True))
+    sorting = _sorted(dict.fromkeys(spelled.values()), are_titles=are_titles)
+    doubtful = set(sorting.open)
+    return Sorting(
+        {name: sorting.splits[each] for name, each in spelled.items()},
+        dict.fromkeys(name for name, each in spelled.items() if each in doubtful),
+    )
+
+
+def _in_context(names: Collection[str], *, are_titles: bool) -> list[str]:
+    """Respelled, since cocoval names a split beside cocotrain, and valid may name none beside invalid."""
+    text, endings = "\0".join(names), defaultdict(set)
+    for start, ending in _JOINED.findall(text.lower()):
+        endings[start].add(ending)
+    if starts := {start for start, own in endings.items() if TRAIN in own and len(own) > 1}:
+        text = _JOINED.sub(lambda at: "_".join(at.groups()) if at[1].lower() in starts else at[0], text)
+    if any(_VALID.findall(text)):
+        text = _VALID.sub(lambda word: "label" if are_titles else word[0] if word[1] else "is_valid", text)
+    return text.split("\0") if names else []
+
+
+def _sorted(names: Collection[str], *, are_titles: bool) -> Sorting:
     if not any(map(split_in, names)):
         return Sorting(dict.fromkeys(names, TRAIN), ())
     parts = _without_common_folders(names)
