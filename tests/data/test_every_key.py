@@ -17,6 +17,7 @@ from tests.support.data import open_path
 PLAIN = {"question": "Q", "answer": "A"}
 CAPTION = {"image": "a.png", "caption": "A"}
 URL = "https://example.invalid/cat.jpg"
+PAGE = "https://example.invalid/wiki/Cat"
 HELD = {"bytes": MEDIA["a.png"], "path": "0042.png"}
 
 
@@ -56,6 +57,15 @@ def with_question(**keys):
         (PLAIN | {"blob": in_base64(MEDIA["a.png"])}, "blob"),
         (PLAIN | {"image_id": 139}, "image_id"),
         (exchange(media=[{"type": "image", "url": "https://example.invalid/7"}]), "media.url"),
+        (PLAIN | {"audio": "x.wav", "meta": {"image_url": URL}}, "meta.image_url"),
+        (PLAIN | {"image": "a.png", "meta": {"image": URL}}, "meta.image"),
+        (PLAIN | {"image": HELD, "meta": {"images": ["left.jpg", "right.jpg"]}}, "meta.images"),
+        (PLAIN | {"image": "a.png", "attachments": [{"url": URL}]}, "attachments.url"),
+        (PLAIN | {"image": "a.png", "mask_url": URL}, "mask_url"),
+        (PLAIN | {"image": "a.png", "title": "b.png"}, "title"),
+        (PLAIN | {"steps": [1, "a.png"]}, "steps"),
+        (PLAIN | {"key": {"image": "a.png"}}, "key.image"),
+        (PLAIN | {"part": {"mimeType": "image/png", "fileUri": "https://example.invalid/7"}}, "part.fileuri"),
         (exchange(output="b.png"), "output"),
         (exchange("What is in a.png?", figure="a.png"), "figure"),
         (exchange([{"type": "image", "image": "a.png", "path": "b.png"}]), "messages.content.path"),
@@ -85,6 +95,11 @@ def test_a_medium_that_the_model_would_not_get_rejects_its_row(opened, row, key)
         (exchange(image="a.png", id="7.png", image_id=7, source="a.png", coco_url=URL), ASKED),
         (exchange(image="other/a.png", meta={"file_name": "gone/a.jpg", "url": URL}), ASKED),
         ({"image": HELD, "caption": "A", "path": "/home/cache/0042.png", "url": URL}, SEEN),
+        ({"image": HELD, "caption": "A", "flickr_original_url": URL, "flickr_300k_url": URL}, SEEN),
+        (CAPTION | {"OriginalURL": URL, "downloadurl": URL, "metadata_url": URL}, SEEN),
+        (CAPTION | {"title": "DSC_1.JPG", "exif": '{"Image DocumentName": "scan.tif"}'}, SEEN),
+        ({"image_url": URL, "caption": "A", "flickr_url": "https://example.invalid/7_z.jpg"}, SEEN),
+        ({"image": {"path": "a.png", "url": URL}, "caption": "A"}, SEEN),
         ({"text": "A", "video_id": "dQw4"}, "document: A"),
         (
             {"texts": ["A", None], "images": [None, "a.png"], "metadata": f'[null, {{"src": "{URL}"}}]'},
@@ -155,6 +170,9 @@ def test_a_shards_files_and_those_that_its_json_names_must_agree(tmp_path):
         (PLAIN, {"figure": "a.png"}, ASKED, {"columns": {"images": "figure"}}),
         ({"text": "A"}, {"image": "a.png"}, SEEN, {}),
         ({"text": "A"}, exchange(), QA, {}),
+        ({"text": "A"}, {"url": URL}, SEEN, {}),
+        ({"text": "A", "url": PAGE}, {"url": URL}, "document: A", {}),
+        ({"text": "A", "meta": {"url": PAGE}}, {"meta": {"url": URL}}, "document: A", {}),
         (CAPTION, {"description": "B", "text": "C"}, "rejected: the row has text in", {}),
     ],
 )
@@ -171,6 +189,31 @@ def test_the_files_of_one_row_in_thousands_are_found_in_a_usual_folder(tmp_path)
     rows = [PLAIN] * 1501 + [PLAIN | {"image": "c.png"}] + [PLAIN] * 500
     dataset = open_path(save(tmp_path, {"rows.jsonl": as_jsonl(rows), "images/c.png": picture()}))
     assert dataset.conversation(1501).images == (tmp_path / "images/c.png",)
+
+
+@pytest.mark.parametrize("at", [0, 777])
+@pytest.mark.parametrize(("usual", "rare"), [("", "images"), ("images", ""), ("images", "media")])
+def test_files_in_two_folders_are_found_in_any_order(tmp_path, usual, rare, at):
+    rows = [CAPTION] * 1000
+    rows[at] = CAPTION | {"image": "c.png"}
+    files = {f"{usual}/a.png".lstrip("/"): picture(), f"{rare}/c.png".lstrip("/"): picture()}
+    dataset = open_path(save(tmp_path, {"rows.jsonl": as_jsonl(rows)} | files))
+    assert dataset.conversation(at).images == (tmp_path / rare / "c.png",)
+    assert dataset.conversation(1).images == (tmp_path / usual / "a.png",)
+
+
+def test_a_rows_media_may_each_lie_in_their_own_folder(tmp_path):
+    rows = as_jsonl([PLAIN | {"image": "a.png", "audio": "x.wav"}])
+    files = {"rows.jsonl": rows, "images/a.png": picture(), "audio/x.wav": MEDIA["x.wav"]}
+    found = open_path(save(tmp_path, files)).conversation(0)
+    assert (*found.images, *found.audios) == (tmp_path / "images/a.png", tmp_path / "audio/x.wav")
+
+
+@pytest.mark.parametrize("row", [PLAIN | {"question": ""}, PLAIN | {"question": None}, exchange(" ")])
+def test_a_row_that_asks_nothing_is_rejected(opened, row):
+    empty, shown, told = outcomes(opened(row, row | {"image": "a.png"}, row | {"system": "Rhyme."}))
+    assert empty.startswith("rejected: the question is empty")
+    assert ("[image]" in shown, told.startswith("system: Rhyme.")) == (True, True)
 
 
 def test_two_rows_in_thousands_that_share_a_recording_are_segments(opened):

@@ -62,7 +62,7 @@ class Columns:
 
     def _kept(self, row: Row) -> Row:
         for column in self.dropped:
-            row = _without(row, [column] if column in row else column.split("."))
+            row = without(row, [column] if column in row else column.split("."))
         return row
 
     def _retagged(self, turn: Row) -> Row:
@@ -113,15 +113,14 @@ def _displaced_by(names: Collection[str]) -> set[str]:
     return {*names, *others, *(alpaca.ANSWERS if "text" in names else ())}
 
 
-def _without(value: Any, steps: Sequence[str]) -> Any:
+def without(value: Any, steps: Sequence[str]) -> Any:
     """Without the key that these steps lead to, in each entry of the lists on the way."""
     if isinstance(held := parsed(value), list):
-        return [_without(each, steps) if isinstance(each, dict | list) else each for each in held]
+        return [without(each, steps) if isinstance(each, dict | list) else each for each in held]
     if not isinstance(held, Mapping):
         return value
     if not steps[1:]:
         return {key: inner for key, inner in held.items() if plain_key(key) != steps[0]}
     return {
-        key: _without(inner, steps[1:]) if plain_key(key) == steps[0] else inner
-        for key, inner in held.items()
+        key: without(inner, steps[1:]) if plain_key(key) == steps[0] else inner for key, inner in held.items()
     }

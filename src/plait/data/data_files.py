@@ -1,5 +1,6 @@
 """Opening a file: its rows, and how to read them."""
 
+import os.path
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from plait.data.references import MediaRoot, media_of
 from plait.data.row_splits import SomeRows, Splits, is_unwanted, scan_splits, split_column, split_of
 from plait.data.rows import Row, Rows, brief
 from plait.data.survey import Survey, Unclear
+from plait.data.usual_folders import UsualFolders
 from plait.recipe import SourceSettings
 
 _ArchivesOf = Callable[[tuple[Path, ...]], Archives]
@@ -35,7 +37,7 @@ class DataFile:
     context: Context
     max_pixels: int | None
     seeks_root: bool = False
-    """Whether rows with media are so rare that each has to show where its own paths start."""
+    """Whether rows with media are so rare that each has to look in the tar files beside it by itself."""
     splits: Splits | None = None
     """Of all the file's rows, if it names them."""
     check_split: Callable[[Row], None] | None = None
@@ -55,9 +57,10 @@ class DataFile:
         fields = self.rows.row(row)
         if self.check_split:
             self.check_split(fields)
-        conversation, home = self.reading.read(fields, self.context), self.context.media_root
-        if self.seeks_root and isinstance(home, Path) and (paths := _paths_in(conversation)):
-            root = likely_root(self.path, home, paths, Archives)
+        conversation, root = self.reading.read(fields, self.context), self.context.media_root
+        paths = _paths_in(conversation) if self.seeks_root else []
+        if isinstance(root, UsualFolders) and paths and not any(map(os.path.lexists, paths)):
+            root = likely_root(self.path, root.home, paths, Archives)
             conversation = self.reading.read(fields, replace(self.context, media_root=root))
         if (most := self.max_pixels) is None:
             return conversation
@@ -82,10 +85,10 @@ class Opener:
             if not len(rows := _rows(found, self.source)):
                 return None
             survey = _survey(rows)
-            reading, root = _how_to_read(found, survey, self.source, self.root, archives_of)
+            reading, root, seeks_root = _how_to_read(found, survey, self.source, self.root, archives_of)
             splits = scan_splits(found.path, survey, self.split_column) if scan else None
-        context = Context(root or found.home, self.source.prompt)
-        file = DataFile(found.name, found.path, rows, reading, context, self.max_pixels, root is None)
+        context = Context(root, self.source.prompt)
+        file = DataFile(found.name, found.path, rows, reading, context, self.max_pixels, seeks_root)
         return replace(file, splits=splits, check_split=self._check_split if splits is None else None)
 
     @property
@@ -157,15 +160,15 @@ def _how_to_read(
     source: SourceSettings,
     root: MediaRoot | None,
     archives_of: _ArchivesOf,
-) -> tuple[Reading, MediaRoot | None]:
-    """With the media root, or None if the sample names no file to find it by."""
+) -> tuple[Reading, MediaRoot, bool]:
+    """With the media root, and whether the sample named no file to find it by."""
     home = Context(root or found.home, source.prompt)
     reading = detect(survey, source, found.columns, home, is_csv=isinstance(survey.rows, CsvRows))
     # Reading the sample also settles what it asks of the whole file, before each worker would.
     paths = _media_paths(survey.sample(), reading, home)
     if root or not isinstance(found.home, Path):
-        return reading, root or found.home
-    return reading, likely_root(found.path, found.home, paths, archives_of) if paths else None
+        return reading, root or found.home, False
+    return reading, likely_root(found.path, found.home, paths, archives_of), not paths
 
 
 def _media_paths(sample: Iterable[Row], reading: Reading, home: Context) -> list[Path]:

@@ -23,6 +23,7 @@ from plait.data.shards.lazy_files import LazyFile
 from plait.data.shards.listing import is_parquet, is_shard
 from plait.data.sources import File, OpenSource, open_source
 from plait.data.storage import is_object
+from plait.data.usual_folders import UsualFolders
 from plait.recipe import DataSettings, SourceSettings
 
 
@@ -99,7 +100,8 @@ class Dataset:
         # A missing shard stops the run by itself. Any other path would only reject row after row.
         firsts = [self._find(source.rows.start)[0] for source in self.sources]
         places: list[MediaRoot | None] = [file.path for file in opened]
-        places += [file.context.media_root for file in opened]
+        roots = [file.context.media_root for file in opened]
+        places += [root.expected if isinstance(root, UsualFolders) else root for root in roots]
         for file in firsts:
             if isinstance(file, LazyFile):
                 places += [file.opener.root, None if is_object(file.name) else Path(file.name)]

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, product
 
 from plait.core.conversation import Conversation
 from plait.core.errors import RowError
-from plait.data.columns import Columns, renamed
+from plait.data.columns import Columns, look_up, renamed, without
 from plait.data.layouts import BY_NAME, LAYOUTS, Layout, alpaca, chat, layout_of
 from plait.data.layouts.cells import with_cells_parsed
 from plait.data.layouts.context import Context
@@ -28,6 +28,7 @@ _FIRST_CELL = re.compile(r"([^\s,;|#]{1,400})(#\d+)?[\t,;|]")
 _TEXT, _CAPTIONS = BY_NAME["text"], BY_NAME["captions"]
 _KNOW_THEIR_MEDIA = (BY_NAME["obelics"], BY_NAME["mmc4"], BY_NAME["nemo"])
 _RECORDINGS = {"audio": ("audios", "audio", "audio_filepath", FILES), "video": ("videos", "video", FILES)}
+_PAGE_KEYS = ("url", "meta.url", "metadata.url")
 _MOST_UNCLEAR_ROWS = 10_000
 _TEXT_RANK = 9
 _SUPPORTED = (
@@ -58,7 +59,7 @@ class Reading:
     _answers: dict[object, bool] = field(default_factory=dict)
 
     def read(self, row: Row, context: Context) -> Conversation:
-        match = self.match(row := with_plain_keys(row), context)
+        match = self.match(row := self._without_page_address(with_plain_keys(row)), context)
         conversation = match.layout.read(match.row, context)
         for fields in (match.row, self.columns.displaced(row)):
             refuse_unused_media(fields, conversation, context.media_root)
@@ -110,6 +111,23 @@ class Reading:
     def usual_layout(self) -> Layout | None:
         layouts = Counter(match.layout for match in map(self._surveyed, self.survey.sample()) if match)
         return max(layouts, key=layouts.__getitem__, default=None)
+
+    def _without_page_address(self, row: Row) -> Row:
+        """A document's `url` may end like a picture's, as a wiki's pages do. The other rows tell which."""
+        for key in _PAGE_KEYS if "text" in row else ():
+            if kind_by_name(_address(row, key)) and not any(
+                key in each for each in self.columns.taken.values()
+            ):
+                if key not in self._answers:
+                    self._answers[key] = self.survey.mostly(partial(self._is_page, key))
+                if self._answers[key]:
+                    row = without(row, key.split("."))
+        return row
+
+    def _is_page(self, key: str, row: Row) -> bool:
+        if not (address := _address(row, key)) or kind_by_name(address):
+            return False
+        return bool((match := self._surveyed(row)) and match.layout is _TEXT)
 
     def _surveyed(self, row: Row) -> Match | None:
         with suppress(Unclear, RowError):
@@ -170,6 +188,11 @@ def detect(
             "file_name,text with the file's own separator, or set data.format=text to learn the lines"
         )
     return reading
+
+
+def _address(row: Row, key: str) -> str:
+    value = look_up(row, key) if key.partition(".")[0] in row else None
+    return value if isinstance(value, str) and value.startswith(("http://", "https://")) else ""
 
 
 def _opens_with_file(row: Row) -> bool:

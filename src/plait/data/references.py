@@ -27,8 +27,9 @@ from plait.data.rows import Row, as_list, brief, first_filled, is_filled, kind_o
 from plait.data.segments import refuse_unclear_segment, span_of, with_segment
 from plait.data.sizes import sizing_in
 from plait.data.storage import is_object
+from plait.data.usual_folders import UsualFolders
 
-MediaRoot = Path | Url | Archives
+MediaRoot = Path | UsualFolders | Url | Archives
 """Where relative paths start."""
 
 FILES = "__files__"
@@ -182,6 +183,10 @@ def _kind(file: MediaSource) -> Kind:
 
 
 def _below(media_root: MediaRoot, tidied: str, written: str) -> Path | Url | Member:
+    if isinstance(media_root, UsualFolders):
+        as_written = media_root.folder_of(written)
+        is_there = written == tidied or os.path.lexists(as_written / written)
+        media_root = as_written if is_there else media_root.folder_of(tidied)
     if isinstance(media_root, Path):
         return _first_existing(media_root, tidied, written)
     if isinstance(media_root, Url):

@@ -14,7 +14,7 @@ from plait.data.layouts.tools import as_json, calls_as_turn, calls_in, joined_ca
 from plait.data.layouts.unsupported import refuse_row_features, refuse_turn_features
 from plait.data.media import KINDS
 from plait.data.placeholders import Draft, as_typed, joined, place_media
-from plait.data.references import MediaRoot, listed_media, refuse_misnamed_media
+from plait.data.references import MediaRoot, listed_media, media_of, refuse_misnamed_media
 from plait.data.rows import Row, brief, first_filled, is_filled, kind_of, name_keys, records, with_plain_keys
 
 TURN_LISTS = ("conversations", "messages", "conversation")
@@ -62,7 +62,14 @@ def read_turns(turns: list[Any], row: Row, context: Context) -> Conversation:
         drafts = [_as_document(drafts[0])]
     conversation = place_media(drafts, {kind: listed_media(row, kind, context.media_root) for kind in KINDS})
     refuse_misnamed_media(row, conversation)
+    if _asks_nothing(drafts) and not any(media_of(conversation).values()):
+        raise RowError("the question is empty, and the row has no image or clip")
     return conversation
+
+
+def _asks_nothing(drafts: list[Draft]) -> bool:
+    given = [piece for draft in drafts if draft.role != "assistant" for piece in draft.pieces]
+    return any(draft.role == "user" for draft in drafts) and not any(str(piece).strip() for piece in given)
 
 
 def _turns(row: Row) -> list[Any]:

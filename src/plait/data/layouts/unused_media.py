@@ -15,9 +15,9 @@ from plait.data import limits
 from plait.data.layouts import alpaca, captions, chat, pairs
 from plait.data.layouts.content import CALL_TYPES
 from plait.data.layouts.tools import CALL_KEYS
-from plait.data.media import Kind, kind_by_name, kind_of_source, open_media
-from plait.data.references import MEDIA_LIKE_KEYS, NOUNS, MediaRoot, is_inline, media_source
-from plait.data.rows import OWN_TEXT, Row, brief, parsed, plain_key, with_plain_keys
+from plait.data.media import KINDS, Kind, kind_by_name, kind_of_source, open_media
+from plait.data.references import MEDIA_LIKE_KEYS, NOUNS, MediaRoot, is_inline, media_of, media_source
+from plait.data.rows import OWN_TEXT, Row, brief, first_filled, parsed, plain_key, with_plain_keys
 
 # What the model reads or writes may be a file's name.
 _TEXTS = frozenset(
@@ -41,9 +41,14 @@ _MEDIA_KEYS = {
     kind: re.compile(f".*({words})s?(_?({_PLACE}|list|bytes|data|base64)s?)?(_?\\d+|_[a-z])?")
     for kind, words in _WORDS.items()
 }
-_HOLDING_KEY = re.compile(f"{_PLACE}|bytes|data|base64|value|content|source")
+_HOLDING_KEY = re.compile(f"{_PLACE}|file_?ur[il]|bytes|data|base64|value|content|source")
+_TYPE_KEYS = ("mime_type", "mimetype", "media_type", "type")
 _MEDIA_ID = re.compile("(image|img|video|audio)_?ids?")
-_ORIGIN_KEY = re.compile(f"((orig|original|source|src|raw|coco|flickr|download)_)?({_PLACE}|source)|.+_id")
+_WHENCE = r"orig|original|source|src|raw|full|coco|flickr|download|content|page|metadata|(thumbnail)?\d+k"
+_ORIGIN_KEY = re.compile(f"(({_WHENCE})_?)*({_PLACE}|source)|.+_id")
+_NOTES_KEY = re.compile(r"(.+_)?(meta|metadata|info|json|extra|source|origin|provenance)")
+# A camera titles a picture with its file's name.
+_PROSE_KEY = re.compile(r"(.+_)?(title|caption|description|alt|alt_text|exif)")
 _TAG = re.compile(r"<(?:img|video|audio)>[^<>]+</\w+>|</?\w+>")
 _MOST_SPACES_IN_NAME = 5
 _BYTES_COMPARED = 4 * limits.MIB
@@ -59,7 +64,8 @@ class _Value:
 
 def refuse_unused_media(row: Row, conversation: Conversation, root: MediaRoot) -> None:
     notes = [key for layout, keys in _WEB_NOTES.items() if layout in row for key in keys]
-    skipped = (*_OWN_IDS, *(notes if conversation.is_document else ()))
+    ids = [key for key in _OWN_IDS if not isinstance(row.get(key), dict | list)]
+    skipped = (*ids, *(notes if conversation.is_document else ()))
     fields = {key: value for key, value in row.items() if key not in skipped}
     if not (suspects := list(_suspects(fields, (), None, conversation))):
         return
@@ -77,8 +83,11 @@ def refuse_unused_media(row: Row, conversation: Conversation, root: MediaRoot) -
             )
         if (file := _file(each, root)) in used or _is_said(each, conversation):
             continue
-        if (kind := _kind(each, file, used)) and not _is_origin(each, file, used):
-            raise RowError(_advice(each, kind, has_others=bool(getattr(conversation, f"{kind}s"))))
+        if kind := _kind(each, file, used):
+            shown = _files(conversation, [kind])
+            alike = {str(other.value) for other in suspects if other.keys == each.keys}
+            if len(alike) > len(shown) or not _is_origin(each, file, shown):
+                raise RowError(_advice(each, kind, has_others=bool(shown)))
 
 
 def _suspects(value: Any, keys: tuple[str, ...], kind: Kind | None, said: Conversation) -> Iterator[_Value]:
@@ -95,7 +104,7 @@ def _suspects(value: Any, keys: tuple[str, ...], kind: Kind | None, said: Conver
         yield from _suspects_in_object(with_plain_keys(value), keys, kind, said)
     elif isinstance(value, list):
         # Long lists hold samples or embeddings.
-        for inner in value[:1] if value and isinstance(value[0], int | float) else value:
+        for inner in value[:1] if {*map(type, value)} <= {int, float} else value:
             yield from _suspects(inner, keys, kind, said)
     elif isinstance(value, bytes | Member | Path) or (type(value) is int and _MEDIA_ID.fullmatch(keys[-1])):
         yield _Value(keys, value, kind)
@@ -107,7 +116,7 @@ def _suspects_in_object(
     if fields.get("array") is not None and "sampling_rate" in fields and keys:
         yield _Value(keys, fields, "audio")
         return
-    if keys and isinstance(name := fields.get("type"), str):
+    if keys and isinstance(name := first_filled(fields, _TYPE_KEYS), str):
         if name in CALL_TYPES:
             return
         kind = _kind_of_key(name.partition("/")[0]) or kind
@@ -125,8 +134,8 @@ def _kind_of_key(key: str) -> Kind | None:
     return next((kind for kind, pattern in _MEDIA_KEYS.items() if pattern.fullmatch(plain_key(key))), None)
 
 
-def _files(conversation: Conversation) -> list[Stored]:
-    media = map(unsized, (*conversation.images, *conversation.videos, *conversation.audios))
+def _files(conversation: Conversation, kinds: Sequence[Kind] = KINDS) -> list[Stored]:
+    media = [unsized(each) for kind in kinds for each in media_of(conversation)[kind]]
     return [file for each in media for file in (each.images if isinstance(each, Stills) else [stored(each)])]
 
 
@@ -158,7 +167,8 @@ def _kind(suspect: _Value, file: Stored | None, used: Sequence[Stored]) -> Kind 
         return (kind_of_source(file) if file else None) or (None if isinstance(text, int) else suspect.kind)
     if kind := kind_by_name(text):
         is_name = "\n" not in text.strip() and text.count(" ") <= _MOST_SPACES_IN_NAME
-        return kind if is_name or suspect.kind or _opening(file) else None
+        is_prose = "://" not in text and any(map(_PROSE_KEY.fullmatch, suspect.keys))
+        return kind if (is_name and not is_prose) or suspect.kind or _opening(file) else None
     if "://" in text:
         return suspect.kind
     if not (suspect.kind and len(text.split()) == 1):
@@ -169,23 +179,26 @@ def _kind(suspect: _Value, file: Stored | None, used: Sequence[Stored]) -> Kind 
     return kind_of_source(file) if file else None
 
 
-def _is_origin(suspect: _Value, file: Stored | None, used: Sequence[Stored]) -> bool:
+def _is_origin(suspect: _Value, file: Stored | None, shown: Sequence[Stored]) -> bool:
     """Whether it only tells where a medium that the row shows came from, as LAION's `url` does."""
-    key = suspect.keys[-1]
-    is_own_name = any(pattern.fullmatch(key) for pattern in MEDIA_LIKE_KEYS.values())
-    if not (is_own_name or (_ORIGIN_KEY.fullmatch(key) and not suspect.kind)) or _is_held(suspect.value):
+    *holders, key = suspect.keys
+    if not (_is_own_name(key) or _ORIGIN_KEY.fullmatch(key)) or _is_held(suspect.value):
         return False
     if opening := _opening(file):
-        return opening in map(_opening, used)
-    if key.endswith("_id"):
-        return bool(used)
-    is_url = "://" in str(suspect.value)
-    return any(
-        isinstance(each, bytes | Member)
-        or (is_url and isinstance(each, Path))
-        or _stem(each.address if isinstance(each, Url) else each) == _stem(suspect.value)
-        for each in used
-    )
+        return opening in map(_opening, shown)
+    if not all(_NOTES_KEY.fullmatch(each) or _is_own_name(each) for each in holders):
+        return False
+    if any(_stem(each.address if isinstance(each, Url) else each) == _stem(suspect.value) for each in shown):
+        return True
+    if "://" in str(suspect.value) and _is_own_name(key):
+        # `image_url` is where a copy came from, but a second `image` is a second image.
+        return ("url" in key or not holders) and not any(isinstance(each, Url) for each in shown)
+    is_elsewhere = "://" in str(suspect.value) or key.endswith("_id")
+    return is_elsewhere or any(isinstance(each, bytes | Member) for each in shown)
+
+
+def _is_own_name(key: str) -> bool:
+    return any(pattern.fullmatch(key) for pattern in MEDIA_LIKE_KEYS.values())
 
 
 def _stem(name: object) -> str:
