@@ -24,7 +24,9 @@ from plait.runtime import fingerprinting
 from plait.runtime.checkpoints.stored_run import load_resuming
 from plait.runtime.events import Finished
 from plait.runtime.output import Output
+from tests.data.saving import as_tar, save
 from tests.support.runs import assert_same_run, history, train_here
+from tests.support.servers import RCLONE, S3Server
 from tests.support.tiny import WORDS, read_lines
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "format-1" / "model"
@@ -157,6 +159,73 @@ def test_a_file_that_is_edited_in_place_stops_the_run_and_one_that_is_touched_do
     file.write_text(original)
     train(home, on_step=after(4, lambda: os.utime(file, (0, 0))))
     assert_same_run(home / "run", whole / "run")
+
+
+def shard(number, first=0):
+    return as_tar({f"{at}.json": json.dumps(row(first + 4 * number + at)) for at in range(4)})
+
+
+def save_shards(folder):
+    """So many that they are opened only when needed. Each has one step's rows."""
+    shards = {f"{number:02}.tar": shard(number) for number in range(12)}
+    save(folder, shards | {"sizes.json": json.dumps(dict.fromkeys(shards, 4))})
+
+
+@pytest.mark.parametrize("fingerprinted", [64, 1])
+def test_a_shard_that_changes_before_it_is_first_read_stops_the_run(home, monkeypatch, fingerprinted):
+    monkeypatch.setattr(fingerprinting, "_MOST_UNOPENED_FILES", fingerprinted)
+    save_shards(home / "set")
+    key, file = f"data.path={home / 'set'}", home / "set/04.tar"
+    with pytest.raises(PlaitError, match=r"04\.tar has changed .* Step 4 is saved"):
+        train(home, key, on_step=after(1, lambda: file.write_bytes(shard(4, first=1))))
+    file.write_bytes(shard(4))
+    train(home, key)
+    assert [line["samples"] for line in history(home / "run")] == [4] * 6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not RCLONE, reason="needs rclone, as an S3 server")
+def test_a_shard_that_changes_in_a_bucket_stops_the_run_and_is_refused_on_resuming(home, monkeypatch):
+    save_shards(home / "buckets/set")
+    key, file = "data.path=s3://set", home / "buckets/set/04.tar"
+    with S3Server(home / "buckets") as s3:
+        for name, value in (s3.settings | {"PLAIT_CACHE": str(home / "cache")}).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr("s3fs.S3FileSystem.cachable", False)
+        with pytest.raises(PlaitError, match=r"s3://set/04\.tar has changed .* Step 4 is saved"):
+            train(home, key, on_step=after(1, lambda: file.write_bytes(shard(4, first=1))))
+        with pytest.raises(PlaitError, match=r"cannot resume .* s3://set/04\.tar"):
+            train(home, key)
+        file.write_bytes(shard(4))
+        train(home, key)
+    assert [line["samples"] for line in history(home / "run")] == [4] * 6
+    assert train(home, f"data.path={home / 'buckets/set'}") == [Finished(home / "run")]
+
+
+def test_a_caption_that_is_edited_stops_the_run(home):
+    for at in range(24):
+        paint(home / f"set/{at:02}.png", at)
+        (home / f"set/{at:02}.txt").write_text("goat")
+    os.utime(home / "set/01.txt", (2**32, 2**32))
+    key, file = f"data.path={home / 'set'}", home / "set/13.txt"
+    with pytest.raises(PlaitError, match=r"13\.txt has changed .* Step 3 is saved"):
+        train(home, key, on_step=after(1, lambda: file.write_text("kite")))
+    with pytest.raises(PlaitError, match=r"cannot resume .* other text .* row 13"):
+        train(home, key)
+    file.write_text("goat")
+    train(home, key)
+    assert [line["samples"] for line in history(home / "run")] == [4] * 6
+
+
+def test_rejections_still_count_and_are_listed_once_after_a_move(home, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("plait.runtime.training.try_sources", lambda *_: None)
+    write(home / "rows.jsonl", [row(at, "gone.png" if at % 4 == 0 else None) for at in range(24)])
+    train(home, "train.steps=12", last=3)
+    moved = shutil.copytree(home, tmp_path_factory.mktemp("elsewhere") / "moved")
+    with pytest.raises(PlaitError, match=r"6 of 24 rows were rejected .* --restart"):
+        train(moved, "train.steps=12")
+    train(moved, "train.steps=12", "data.max_rejected=0.3")
+    assert [each["row"] for each in read_lines(moved / "run/rejected.jsonl")] == list(range(0, 24, 4))
 
 
 def test_a_failing_disk_is_no_fault_of_a_row(home):

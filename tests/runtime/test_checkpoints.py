@@ -91,7 +91,7 @@ def test_boxes_hold_a_run_of_a_region_in_reading_order(spans, data):
 def test_the_documented_format_gives_the_weights_without_plait(whole):
     folder = whole / "checkpoints" / "step-00000006"
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
-    assert json.loads((folder / "checkpoint.json").read_text())["format"] == 1
+    assert json.loads((folder / "checkpoint.json").read_text())["format"] == 2
     index, trained = json.loads((folder / "index.json").read_text()), plait.load(whole / "model")
     assert index.keys() == dict(trained.named_parameters()).keys()
     for name, entry in index.items():
@@ -249,10 +249,10 @@ def test_without_a_whole_checkpoint_or_with_a_newer_one_nothing_is_touched(recip
     with pytest.raises(PlaitError, match=r"no checkpoint is whole.*00000003.*00000002.*--restart"):
         train_here(recipe_at(stopped))
     assert contents(stopped) == before
-    edit(stopped / "checkpoints/step-00000003/checkpoint.json", lambda content: content.update(format=2))
-    with pytest.raises(PlaitError, match=r"format 2.*upgrade plait"):
+    edit(stopped / "checkpoints/step-00000003/checkpoint.json", lambda content: content.update(format=3))
+    with pytest.raises(PlaitError, match=r"format 3.*upgrade plait"):
         train_here(recipe_at(stopped))
-    edit(stopped / "checkpoints/step-00000003/checkpoint.json", lambda all_: all_.update(format=1, later=0))
+    edit(stopped / "checkpoints/step-00000003/checkpoint.json", lambda all_: all_.update(format=2, later=0))
     with pytest.raises(PlaitError, match="from a newer plait"):
         train_here(recipe_at(stopped))
 

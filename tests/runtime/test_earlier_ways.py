@@ -29,7 +29,8 @@ def make_earlier(run):
     (run / ".plait-finished.json").unlink(missing_ok=True)
     for file in (*run.glob("checkpoints/*/checkpoint.json"), *run.glob("model/config.json")):
         content = json.loads(file.read_text())
-        content.pop("crc32", None)
+        if content.pop("crc32", None) is not None:
+            content["format"] = 1
         file.write_text(json.dumps(without_the_keys(content)))
     header, _, text = (run / "recipe.yaml").read_text().partition("\n")
     (run / "recipe.yaml").write_text(f"{header}\n{yaml.safe_dump(without_the_keys(yaml.safe_load(text)))}")

@@ -79,7 +79,8 @@ def at_hand(name, folder, picture_url):
 @pytest.fixture(scope="module")
 def outputs(omni, picture_url, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
-    case = ComposedCase("train.global_batch=64 train.lr=0.1", model={"generator": None})
+    # One set lacks most of its images.
+    case = ComposedCase("train.global_batch=64 train.lr=0.1 data.max_rejected=0.7", model={"generator": None})
     recipes = {
         name: case.recipe(omni, folder / str(at), f"data.path={at_hand(name, folder, picture_url)}")
         for at, name in enumerate(TRAINED)

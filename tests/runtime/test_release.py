@@ -11,6 +11,7 @@ import plait
 from plait.core.errors import PlaitError
 from plait.data.shapes_file import read_shapes
 from plait.recipe import load_recipe
+from plait.runtime.checkpoints.manifest import read_manifest
 from plait.runtime.checkpoints.stored_run import load_resuming
 from plait.runtime.events import Started
 from tests.support.runs import assert_close_history, history, train_here
@@ -35,6 +36,9 @@ def test_a_run_resumes_to_the_same_losses(home, name, recipe):
     events = train_here(load_recipe(home / recipe.format(name)))
     assert [event.resumed_after for event in events if isinstance(event, Started)] == [2]
     assert_close_history(history(home / name), EXPECTED[name])
+    old = read_manifest(*(FIXTURES / "release-0.1.0" / name).glob("checkpoints/step-*2"))
+    new = read_manifest(max((home / name).glob("checkpoints/*")))
+    assert (old.format, new.format) == (1, 2) and new.run.model_files
 
 
 def test_a_run_whose_data_are_now_refused_resumes_by_the_steps_that_the_errors_name(home):

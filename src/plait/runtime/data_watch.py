@@ -1,7 +1,8 @@
 """Notices a data file that changes, or media that vanish, before a step trains on what is left."""
 
+import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,16 +10,20 @@ import numpy as np
 
 from plait.core.census import Census
 from plait.core.errors import PlaitError
-from plait.data.data_files import DataFile, explaining
+from plait.data.containers.folder_rows import FolderRows
+from plait.data.data_files import explaining
 from plait.data.fingerprints import file_checksum
+from plait.data.row_splits import SomeRows
 from plait.data.samples import Rejection
-from plait.data.storage import is_object
+from plait.data.storage import PATIENCE_SECONDS
 from plait.runtime import tasks
-from plait.runtime.fingerprinting import Fingerprints, stamp_of
+from plait.runtime.fingerprinting import FileFingerprint, Fingerprints, object_checksum, path_of, stamp_of
 from plait.runtime.workers import Workers
 from plait.runtime.world import World
 
 _RECENT_WITNESSES = 4
+# Rows come from a local copy of an object, so a request at every step would only cost time.
+_SECONDS_BETWEEN_ASKING = 60.0
 ALLOWING = "To go on with the data as they are now, set data.allow_changes=true."
 
 
@@ -42,11 +47,9 @@ class DataWatch:
         self, workers: Workers, world: World, fingerprints: Fingerprints, *, allow_changes: bool
     ) -> None:
         self.workers, self.world, self.allow_changes = workers, world, allow_changes
-        self.dataset, self.files, self.stamps = (
-            workers.reader.dataset,
-            fingerprints.files,
-            dict(fingerprints.stamps),
-        )
+        self.dataset, self.began_ns = workers.reader.dataset, fingerprints.taken_ns
+        self.files, self.stamps = dict(fingerprints.files), dict(fingerprints.stamps)
+        self.next_asked: dict[str, float] = {}
         with_files = [(row, found.sizes) for row, found in fingerprints.rows.items() if found and found.sizes]
         self.sizes = dict(with_files[world.rank :: world.size])
         self.recent = deque[int](maxlen=_RECENT_WITNESSES)
@@ -56,20 +59,50 @@ class DataWatch:
 
     def require_unchanged(self, rows: Iterable[int]) -> None:
         """Once they have been read, so that no change can slip in between."""
+        if name := next(self._changed_files(list(rows)), None):
+            raise PlaitError(
+                f"{name} has changed since the run started. Put it back as it was, and run the command again."
+            )
+
+    def _changed_files(self, rows: list[int]) -> Iterator[str]:
         for file in {id(file): file for file in map(self.dataset.file_of, rows)}.values():
-            if not isinstance(file, DataFile) and is_object(file.name):
-                continue
-            path = file.path if isinstance(file, DataFile) else Path(file.name)
             with explaining(file.name):
-                if self.stamps.setdefault(path, now := stamp_of(path)) == now or path.is_dir():
-                    continue
-                known = self.files.get(file.name)
-                if not (known and known.is_whole and known.checksum == file_checksum(path, whole=True)):
-                    raise PlaitError(
-                        f"{file.name} has changed since it was opened. "
-                        "Put it back as it was, and run the command again."
+                if not (path := path_of(file)):
+                    if self._has_object_changed(file.name):
+                        yield file.name
+                elif path.is_dir():
+                    yield from self._changed_captions(
+                        row for row in rows if self.dataset.file_of(row) is file
                     )
-            self.stamps[path] = now
+                elif self._has_file_changed(file.name, path):
+                    yield file.name
+
+    def _has_file_changed(self, name: str, path: Path) -> bool:
+        before, self.stamps[path] = self.stamps.get(path), stamp_of(path)
+        if before is None:
+            return self._is_newer_than_run(path)
+        if before == self.stamps[path]:
+            return False
+        known = self.files.get(name)
+        return not (known and known.is_whole and known.checksum == file_checksum(path, whole=True))
+
+    def _changed_captions(self, rows: Iterable[int]) -> Iterator[str]:
+        for file, place in map(self.dataset.opened, rows):
+            folder = file.rows.whole if isinstance(file.rows, SomeRows) else file.rows
+            if isinstance(folder, FolderRows):
+                captions = folder.text_files(file.number(place)).values()
+                yield from map(str, filter(self._is_newer_than_run, captions))
+
+    def _is_newer_than_run(self, path: Path) -> bool:
+        """For files too many to look at beforehand. A time in the future comes from a wrong clock."""
+        return self.began_ns < path.stat().st_mtime_ns <= time.time_ns()
+
+    def _has_object_changed(self, url: str) -> bool:
+        if time.monotonic() < self.next_asked.get(url, 0.0):
+            return False
+        self.next_asked[url] = time.monotonic() + _SECONDS_BETWEEN_ASKING
+        now = object_checksum(url, PATIENCE_SECONDS)
+        return self.files.setdefault(url, FileFingerprint(now)).checksum != now
 
     def vanished(self, census: Census, rejected: Mapping[int, Rejection]) -> Vanished | None:
         """Every rank must tell this of every step. `census` also has the rows that then failed to decode."""

@@ -1,5 +1,6 @@
 """The data as they are when a run starts, by which it notices any change, then or on resuming."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,12 +36,13 @@ class Fingerprints:
     """All of a small data set's, or typical ones. None for one that cannot be read."""
     files: Mapping[str, FileFingerprint]
     stamps: Mapping[Path, tuple[int, int]]
-    """Of the files that are open, as this rank sees them."""
+    """Of those of the files that are on a disk, as this rank sees them."""
+    taken_ns: int
 
 
 def take_fingerprints(workers: Workers, world: World, seed: int) -> Fingerprints:
     """Every rank must call this, and they share the reading."""
-    dataset = workers.reader.dataset
+    dataset, taken_ns = workers.reader.dataset, time.time_ns()
     if len(dataset) <= _MOST_ROWS and not any(source.blocks.need_windows for source in dataset.sources):
         rows: Sequence[int] = range(len(dataset))
     else:
@@ -52,7 +54,7 @@ def take_fingerprints(workers: Workers, world: World, seed: int) -> Fingerprints
     own_rows = rows[world.rank :: world.size]
     with world.together(), explaining("A data file"):
         reading = begin_reading(workers, tasks.fingerprints, own_rows)
-        stamps = {file.path: stamp_of(file.path) for file in opened}
+        stamps = {path: stamp_of(path) for path in map(path_of, files) if path}
         tables = sum(stamps[file.path][0] for file in opened if _is_table(file))
         own_files = [
             _fingerprint(file, reads_tables=tables <= _MOST_TABLE_BYTES)
@@ -64,7 +66,19 @@ def take_fingerprints(workers: Workers, world: World, seed: int) -> Fingerprints
         {row: shares[at % world.size][0][row] for at, row in enumerate(rows)},
         {file.name: shares[at % world.size][1][at // world.size] for at, file in enumerate(files)},
         stamps,
+        taken_ns,
     )
+
+
+def path_of(file: File) -> Path | None:
+    """None for a shard in a bucket."""
+    if isinstance(file, DataFile):
+        return file.path
+    return None if storage.is_object(file.name) else Path(file.name)
+
+
+def object_checksum(url: str, patience: float) -> int:
+    return checksum_of(storage.stamp_of(url, patience))
 
 
 def stamp_of(path: Path) -> tuple[int, int]:
@@ -76,10 +90,10 @@ def _fingerprint(file: File, *, reads_tables: bool) -> FileFingerprint:
     if isinstance(file, DataFile):
         whole = reads_tables or not _is_table(file)
         return FileFingerprint(file_checksum(file.path, whole=whole), is_whole=whole)
-    if not storage.is_object(file.name):
-        return FileFingerprint(file_checksum(Path(file.name), whole=False))
-    stamp, url = storage.stamp_of(file.name, storage.OPENING_PATIENCE_SECONDS), urlsplit(file.name)
-    return FileFingerprint(checksum_of(stamp), checksum_of([url.hostname, url.path]))
+    if path := path_of(file):
+        return FileFingerprint(file_checksum(path, whole=False))
+    checksum, url = object_checksum(file.name, storage.OPENING_PATIENCE_SECONDS), urlsplit(file.name)
+    return FileFingerprint(checksum, checksum_of([url.hostname, url.path]))
 
 
 def _is_table(file: DataFile) -> bool:

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from plait.data.samples import Rejection
@@ -52,6 +53,20 @@ def is_beyond_chance(share: float, drawn: int, most_share: float) -> bool:
     return drawn * divergence > -math.log(_FALSE_ALARM)
 
 
+def as_named_now(listed: Iterable[Rejection], files: Iterable[str]) -> Iterator[Rejection]:
+    """The data may have moved since these were listed. Each gets the file whose path ends most alike."""
+    by_ending = {ending: file for file in files for ending in _endings(file)}
+    for each in listed:
+        found = filter(None, map(by_ending.get, _endings(each.file)))
+        yield replace(each, file=next(found, each.file))
+
+
+def _endings(path: str) -> list[str]:
+    """The longest first."""
+    parts = path.split("/")
+    return ["/".join(parts[at:]) for at in range(len(parts))]
+
+
 class RejectionCount:
     def __init__(self, rows: int, most_share: float, log: Path, name: str = "rows") -> None:
         self.rows, self.most_share, self.log, self.name = rows, most_share, log, name
@@ -95,7 +110,8 @@ class RejectionCount:
                 return (
                     f"{rejected:,} of {which}{drawn:,} {self.name} were rejected ({percent(share)}), "
                     f"more than data.max_rejected ({most}). {self._causes(rejected)} "
-                    "Mend the cause, or raise data.max_rejected to go on without them."
+                    "Mend the cause, or raise data.max_rejected to go on without them. "
+                    "Those of earlier steps count even once mended, unless you --restart."
                 )
         return None
 

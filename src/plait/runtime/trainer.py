@@ -26,7 +26,7 @@ from plait.runtime.feeder import Feeder, PreparedStep
 from plait.runtime.feeding import Feeding
 from plait.runtime.profiler_window import ProfilerWindow
 from plait.runtime.recording import Recorder
-from plait.runtime.rejections import RejectionCount
+from plait.runtime.rejections import RejectionCount, as_named_now
 from plait.runtime.stopping import Stop
 from plait.runtime.validation import Validator
 from plait.runtime.workers import Workers
@@ -77,7 +77,10 @@ class Trainer:
         steps = Feeding(order(), self.recipe.parallel.schedule.lookahead, self.world.watchdog)
         rejections = RejectionCount(batches.rows, self.recipe.data.max_rejected, self.output.rejected)
         done, names = self.progress, {redact(file.name) for file in workers.reader.dataset.files}
-        known = (each for each in self.reported if each.file in names)
+        others = [redact(file.name) for file in held_out.reader.dataset.files] if held_out else []
+        known = (
+            each for each in as_named_now(self.reported, [*sorted(names), *others]) if each.file in names
+        )
         rejections.resume(done.accepted_rows, done.rejected_rows, done.recent_rows, known)
         stopping = False
         if validator and owed:

@@ -193,7 +193,7 @@ class _Life:
         world.watchdog.doing("waits for its data")
         if change := world.from_first(lambda: same.change(checkpoint.manifest)):
             raise refusal(checkpoint, change)
-        if not run.model_files:
+        if checkpoint.manifest.format == 1:
             if not is_allowed:
                 check_earlier_steps(checkpoint, self.output, workers, self.batches, world)
             self._warn(_FEW_MARKS)

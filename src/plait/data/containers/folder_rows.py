@@ -53,10 +53,14 @@ class FolderRows:
 
     def row(self, index: int) -> Row:
         name = os.fsdecode(bytes(self.names[index]))
-        stem, _, suffix = name.rpartition(".")
-        beside = {ending: self.folder / f"{stem}.{ending}" for ending in self.endings}
-        files = {suffix: self.folder / name} | {key: file for key, file in beside.items() if file.is_file()}
+        files = {name.rpartition(".")[2]: self.folder / name} | self.text_files(index)
         return {**bundle_row(files), **({} if self.endings else {"label": _label(name)})}
+
+    def text_files(self, index: int) -> dict[str, Path]:
+        """Those beside a medium, by their endings."""
+        stem = os.fsdecode(bytes(self.names[index])).rpartition(".")[0]
+        beside = {ending: self.folder / f"{stem}.{ending}" for ending in self.endings}
+        return {ending: file for ending, file in beside.items() if file.is_file()}
 
 
 def _label(name: str) -> str:

@@ -52,7 +52,7 @@ def fetch_early(url: str, budget: int, sources: int) -> None:
 
 
 def forget_stamps() -> None:
-    """Within a run an object is taken not to change. Between two runs in one process it may."""
+    """An object that changes stops a run. Between two runs in one process it may change."""
     _stamp.cache_clear()
 
 

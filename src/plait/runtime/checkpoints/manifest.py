@@ -14,7 +14,7 @@ from plait.recipe.earlier import with_earlier_ways
 from plait.recipe.entries import from_python
 from plait.recipe.parsing import parse
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, INDEX = "checkpoint.json", "index.json"
 WEIGHTS, MOMENTS = "weights", ("exp_avg", "exp_avg_sq")
 _CHECKSUM = "crc32"
@@ -127,7 +127,8 @@ def read_manifest_file(file: Path, step: int | None = None) -> Manifest:
     is_intact = _take_checksum(content)
     try:
         manifest: Manifest = parse(from_python(content, MANIFEST), Manifest)
-        manifest = replace(manifest, run=replace(manifest.run, recipe=with_earlier_ways(manifest.run.recipe)))
+        if manifest.format == 1:
+            manifest = _from_format_1(manifest)
         stored_recipe(manifest.run.recipe)
     except PlaitError as error:
         if is_intact and "unknown key" in str(error):
@@ -147,12 +148,17 @@ def read_manifest_file(file: Path, step: int | None = None) -> Manifest:
     return manifest
 
 
+def _from_format_1(manifest: Manifest) -> Manifest:
+    """The fields that it lacks have their defaults, but its recipe must say what 0.1.0 did."""
+    return replace(manifest, run=replace(manifest.run, recipe=with_earlier_ways(manifest.run.recipe)))
+
+
 def _take_checksum(content: Any) -> bool:
-    """Removes it, and says whether it fits. Only 0.1.0, which marked no model files, wrote none."""
+    """Removes it, and says whether it fits. Format 1 has none."""
     if not isinstance(content, dict):
         return False
     if (checksum := content.pop(_CHECKSUM, None)) is None:
-        return not (isinstance(run := content.get("run"), dict) and "model_files" in run)
+        return content.get("format") == 1
     return checksum == checksum_of({each.name: content.get(each.name) for each in fields(Manifest)})
 
 

@@ -43,7 +43,8 @@ def content_change(marks: DataMarks, workers: Workers, fingerprints: Fingerprint
             return f"data.path has other text than it had, as in {place(row)}"
     for row, text, media in (each for each in marks.contents if each[0] in fingerprints.rows):
         if (found := fingerprints.rows[row]) is None or found.text != text:
-            return f"data.path has other text than it had, as in {place(row)}"
+            unread = None if found else workers.read(row, tasks.unopenable, row).result()
+            return f"data.path has other text than it had, as in {unread[1] if unread else place(row)}"
         if media is not None and found.media not in (media, None):
             return f"data.path has other media than it had, as in {place(row)}"
         if media is not None and found.media is None and (lost := media_loss(workers, row)):
