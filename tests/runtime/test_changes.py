@@ -379,3 +379,11 @@ def test_keys_that_are_left_out_keep_the_runs_values(home):
     assert recipe == load_recipe(home / "recipe.yaml", given)
     recipe, _ = load_resuming(home / "recipe.yaml", ["train.seed=0", "train.warmup_ratio=0.5"])
     assert (recipe.train.seed, recipe.train.warmup_ratio) == (0, 0.5)
+
+
+@pytest.mark.parametrize(("began", "resumed"), [("[{}]", "{}"), ("{}", "[{}]")])
+def test_a_list_of_one_source_keeps_that_sources_keys(home, began, resumed):
+    file = home / "rows.jsonl"
+    train(home, "data.path=" + began.format(f"{{path: {file}, supervise: last}}"), last=1)
+    recipe, _ = load_resuming(home / "recipe.yaml", ["data.path=" + resumed.format(file)])
+    assert [source.supervise for source in recipe.data.sources] == ["last"]

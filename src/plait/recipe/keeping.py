@@ -30,6 +30,10 @@ def keeping(root: Entry, stored: Mapping[str, Any]) -> Entry:
 def _filled(entry: Entry, stored: Any, key: str, left_out: set[str]) -> Entry:
     if key in _TAKEN_WHOLE or key in left_out:
         return entry
+    if key == "data.path":
+        # A list of one source is that source.
+        sources = stored if isinstance(stored, list) else [stored]
+        stored = sources if isinstance(entry.value, list) or sources[1:] else sources[0]
     if isinstance(stored, list) and isinstance(entry.value, list) and len(stored) == len(entry.value):
         return replace(
             entry, value=[_filled(*pair, key, left_out) for pair in zip(entry.value, stored, strict=True)]
