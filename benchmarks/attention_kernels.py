@@ -16,12 +16,12 @@ from benchmarks import workload
 from benchmarks.traced_gpu.models import MODELS, save_hollow_qwen
 from plait.data.shapes_file import read_shapes
 from plait.devices import describe
-from plait.models.attention_kernels import table, trial
-from plait.models.attention_kernels.base import Heads
-from plait.models.attention_kernels.per_sample import CpuFlash
-from plait.models.sources import open_model
+from plait.kernels.attention import table, trial
+from plait.kernels.attention.base import Heads
+from plait.kernels.attention.per_sample import CpuFlash
+from plait.models.registry import open_model
 from plait.recipe import plain_recipe
-from plait.runtime.attention_choice import heads_by_phase
+from plait.training.attention_choice import heads_by_phase
 
 PASS_TOKENS = {"vision": 16_384, "backbone": 4096}
 TINY_ROWS, TINY_DIVISOR = 4, 64

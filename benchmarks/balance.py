@@ -17,10 +17,10 @@ import numpy as np
 from plait.core.shapes import BatchShape, Ints, SampleShape
 from plait.cost.phase import CostModel, PhaseCost, phase_cost
 from plait.data.shapes_file import read_shapes
-from plait.schedule.balance import balance
-from plait.schedule.balance.bound import lower_bound
-from plait.schedule.balance.greedy import greedy
-from plait.schedule.nodewise import off_node_volume, place_near
+from plait.schedule.assign.nodewise import off_node_volume, place_near
+from plait.schedule.assign.solvers import balance
+from plait.schedule.assign.solvers.bound import lower_bound
+from plait.schedule.assign.solvers.greedy import greedy
 
 SAMPLES_PER_RANK = 8
 RANKS_PER_NODE = 8

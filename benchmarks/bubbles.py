@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.narrow import PATCHES, SIZES, SlowCluster
 from benchmarks.ranks import run_ranks
 from benchmarks.rehearse import RANKS, recipe_of
-from plait.runtime.world import join
+from plait.distributed.world import join
 
 # Nothing hides the first microbatch's encoding or the last's, so there must be many.
 SAMPLES, PICTURES = 24, 2

@@ -20,7 +20,7 @@ import torch
 import plait
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
-from plait.runtime.trainer import Trainer
+from plait.training.loop import Trainer
 
 TARGET = 0.65
 LAYOUTS = {

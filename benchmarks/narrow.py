@@ -18,15 +18,16 @@ from plait.core.parts import PartSize
 from plait.core.program import Computation, Forward, Update
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import Cluster, Gpu, Link
-from plait.models.family import Model, Part
-from plait.models.skeleton import Skeleton
-from plait.planner.plan import fill_in, make_plan
-from plait.runtime import layers, tensor_group
-from plait.runtime.executor import Executor
-from plait.runtime.feeder import PreparedStep
-from plait.runtime.optimizer import ShardedOptimizer
-from plait.runtime.passes import Passes
-from plait.runtime.placing import place
+from plait.executor.executor import Executor
+from plait.executor.forward_backward import Passes
+from plait.loader.data_loader import PreparedStep
+from plait.models.interface import Model, Part
+from plait.models.weights.lazy_model import Skeleton
+from plait.parallel import accumulating_layers
+from plait.parallel.optimizer import ShardedOptimizer
+from plait.parallel.parallelize import place
+from plait.parallel.tensor import group as tensor_group
+from plait.planner.build import fill_in, make_plan
 from plait.schedule.compiler import CompiledStep, compile_all
 from plait.simulator.play import play
 from plait.simulator.timing import ClusterTiming
@@ -172,11 +173,11 @@ class SlowCluster:
             (tensor_group, "start_reducing_rows", self._delayed),
             (tensor_group, "_multiply", partial(self._lasting, split_product)),
             (
-                layers,
+                accumulating_layers,
                 "add_product",
                 partial(self._lasting, lambda total, _, right: total.numel() * len(right)),
             ),
-            (layers, "linear", self._with_input_gradient),
+            (accumulating_layers, "linear", self._with_input_gradient),
             (Passes, "run_slice", self._recorded),
         ]
         stack = ExitStack()

@@ -12,11 +12,11 @@ from statistics import fmean
 
 from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, Setting, encoder, llama, on_all_cores
 from plait.core.parts import BACKBONE
-from plait.planner.choice import Choice
+from plait.planner.build import fill_in, make_plan
 from plait.planner.layouts import devices_of
-from plait.planner.plan import fill_in, make_plan
 from plait.planner.prediction import fit_to
-from plait.planner.search import Search
+from plait.planner.search.best_first import Search
+from plait.planner.search.choice import Choice
 
 _SMALL, _MEDIUM = llama(8, 2048, 8192, 16, 4), llama(12, 6144, 24576, 48)
 CASES = {

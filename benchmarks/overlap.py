@@ -17,7 +17,7 @@ from benchmarks.narrow import TOKENS, TP, SlowCluster
 from benchmarks.ranks import run_ranks
 from benchmarks.rehearse import RANKS, recipe_of
 from plait.core.plan import LEAST_CHUNK_TOKENS, overlap_chunks
-from plait.runtime.world import join
+from plait.distributed.world import join
 
 SAMPLES = 8
 

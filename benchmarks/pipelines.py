@@ -16,11 +16,11 @@ import torch.distributed as dist
 from benchmarks import workload
 from benchmarks.figures import spread
 from benchmarks.ranks import run_ranks
-from plait.core.batches import Batches
-from plait.runtime.feeder import Feeder
-from plait.runtime.loading import load
-from plait.runtime.planning import Planning
-from plait.runtime.setting_up import set_up
+from plait.core.sampler.batches import Batches
+from plait.loader.data_loader import Feeder
+from plait.training.loading import load
+from plait.training.planning import Planning
+from plait.training.setup import set_up
 
 STEPS, REPEATS, TARGET = 4, 3, 1.2
 CONTENDERS = [

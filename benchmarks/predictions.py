@@ -19,11 +19,11 @@ import torch.distributed as dist
 import plait
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
+from plait.distributed.events import Started, Stepped
+from plait.executor.executor import Executor
 from plait.recipe import load_recipe
-from plait.runtime.events import Started, Stepped
-from plait.runtime.executor import Executor
-from plait.runtime.setting_up import profile_rank
-from plait.runtime.training import train_rank
+from plait.training.main import train_rank
+from plait.training.setup import profile_rank
 
 STEPS = 3
 CHOICES = [

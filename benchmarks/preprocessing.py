@@ -21,10 +21,10 @@ from transformers import AutoProcessor
 from benchmarks import workload
 from benchmarks.random_smolvlm import save_random_model
 from plait.data.dataset import open_datasets
-from plait.models.sources import open_model
+from plait.loader import tasks
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
-from plait.runtime import tasks
-from plait.runtime.setting_up import start_workers
+from plait.training.setup import start_workers
 from tests.support.servers import DaskCluster
 from tests.support.tiny import read_lines
 

@@ -14,7 +14,7 @@ from plait.core.program import Backward
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import GPUS, Cluster
 from plait.cost.dimensions import transformer
-from plait.planner.plan import fill_in, make_plan
+from plait.planner.build import fill_in, make_plan
 from plait.planner.prediction import fit_to, play_step
 from plait.recipe import load_recipe
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import plait
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
+from plait.executor.action_timer import Whereabouts
 from plait.recipe import plain_recipe
-from plait.runtime.recording import Recorder
-from plait.runtime.whereabouts import Whereabouts
+from plait.training.output.trace import Recorder
 
 STEPS = 6
 

@@ -24,19 +24,19 @@ from plait.core.shapes import BatchShape
 from plait.cost.cluster import named_cluster
 from plait.cost.dimensions import transformer
 from plait.data.shapes_file import read_shapes
-from plait.planner.plan import fill_in, make_plan
+from plait.distributed.collectives import wait_for
+from plait.distributed.world import join
+from plait.executor.executor import Executor
+from plait.loader.data_loader import PreparedStep
+from plait.parallel.optimizer import Lot, ShardedOptimizer
+from plait.parallel.parallelize import PlacedModel
+from plait.parallel.stage_module import Runner
+from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.layers import Spread
+from plait.parallel.zero1 import STEM_PLACE, FlatParameters
+from plait.planner.build import fill_in, make_plan
 from plait.planner.prediction import predict
 from plait.recipe import load_recipe
-from plait.runtime.collectives import wait_for
-from plait.runtime.executor import Executor
-from plait.runtime.feeder import PreparedStep
-from plait.runtime.optimizer import Lot, ShardedOptimizer
-from plait.runtime.placing import PlacedModel
-from plait.runtime.runner import Runner
-from plait.runtime.sharding import STEM_PLACE, FlatParameters
-from plait.runtime.split_layers import Spread
-from plait.runtime.tensor_group import TensorGroup
-from plait.runtime.world import join
 from plait.schedule.compiler import compile_all, compile_rank
 from plait.simulator.play import Timing, play
 from plait.simulator.timing import ClusterTiming

@@ -27,7 +27,7 @@ def steps_of(output: Path) -> list[dict[str, float]]:
 
 def train_timing_saves(recipe: str, *keys: str) -> None:
     """As a rank. Notes how long each save holds it, including any wait for the one before."""
-    from plait.runtime.checkpoints.saver import Saver
+    from plait.training.saver import Saver
 
     save, held = Saver.save, []
 

@@ -16,8 +16,8 @@ from statistics import median
 
 from benchmarks.figures import spread
 from benchmarks.settings import SETTINGS, WORKLOADS_HELP, shapes_of
-from plait.core.batches import Batches
-from plait.core.census import Census, tabulate
+from plait.core.sampler.batches import Batches
+from plait.core.shape_table import Census, tabulate
 from plait.cost.cluster import named_cluster
 from plait.planner.prediction import predict
 from plait.reporting.subject import sizes_of

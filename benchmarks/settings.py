@@ -9,7 +9,7 @@ import numpy as np
 from plait.core.shapes import SampleShape
 from plait.cost.cluster import named_cluster
 from plait.data.shapes_file import read_shapes
-from plait.planner.search import Search
+from plait.planner.search.best_first import Search
 from plait.planner.workload import Workload
 from plait.recipe import load_recipe
 from plait.reporting.subject import sizes_of

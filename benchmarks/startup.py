@@ -80,7 +80,7 @@ def measure(folder: Path, data: str) -> None:
     import psutil
 
     import plait
-    from plait.runtime.trainer import Trainer
+    from plait.training.loop import Trainer
 
     figures, step = {}, Trainer._step
 

@@ -8,7 +8,7 @@ from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, encoder, s
 from plait.core.parts import ENCODERS
 from plait.core.shapes import BatchShape
 from plait.planner.prediction import predict
-from plait.planner.search import Search
+from plait.planner.search.best_first import Search
 from plait.schedule.compiler import compile_all
 from plait.simulator.memory import peak_activations
 

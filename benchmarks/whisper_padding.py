@@ -12,9 +12,9 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from plait.core.parts import AUDIO
-from plait.data.audio import load_clip
+from plait.data.media.audio import load_clip
 from plait.models.encoders import describe_encoder, open_encoder
-from plait.models.hub import Origin, quiet_transformers
+from plait.models.weights.hub import Origin, quiet_transformers
 
 RATE = 16_000
 

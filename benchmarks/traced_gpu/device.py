@@ -18,7 +18,8 @@ from benchmarks.traced_gpu.ledger import Ledger
 from benchmarks.traced_gpu.mode import META
 from benchmarks.traced_gpu.streams import Streams
 from plait import devices
-from plait.runtime import placing, uploads
+from plait.loader import host_to_device
+from plait.parallel import parallelize
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def traced_h100(ledger: Ledger) -> Iterator[None]:
         mock.patch.object(torch.UntypedStorage, "resize_", resize_and_count),
         compiling_for_h100(ledger),
     ):
-        uploads._streams.cache_clear()
+        host_to_device._streams.cache_clear()
         yield
 
 
@@ -102,14 +103,14 @@ class _DataOnMeta(TorchFunctionMode):
 
 @contextmanager
 def placing_unread() -> Iterator[None]:
-    place = placing._Placer.load
+    place = parallelize._Placer.load
 
     def load(*arguments: Any) -> Any:
         with _DataOnMeta():
             return place(*arguments)
 
     with (
-        mock.patch.object(placing._Placer, "load", load),
-        mock.patch.object(placing, "read_into", lambda target, *_: target),
+        mock.patch.object(parallelize._Placer, "load", load),
+        mock.patch.object(parallelize, "read_into", lambda target, *_: target),
     ):
         yield

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.traced_gpu import h100, operators
 from benchmarks.traced_gpu.ledger import Ledger, Work
 from benchmarks.traced_gpu.operators import name_of, named, tensors_in
-from plait.models.attention_kernels import operators as attention
+from plait.kernels.attention import operators as attention
 
 META = torch.device("meta")
 _COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)

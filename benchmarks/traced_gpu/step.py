@@ -19,17 +19,18 @@ from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.cost.flops import step_flops
 from plait.data.dataset import open_datasets
-from plait.models.family import Source
-from plait.models.sources import open_model
+from plait.distributed.world import World
+from plait.executor import executor
+from plait.loader import data_loader
+from plait.loader.shapes import begin_census
+from plait.loader.workers import Workers
+from plait.models.interface import Source
+from plait.models.registry import open_model
 from plait.planner.prediction import Prediction, predict
 from plait.recipe import Recipe
-from plait.runtime import executor, feeder
-from plait.runtime.loading import load
-from plait.runtime.measuring import begin_census
-from plait.runtime.planning import Planning
-from plait.runtime.setting_up import start_workers
-from plait.runtime.workers import Workers
-from plait.runtime.world import World
+from plait.training.loading import load
+from plait.training.planning import Planning
+from plait.training.setup import start_workers
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,14 @@ def trace(recipe: Recipe, step: int = 1) -> Traced:
         with (
             lone_rank(rank, devices) as world,
             Tracing(ledger, recipe.parallel.attention),
-            mock.patch.object(feeder, "begin_census", side_effect=[(lambda c=c: c) for c in censuses]),
+            mock.patch.object(data_loader, "begin_census", side_effect=[(lambda c=c: c) for c in censuses]),
             # No first stage is there to send its pictures' sizes.
-            mock.patch.object(feeder, "_reads_rows", return_value=True),
+            mock.patch.object(data_loader, "_reads_rows", return_value=True),
             _following(ledger, waits_for_peers(prediction.timeline, rank)),
         ):
             with placing_unread():
                 rank_executor = load(recipe, source, plan, world).executor
-            steps = feeder.Feeder(workers, batches, plan, world, recipe.train.steps)
+            steps = data_loader.Feeder(workers, batches, plan, world, recipe.train.steps)
             rates = {part: 1e-5 for phase in plan.phases.values() for part in phase.trainable}
             for index in range(step):
                 with _disable_current_modes():
@@ -89,13 +90,13 @@ def _plan(
     recipe: Recipe, source: Source, workers: Workers, world: World, rows: int
 ) -> tuple[Recipe, Plan, Cluster]:
     # Neither the attention kernels nor the compiler can be tried on meta tensors.
-    with mock.patch("plait.runtime.planning.choose_attention", return_value={}):
+    with mock.patch("plait.training.planning.choose_attention", return_value={}):
         shapes = Planning(recipe, source, _alone(world), _ignore).sample_shapes(workers)
         planning = Planning(recipe, source, world, _ignore)
     # A run on several devices would first time its blocks. This one plans as `plait plan` does.
     with (
         mock.patch.object(planning, "_measure", return_value=world.cluster),
-        mock.patch("plait.runtime.planning.compiler_fault", return_value=None),
+        mock.patch("plait.training.planning.compiler_fault", return_value=None),
     ):
         recipe, plan = planning.plan(shapes, rows, recipe.train.steps)
     return recipe, plan, planning.cluster

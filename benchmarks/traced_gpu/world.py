@@ -11,9 +11,9 @@ from torch import Tensor
 from benchmarks.traced_gpu import h100
 from benchmarks.traced_gpu.mode import META
 from plait.devices import describe
-from plait.runtime import hardware
-from plait.runtime.watchdog import Watchdog
-from plait.runtime.world import World
+from plait.distributed import hardware
+from plait.distributed.watchdog import Watchdog
+from plait.distributed.world import World
 
 T = TypeVar("T")
 _BACKEND = "traced"

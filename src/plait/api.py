@@ -28,15 +28,15 @@ def train(
     `PlaitError`. Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` or `SystemExit`.
     Each of `callbacks` is told of every step. If one raises, the run likewise saves and then raises that.
     """
+    from plait.launch import launcher
     from plait.recipe import load_recipe
     from plait.reporting.watching import watching
-    from plait.runtime import launch
-    from plait.runtime.checkpoints.stored_run import load_resuming
-    from plait.runtime.output import Output
+    from plait.training.output.folder import Output
+    from plait.training.resume.stored_run import load_resuming
 
     loaded, kept = (load_recipe(recipe, overrides), {}) if restart else load_resuming(recipe, overrides)
     with watching(loaded, callbacks) as listener:
-        launch.train(loaded, listener, restart=restart, kept=kept)
+        launcher.train(loaded, listener, restart=restart, kept=kept)
     return Output(loaded.output).model
 
 
@@ -51,7 +51,7 @@ def export(
 
     `overrides` can say where the base model is now, as in `model.pretrained=FOLDER`.
     """
-    from plait.runtime import export
+    from plait.training import export
 
     target = None if to is None else Path(to).expanduser().resolve()
     return export.export(Path(output).expanduser().absolute(), overrides, step, target)
@@ -67,12 +67,12 @@ def profile(
 
     Returns the cluster file: `to`, or else the one in the cache. Under torchrun only rank 0 has it.
     """
+    from plait.launch import launcher
     from plait.recipe import load_recipe
     from plait.reporting.progress import TrainingDisplay
-    from plait.runtime import launch
 
     with TrainingDisplay() as display:
-        launch.profile(
+        launcher.profile(
             load_recipe(recipe, overrides), display.show, file=None if to is None else Path(to).absolute()
         )
     return display.profile

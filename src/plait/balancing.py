@@ -15,11 +15,11 @@ from torch import Tensor
 from plait.core.errors import PlaitError
 from plait.core.shapes import Ints
 from plait.cost.phase import phase_cost
-from plait.runtime.launchers import node_name
-from plait.runtime.shipping import ship
-from plait.runtime.world import gather_over
-from plait.schedule.balance import balance
-from plait.schedule.nodewise import place_near
+from plait.distributed.all_to_all import ship
+from plait.distributed.launchers import node_name
+from plait.distributed.world import gather_over
+from plait.schedule.assign.nodewise import place_near
+from plait.schedule.assign.solvers import balance
 
 __all__ = ["Balanced", "post_balance"]
 

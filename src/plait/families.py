@@ -1,12 +1,12 @@
 """What a package needs to add a model family of its own. docs/families.md walks through one."""
 
 from plait.conformance.checks import check_family
-from plait.core.boxes import BoxConvention
 from plait.core.parts import PartSize, projector_size
-from plait.models.family import Model, Part
-from plait.models.llama import LlamaBackbone, llama_size
+from plait.core.sample.boxes import BoxConvention
+from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
-from plait.models.spelling import Piece, Spelled, SpellingPreprocessor
+from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
 from plait.models.tiled import PlainProjector, TilePreprocessor, TileTower, pixel_values, tile_tower_size
 
 __all__ = [

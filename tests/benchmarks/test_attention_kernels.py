@@ -5,8 +5,8 @@ import sys
 import torch
 
 from benchmarks import attention_kernels
-from plait.models.attention_kernels import table, trial
-from plait.models.attention_kernels.base import Heads
+from plait.kernels.attention import table, trial
+from plait.kernels.attention.base import Heads
 from tests.support.attention_stand_ins import StandIn
 
 

@@ -16,7 +16,7 @@ from benchmarks.traced_gpu.mode import META, Tracing
 from benchmarks.traced_gpu.operators import UnpricedError
 from benchmarks.traced_gpu.streams import Streams
 from benchmarks.traced_gpu.targets import verdicts
-from plait.models.attention import Packing, packed_attention
+from plait.kernels.attention.packed import Packing, packed_attention
 
 # Forward and backward, compiled: kernels, and elementwise bytes for each token.
 BUDGETS = {"vision": (50, 152_000), "backbone": (39, 224_000)}

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 import plait as api
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import AudioSettings, ImageGeneratorSettings, VisionSettings, load_recipe
 from tests.support import omni as pieces
 from tests.support import reference

@@ -11,9 +11,9 @@ import pytest
 
 from benchmarks.nodes import TwoNodes
 from benchmarks.running import Running, prepare, saved_steps
+from plait.distributed.launchers import find_seat, first_host
+from plait.distributed.rendezvous import number_by_node
 from plait.recipe import load_recipe
-from plait.runtime.launchers import find_seat, first_host
-from plait.runtime.meeting import number_by_node
 from tests.support.runs import assert_close_history, history, train_here
 from tests.support.servers import closed_port
 
@@ -110,7 +110,7 @@ def test_a_nodes_ranks_become_neighbours_and_the_fullest_nodes_come_first():
 FAILING = """
 import sys
 from plait.cli.main import main
-from plait.runtime.trainer import Trainer
+from plait.training.loop import Trainer
 
 step = Trainer._step
 

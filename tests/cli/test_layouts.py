@@ -48,7 +48,7 @@ def test_disttrain_starts_the_ranks_that_its_layout_needs_and_records_it(file):
 
 
 def test_an_impossible_layout_is_refused_before_any_rank_starts(file, monkeypatch):
-    monkeypatch.setattr("plait.runtime.launch._start", None)
+    monkeypatch.setattr("plait.launch.launcher._start", None)
     with pytest.raises(api.PlaitError, match=r"\{dp: 2, pp: 2\}"):
         api.train(file, ["parallel.devices=4", "parallel.layout.backbone.pp=3"])
 

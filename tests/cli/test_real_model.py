@@ -9,7 +9,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.checkout import ROOT
-from plait.core.batches import Batches
+from plait.core.sampler.batches import Batches
 from tests.support import coco, reference
 from tests.support.command import plait
 from tests.support.tiny import read_lines

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import plait as api
 from benchmarks.checkout import ROOT
-from plait.core.batches import Batches
+from plait.core.sampler.batches import Batches
 from tests.support import coco, reference
 from tests.support.command import plait
 from tests.support.tiny import read_lines

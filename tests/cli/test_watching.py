@@ -17,7 +17,7 @@ from plait.recipe import plain_recipe
 from plait.reporting import trackers
 from plait.reporting.page.advice import advise
 from plait.reporting.page.findings import read_findings
-from plait.runtime.recording import idle_shares
+from plait.training.output.trace import idle_shares
 from tests.support.tiny import read_lines, recipe
 
 CHROMIUM = shutil.which("chromium")

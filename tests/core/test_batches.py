@@ -4,9 +4,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 
-from plait.core.batches import Batches
-from plait.core.mix import Mix
-from plait.core.row_order import WINDOW, Blocks
+from plait.core.sampler.batches import Batches
+from plait.core.sampler.mix import Mix
+from plait.core.sampler.row_order import WINDOW, Blocks
 
 
 def epoch(batches, number):

@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.core.census import Census, tabulate
+from plait.core.shape_table import Census, tabulate
 from plait.core.shapes import BatchShape, SampleShape
 
 ITEMS = st.lists(st.tuples(st.integers(1, 10**6), st.integers(0, 999)), min_size=1, max_size=3)

@@ -4,7 +4,7 @@ import pytest
 
 from plait.core.errors import PlaitError, RankError, RowError
 from plait.core.redaction import is_redacted, redact
-from plait.data.rows import brief
+from plait.data.files.rows import brief
 
 REDACTED = {
     "https://alice:hush@host/a.jsonl": "https://#@host/a.jsonl",

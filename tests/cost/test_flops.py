@@ -9,8 +9,8 @@ from plait.core.shapes import BatchShape
 from plait.cost.flops import step_flops
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
-from plait.planner.plan import make_plan
+from plait.models.registry import open_model
+from plait.planner.build import make_plan
 from tests.support import reference
 from tests.support.cases import Case
 from tests.support.clusters import cores

@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from plait.data import retries
+from plait.data.remote import retries
 from tests.data.saving import as_bytes
 
 

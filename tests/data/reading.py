@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from plait.core.conversation import AudioSlot, ImageSlot, Turn, VideoSlot
 from plait.core.errors import RowError
-from plait.core.media_source import stored
-from plait.data.media import open_media
+from plait.core.sample.conversation import AudioSlot, ImageSlot, Turn, VideoSlot
+from plait.core.sample.media_source import stored
+from plait.data.media.opening import open_media
 
 _TAGS = {ImageSlot: "[image]", AudioSlot: "[clip]", VideoSlot: "[video]"}
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from plait.core.errors import PlaitError
-from plait.data import cache, row_splits
+from plait.data import cache
 from plait.data.dataset import open_datasets
+from plait.data.discovery import row_splits
 from plait.recipe import DataSettings, SourceSettings
 from tests.data.reading import outcomes
 from tests.data.saving import as_arrow, as_csv, as_jsonl, as_parquet, as_tar, gzipped, picture, save

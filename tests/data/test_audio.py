@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.media_source import Segment
+from plait.core.sample.media_source import Segment
 from plait.data import limits
-from plait.data.audio import clip_length, load_clip
-from plait.data.media import kind_of_source
+from plait.data.media.audio import clip_length, load_clip
+from plait.data.media.opening import kind_of_source
 from tests.data.saving import as_jsonl, as_tar, save
 from tests.support.data import open_path
 from tests.support.videos import save_video

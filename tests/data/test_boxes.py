@@ -11,10 +11,10 @@ from PIL import ExifTags, Image
 import plait
 from plait.core.errors import RowError
 from plait.data.boxes import with_boxes
-from plait.data.layouts import read_row
-from plait.data.layouts.context import Context
+from plait.data.formats.context import Context
+from plait.data.formats.registry import read_row
 from plait.families import BoxConvention
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import ImageSettings, load_recipe
 from tests.support import omni as pieces
 from tests.support.media_rows import asking, learned, opened, read, reader_of, save_picture

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Turn
 from plait.core.errors import RowError
-from plait.data.layouts import read_row
-from plait.data.layouts.context import Context
+from plait.core.sample.conversation import AudioSlot, Conversation, ImageSlot, Turn
+from plait.data.formats.context import Context
+from plait.data.formats.registry import read_row
 
 ROOT = Path("/media")
 A, B = ROOT / "a.png", ROOT / "b.png"

@@ -8,8 +8,8 @@ import pytest
 
 from plait.core.errors import PlaitError, RowError
 from plait.data import cache
-from plait.data.containers import arrow_rows, csv_rows, json_rows
-from plait.data.files import open_bytes
+from plait.data.files import arrow_rows, csv_rows, json_rows
+from plait.data.files.raw import open_bytes
 from tests.data.reading import contents, outcomes
 from tests.data.saving import as_jsonl, as_parquet, as_tar, gzipped, picture, save
 from tests.support.data import open_path

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from plait.core.errors import PlaitError, RowError
-from plait.data.containers import text_file
+from plait.data.files import text_file
 from tests.support.data import open_path
 
 ANSWERS = ["plain", 'a "quote" ], {and} \\', "né 猫 🐐 \u2028 \u0a0d\u5b22", "two\nlines"]

@@ -6,10 +6,11 @@ import socket
 import pytest
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.media_source import Url
-from plait.data import cache, downloads, limits
+from plait.core.sample.media_source import Url
+from plait.data import cache, limits
 from plait.data.cache import cache_path
-from plait.data.images import image_size, load_image
+from plait.data.media.images import image_size, load_image
+from plait.data.remote import downloads
 from tests.data.reading import contents, outcomes
 from tests.data.saving import as_jsonl, gzipped, picture, save
 from tests.support.data import open_path

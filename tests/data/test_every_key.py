@@ -6,9 +6,9 @@ import random
 import pytest
 
 from plait.core.errors import RowError
-from plait.core.media_source import Segment
-from plait.data.layouts import read_row
-from plait.data.layouts.context import Context
+from plait.core.sample.media_source import Segment
+from plait.data.formats.context import Context
+from plait.data.formats.registry import read_row
 from tests.data.reading import contents, names, outcomes
 from tests.data.saving import CONTAINERS, as_jsonl, as_parquet, as_tar, below, in_base64, picture, save
 from tests.data.test_layouts import ASKED, MEDIA, QA, SEEN, exchange

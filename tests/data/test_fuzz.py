@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.core.errors import PlaitError, RowError
-from plait.data.audio import load_clip
-from plait.data.images import load_image
+from plait.data.media.audio import load_clip
+from plait.data.media.images import load_image
 from tests.data.saving import CONTAINERS, as_bytes, as_jsonl, save
 from tests.data.test_finding import CARDED, SPLIT_FOLDERS
 from tests.data.test_layouts import boxed, said

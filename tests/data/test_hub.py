@@ -8,8 +8,8 @@ from urllib.parse import quote
 import pytest
 
 from plait.core.errors import PlaitError
-from plait.data.finding import find_files
-from plait.data.finding.splits import Wanted
+from plait.data.discovery.find import find_files
+from plait.data.discovery.splits import Wanted
 from tests.data.reading import outcomes
 from tests.data.saving import as_bytes, as_csv, as_jsonl, as_parquet, as_tar, picture
 from tests.support.data import open_path

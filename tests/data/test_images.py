@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from plait.core.errors import RowError
-from plait.data.images import image_size, load_image
+from plait.data.media.images import image_size, load_image
 
 PORTRAITS = Path(__file__).parents[3] / "shared/data/formats/exif-orientation"
 WHITE = (255, 255, 255)

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.media_source import Segment, Url
-from plait.data.audio import load_clip
-from plait.data.images import image_size, load_image
-from plait.data.references import media_source
+from plait.core.sample.media_source import Segment, Url
+from plait.data.fields.references import media_source
+from plait.data.media.audio import load_clip
+from plait.data.media.images import image_size, load_image
 from tests.data.reading import names, outcomes
 from tests.data.saving import as_jsonl, in_base64, picture, recording, save, sound
 from tests.support.data import open_path

@@ -21,8 +21,8 @@ import resource, sys
 from pathlib import Path
 import pyarrow.parquet, soundfile, soxr
 from plait.core.errors import PlaitError, RowError
-from plait.data.audio import load_clip
-from plait.data.images import load_image
+from plait.data.media.audio import load_clip
+from plait.data.media.images import load_image
 from tests.support.data import conversations, open_path
 
 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -6,10 +6,10 @@ from itertools import groupby
 import pytest
 
 from plait.core.errors import RowError
-from plait.core.preprocessor import UNSUPERVISED
+from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from plait.reporting.rows import show_rows
 from tests.data.saving import as_arrow, as_csv, as_jsonl, as_parquet, as_tar, picture, save

@@ -6,9 +6,9 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Turn
+from plait.core.sample.conversation import AudioSlot, Conversation, ImageSlot, Turn
 from plait.data.samples import SampleReader, lay_out, payloads
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from tests.data.saving import (
     CONTAINERS,

@@ -7,9 +7,9 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from plait.data.containers import open_rows
+from plait.data.files.registry import open_rows
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from tests.data.reading import outcomes
 from tests.data.saving import CONTAINERS, as_parquet, as_tar, picture, save

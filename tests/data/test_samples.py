@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from plait.core.conversation import AudioSlot, Conversation, ImageSlot, Turn
 from plait.core.errors import RowError
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
-from plait.core.preprocessor import UNSUPERVISED, Item, Sample
-from plait.data import fitting
+from plait.core.sample.conversation import AudioSlot, Conversation, ImageSlot, Turn
+from plait.core.sample.preprocessor import UNSUPERVISED, Item, Sample
 from plait.data.dataset import open_dataset
+from plait.data.media import resizing
 from plait.data.samples import Rejection, SampleReader, lay_out, payloads
 from plait.recipe import DataSettings
 
@@ -145,8 +145,8 @@ def test_an_input_that_is_also_a_target_is_decoded_once_and_cut_for_each(tmp_pat
     save_columns(tmp_path / "a.png", [10, 11])
     conversation = exchange((IMAGE,), (IMAGE,), (tmp_path / "a.png",) * 2)
     preprocessor = ColumnPreprocessor((VISION, IMAGE_GENERATOR))
-    decoded, load_image = [], fitting.load_image
-    monkeypatch.setattr(fitting, "load_image", lambda source: decoded.append(source) or load_image(source))
+    decoded, load_image = [], resizing.load_image
+    monkeypatch.setattr(resizing, "load_image", lambda source: decoded.append(source) or load_image(source))
     wanted = everything(lay_out(conversation, preprocessor))
     assert payloads(conversation, preprocessor, wanted[::-1]) == [-11, -10, 11, 10]
     assert (len(decoded), len(preprocessor.cuts)) == (1, 2)

@@ -13,11 +13,11 @@ from unittest.mock import Mock
 import pytest
 
 from plait.core.errors import PlaitError
-from plait.data import storage
 from plait.data.dataset import open_dataset
-from plait.data.media import open_media
+from plait.data.media.opening import open_media
+from plait.data.remote import storage
+from plait.data.remote.shard_cache import local_copy
 from plait.data.samples import SampleReader
-from plait.data.shards.copies import local_copy
 from plait.recipe import DataSettings, SourceSettings
 from tests.data.saving import as_jsonl, as_parquet, as_tar, gzipped, picture, save
 from tests.data.test_samples import ColumnPreprocessor

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from plait.core.errors import RowError
-from plait.core.footage import Footage
-from plait.core.media_source import Segment, Stills
+from plait.core.sample.media_source import Segment, Stills
+from plait.core.sample.video_metadata import Footage
 from plait.data import limits
-from plait.data.video import load_frames, read_footage
-from plait.data.video_containers import Track
+from plait.data.media.video import load_frames, read_footage
+from plait.data.media.video_containers import Track
 from plait.recipe import VideoSettings
 from tests.support.videos import decoded, save_video
 

@@ -8,10 +8,10 @@ import pytest
 
 import plait
 from plait.core.errors import PlaitError, RowError
-from plait.core.media_source import Segment, Stills
+from plait.core.sample.media_source import Segment, Stills
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import DataSettings, ModelSettings, VideoSettings
 from tests.data.reading import outcomes
 from tests.support.videos import save_video

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait.core.preprocessor import Sample
+from plait.core.sample.preprocessor import Sample
 from plait.data.samples import SampleReader
-from plait.models.chat import ChatTokenizer
+from plait.models.chat.tokenizer import ChatTokenizer
 from tests.support.chats import (
     TOKENIZER,
 )

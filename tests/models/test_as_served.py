@@ -12,9 +12,9 @@ import transformers
 from PIL import Image
 
 import plait
-from plait.core.preprocessor import UNSUPERVISED
+from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import ModelSettings, load_recipe
 from tests.support.conversations import SPELLINGS, Drawn, as_openai, as_transformers, draw, save_media
 from tests.support.data import open_path

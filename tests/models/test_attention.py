@@ -8,9 +8,9 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as symbolic_shapes
 from torch.utils.checkpoint import checkpoint
 
-from plait.models.attention import Packing, packed_attention
-from plait.models.attention_kernels import operators, table
-from plait.models.attention_kernels.per_sample import CpuFlash, Plain
+from plait.kernels.attention import operators, table
+from plait.kernels.attention.packed import Packing, packed_attention
+from plait.kernels.attention.per_sample import CpuFlash, Plain
 from tests.support.attention import attend, fused_inputs, seen
 
 CPU = torch.device("cpu")

@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 
-from plait.models.attention_kernels import base, table, trial
-from plait.models.attention_kernels.base import Heads
-from plait.models.attention_kernels.cudnn import Cudnn, padded_length
-from plait.models.attention_kernels.flash import Flash2, Flash3
-from plait.models.attention_kernels.per_sample import CpuFlash, Efficient
-from plait.models.attention_kernels.triton_kernel import Triton
-from plait.runtime.attention_choice import CHECKED
+from plait.kernels.attention import base, table, trial
+from plait.kernels.attention.base import Heads
+from plait.kernels.attention.cudnn import Cudnn, padded_length
+from plait.kernels.attention.flash import Flash2, Flash3
+from plait.kernels.attention.per_sample import CpuFlash, Efficient
+from plait.kernels.attention.triton_kernel import Triton
+from plait.training.attention_choice import CHECKED
 from tests.models.test_attention import CPU, PACKINGS, packed, packing_of, with_gradient
 from tests.support.attention import attend, fused_inputs, seen
 from tests.support.attention_stand_ins import Hopper, StandIn, gpu_operators

@@ -5,10 +5,10 @@ from PIL import Image
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoProcessor, PreTrainedTokenizerFast
 
-from plait.core.conversation import ImageSlot, Turn
 from plait.core.errors import PlaitError, RowError
-from plait.core.preprocessor import UNSUPERVISED
-from plait.models.chat import ChatTokenizer
+from plait.core.sample.conversation import ImageSlot, Turn
+from plait.core.sample.preprocessor import UNSUPERVISED
+from plait.models.chat.tokenizer import ChatTokenizer
 
 IMAGE = ImageSlot()
 IMAGE_PROMPT = "<edge><image><image>\n<edge>"

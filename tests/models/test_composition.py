@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from plait.core.conversation import AudioSlot, ImageSlot, Turn
 from plait.core.errors import PlaitError
-from plait.models.sources import open_model
+from plait.core.sample.conversation import AudioSlot, ImageSlot, Turn
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from tests.support.omni import BACKBONES, model
 

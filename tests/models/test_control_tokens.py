@@ -3,10 +3,10 @@
 import pytest
 from tokenizers import AddedToken
 
-from plait.core.conversation import Turn
+from plait.core.sample.conversation import Turn
 from plait.demonstration.pieces import word_tokenizer
-from plait.models.chat import ChatTokenizer
-from plait.models.sources import open_model
+from plait.models.chat.tokenizer import ChatTokenizer
+from plait.models.registry import open_model
 from plait.recipe import ModelSettings
 from tests.support.chats import (
     ANSWER,

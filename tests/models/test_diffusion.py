@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from plait.core.errors import PlaitError
 from plait.cost.flops import backward_flops, forward_flops
 from plait.models.diffusion import Diffusion, describe_diffusion
-from plait.models.hub import Origin
-from plait.models.pipeline_files import diffusers
+from plait.models.weights.hub import Origin
+from plait.models.weights.pipeline_files import diffusers
 from tests.support.encoders import noise
 
 

@@ -13,15 +13,15 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from plait.core.conversation import AudioSlot, ImageSlot, Turn, VideoSlot
 from plait.core.errors import PlaitError
-from plait.core.footage import Footage
+from plait.core.sample.conversation import AudioSlot, ImageSlot, Turn, VideoSlot
+from plait.core.sample.video_metadata import Footage
 from plait.data.overlong import split
+from plait.distributed.events import Warned
 from plait.families import check_family
-from plait.models.saving import ShardWriter
-from plait.models.sources import open_model
+from plait.models.registry import open_model
+from plait.models.weights.saving import ShardWriter
 from plait.recipe import ModelSettings, load_recipe
-from plait.runtime.events import Warned
 from tests.support.families import FAMILIES, save_family
 from tests.support.runs import train_here
 from tests.support.tiny import recipe

@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
-from plait.core.conversation import ImageSlot, Turn
 from plait.core.errors import PlaitError
-from plait.models.attention import Packing
-from plait.models.sources import open_model
+from plait.core.sample.conversation import ImageSlot, Turn
+from plait.kernels.attention.packed import Packing
+from plait.models.registry import open_model
 from plait.recipe import ModelSettings
 
 TURNS = [Turn("user", (ImageSlot(), "goat")), Turn("assistant", ("kite",))]

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from plait.core.conversation import Conversation, ImageSlot, Turn
 from plait.core.errors import PlaitError, RowError
-from plait.core.preprocessor import UNSUPERVISED
+from plait.core.sample.conversation import Conversation, ImageSlot, Turn
+from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.core.shapes import SampleShape
 from plait.data.overlong import fit_shape
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import SourceSettings, load_recipe
 from tests.support import omni as pieces
 from tests.support.tiny import WORDS

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from plait.core.conversation import Conversation, ImageSlot, Turn
-from plait.core.media_source import Capped
+from plait.core.sample.conversation import Conversation, ImageSlot, Turn
+from plait.core.sample.media_source import Capped
 from plait.data.samples import lay_out, payloads
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from tests.support.omni import model
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.core.conversation import Turn
 from plait.core.errors import RowError
-from plait.core.preprocessor import UNSUPERVISED
-from plait.models.chat import ChatTokenizer
+from plait.core.sample.conversation import Turn
+from plait.core.sample.preprocessor import UNSUPERVISED
+from plait.models.chat.tokenizer import ChatTokenizer
 from tests.models.test_chat import (
     CHATML,
     CONTROLS,

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from plait.core.errors import PlaitError
-from plait.models import saving, tensor_files
-from plait.models.skeleton import Skeleton
-from plait.models.sources import open_model
+from plait.models.registry import open_model
+from plait.models.weights import saving, tensor_files
+from plait.models.weights.lazy_model import Skeleton
 from plait.recipe import ModelSettings
 from tests.support.encoders import opened
 

@@ -12,8 +12,8 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata, load_video
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.footage import USUAL_SAMPLING
-from plait.models.processor_files import save_sampling
+from plait.core.sample.video_metadata import USUAL_SAMPLING
+from plait.models.processing.processor_files import save_sampling
 from plait.recipe import VideoSettings, load_recipe
 from tests.models.test_families import OTHER_RESIZER, assert_same_arguments, prompt, stock_processor
 from tests.support.media_rows import asking, opened, read, save_picture

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from plait.models.chat_template import one_template
+from plait.models.chat.template import one_template
 from tests.support.chats import (
     ADD,
     ANSWER,

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from plait.core.errors import RowError
-from plait.core.token_limit import token_limit
-from plait.models import windowed_tokens
-from plait.models.sources import open_model
+from plait.core.sample.token_limit import token_limit
+from plait.models.chat import windowed_tokens
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from tests.models.test_long_rows import reader_of
 from tests.support.tiny import WORDS, recipe

@@ -12,7 +12,7 @@ from plait.cost.measured import MeasuredPhase, PassCosts, fingerprint
 from plait.planner.cluster_file import open_cluster, write_cluster
 from plait.planner.stages import Cutter
 from plait.recipe import Layout
-from plait.runtime.probes import fit
+from plait.training.probes import fit
 
 SIZES = {"backbone": PartSize(1000, 800, blocks=8, width=10, heads=2, key_heads=2)}
 PASSES = {"forward": [1e-3, 0, 0, 0.5], "backward": [2e-3, 0, 0, 0.5]}

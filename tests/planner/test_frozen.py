@@ -3,8 +3,8 @@
 import pytest
 
 from plait.core.phases import Cost
-from plait.models.sources import open_model
-from plait.planner.plan import make_plan
+from plait.models.registry import open_model
+from plait.planner.build import make_plan
 from tests.support.cases import ComposedCase, training_only
 from tests.support.clusters import cores
 

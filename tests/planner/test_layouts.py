@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.core.shapes import BatchShape, SampleShape
+from plait.planner.build import fill_in, make_plan
 from plait.planner.cuts import cut_by_cost
-from plait.planner.plan import fill_in, make_plan
 from plait.recipe import load_recipe
 from tests.support.clusters import cores
 

@@ -11,7 +11,7 @@ from plait.cost.cluster import CPU_CORE, named_cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.compiling import compile_seconds
 from plait.planner.prediction import predict
-from plait.planner.search import AS_GOOD, EFFORT
+from plait.planner.search.best_first import AS_GOOD, EFFORT
 from plait.planner.settle import best_effort, ranked_plans
 from plait.planner.small_batch import small_batch_warning
 from plait.planner.workload import Workload

@@ -12,9 +12,9 @@ from benchmarks.settings import STRATEGIES, Setting, encoder, llama
 from plait.core.errors import PlaitError
 from plait.core.shapes import SampleShape
 from plait.cost.memory import usable_bytes
-from plait.planner.orchestrate import shares
 from plait.planner.prediction import predict
-from plait.planner.search import EFFORT, Search
+from plait.planner.search.best_first import EFFORT, Search
+from plait.planner.search.disttrain import shares
 from plait.planner.settle import best_effort, is_settled, ranked_plans
 from plait.planner.workload import Workload
 from plait.schedule.compiler import compile_all
@@ -169,7 +169,7 @@ def test_the_busiest_ranks_stand_for_all(keys):
 def test_where_nothing_fits_no_dear_plan_is_simulated(monkeypatch):
     search = Search(*replace(LARGE, batch=4096).problem(None, "strategy=optimus"))
     efforts = []
-    monkeypatch.setattr("plait.planner.search._MOST_EFFORT_OF_ONE", 0)
+    monkeypatch.setattr("plait.planner.search.best_first._MOST_EFFORT_OF_ONE", 0)
     monkeypatch.setattr(search, "simulate", lambda choice: efforts.append(search._least_effort(choice)))
     assert not search.run()
     listed = list(map(search._least_effort, search.seen))

@@ -8,12 +8,12 @@ import torch
 
 from plait.core.errors import PlaitError
 from plait.families import check_family
-from plait.models.attention_kernels import operators, table, trial
-from plait.models.attention_kernels.base import NOT_INSTALLED, Heads
-from plait.models.sources import open_model
+from plait.kernels.attention import operators, table, trial
+from plait.kernels.attention.base import NOT_INSTALLED, Heads
+from plait.models.registry import open_model
 from plait.recipe import ModelSettings, load_recipe
-from plait.runtime import attention_choice
-from plait.runtime.attention_choice import choose_attention, heads_by_phase
+from plait.training import attention_choice
+from plait.training.attention_choice import choose_attention, heads_by_phase
 from tests.support.attention_stand_ins import Hopper, StandIn, on_hopper
 from tests.support.families import FAMILIES
 

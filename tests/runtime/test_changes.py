@@ -16,14 +16,14 @@ from safetensors.torch import load_file, save_file
 
 import plait
 from plait.core.errors import PlaitError
-from plait.data.files import Version
+from plait.data.files.raw import Version
 from plait.data.fingerprints import file_checksum
+from plait.distributed.events import Finished
+from plait.loader import fingerprinting
 from plait.recipe import load_recipe
 from plait.reporting.progress import TrainingDisplay
-from plait.runtime import fingerprinting
-from plait.runtime.checkpoints.stored_run import load_resuming
-from plait.runtime.events import Finished
-from plait.runtime.output import Output
+from plait.training.output.folder import Output
+from plait.training.resume.stored_run import load_resuming
 from tests.data.saving import as_tar, save
 from tests.support.runs import assert_same_run, history, train_here
 from tests.support.servers import RCLONE, S3Server
@@ -128,8 +128,8 @@ def test_media_without_a_fingerprint_are_missed_too(home, as_if_large):
 
 def test_urls_that_expire_stop_the_run_though_the_cache_has_some(home, whole, tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("plait.runtime.training.try_sources", lambda *_: None)
-    monkeypatch.setattr("plait.runtime.planning._TYPICAL_ROWS", 1)
+    monkeypatch.setattr("plait.training.main.try_sources", lambda *_: None)
+    monkeypatch.setattr("plait.training.planning._TYPICAL_ROWS", 1)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=home)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         root = f"data.media_root=http://127.0.0.1:{server.server_port}"
@@ -218,7 +218,7 @@ def test_a_caption_that_is_edited_stops_the_run(home):
 
 
 def test_rejections_still_count_and_are_listed_once_after_a_move(home, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("plait.runtime.training.try_sources", lambda *_: None)
+    monkeypatch.setattr("plait.training.main.try_sources", lambda *_: None)
     write(home / "rows.jsonl", [row(at, "gone.png" if at % 4 == 0 else None) for at in range(24)])
     train(home, "train.steps=12", last=3)
     moved = shutil.copytree(home, tmp_path_factory.mktemp("elsewhere") / "moved")

@@ -1,6 +1,6 @@
 import pytest
 
-from plait.runtime.checkpoints.writing import index_of
+from plait.checkpoint.writing import index_of
 
 SHAPES = {"weight": (4, 2), "scale": ()}
 

@@ -16,15 +16,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import plait
+from plait.checkpoint import writing
+from plait.checkpoint.chunks import boxes
 from plait.core.errors import PlaitError
+from plait.distributed import hardware
+from plait.distributed.events import Finished, Started, Stepped, Warned
 from plait.recipe import load_recipe
-from plait.runtime import hardware
-from plait.runtime.checkpoints import writing
-from plait.runtime.checkpoints.chunks import boxes
-from plait.runtime.events import Finished, Started, Stepped, Warned
-from plait.runtime.holding import locked
-from plait.runtime.output import Output
-from plait.runtime.validation import Validator
+from plait.training.output.folder import Output
+from plait.training.output.lock import locked
+from plait.training.validation import Validator
 from tests.support import tiny as support
 from tests.support.runs import assert_close_history, assert_same_run, history, train_here, weights
 from tests.support.servers import wait_until

@@ -13,7 +13,8 @@ import pytest
 from distributed.core import CommClosedError, Status
 
 from plait.core.errors import PlaitError
-from plait.runtime import cluster, roster
+from plait.loader.dask import client as cluster
+from plait.loader.dask import live_workers
 from tests.data.saving import as_jsonl, save
 from tests.support import remote_tasks as tasks
 from tests.support.data import open_path
@@ -22,8 +23,8 @@ from tests.support.servers import DaskCluster, closed_port, wait_until
 
 @pytest.fixture(autouse=True)
 def short_patience(monkeypatch):
-    monkeypatch.setattr(roster, "EMPTY_SECONDS", 6)
-    for module in (roster, cluster):
+    monkeypatch.setattr(live_workers, "EMPTY_SECONDS", 6)
+    for module in (live_workers, cluster):
         monkeypatch.setattr(module, "SILENT_SECONDS", 3)
 
 
@@ -158,8 +159,10 @@ def test_a_wrong_address_is_named(connect, form):
         connect(form.format(port))
 
 
-@pytest.mark.parametrize(("status", "raised"), [(Status.closed, roster.Lost), (Status.running, RuntimeError)])
+@pytest.mark.parametrize(
+    ("status", "raised"), [(Status.closed, live_workers.Lost), (Status.running, RuntimeError)]
+)
 def test_a_call_through_a_closed_client_counts_as_lost(status, raised):
     rpc = mock.Mock(status=status, side_effect=RuntimeError("ConnectionPool is closed"))
     with pytest.raises(raised):
-        asyncio.run(roster.call(SimpleNamespace(rpc=rpc), "tcp://worker", "key", "answer"))
+        asyncio.run(live_workers.call(SimpleNamespace(rpc=rpc), "tcp://worker", "key", "answer"))

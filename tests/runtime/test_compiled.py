@@ -12,12 +12,13 @@ from torch._dynamo.utils import counters
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
+from plait.distributed.events import Warned
+from plait.executor.loss import _softmax_
+from plait.kernels import graph_passes
 from plait.models.families.qwen_tower import NativeTower
-from plait.runtime import compiled_blocks, graph_passes
-from plait.runtime.events import Warned
-from plait.runtime.fused_projections import fuse_projections
-from plait.runtime.layers import MatrixGradients, accumulate_in_place
-from plait.runtime.loss import _softmax_
+from plait.parallel import compiled_blocks
+from plait.parallel.accumulating_layers import MatrixGradients, accumulate_in_place
+from plait.parallel.fused_projections import fuse_projections
 from tests.runtime.test_kernels import flat
 from tests.support.backbones import backbone, stem_of
 from tests.support.cases import Case

@@ -9,10 +9,10 @@ import torch
 from torch._dynamo.utils import counters
 
 import plait
+from plait.executor.executor import Executor
+from plait.parallel.compiled_blocks import WARM_UP_STEPS, CompiledBlocks
 from plait.planner.cluster_file import open_cluster
-from plait.runtime.compiled_blocks import WARM_UP_STEPS, CompiledBlocks
-from plait.runtime.executor import Executor
-from plait.runtime.training import train_rank
+from plait.training.main import train_rank
 from tests.runtime import test_exact_compiled as compiled_tables
 from tests.support import layouts, reference
 from tests.support.backbones import backbone, stem_of

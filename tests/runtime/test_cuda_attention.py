@@ -10,11 +10,11 @@ from torch.fx.experimental import _config as symbolic_shapes
 from torch.utils.checkpoint import checkpoint
 
 from plait.devices import describe
-from plait.models.attention import Packing
-from plait.models.attention_kernels import table
-from plait.models.attention_kernels.base import Heads
+from plait.distributed.events import AttentionChosen
+from plait.kernels.attention import table
+from plait.kernels.attention.base import Heads
+from plait.kernels.attention.packed import Packing
 from plait.recipe import load_recipe
-from plait.runtime.events import AttentionChosen
 from tests.models.test_attention import packed
 from tests.support.attention import attend, fused_inputs, seen
 from tests.support.families import save_data, save_family

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from plait.core.errors import PlaitError
+from plait.distributed.events import DataRead, Warned
 from plait.recipe import load_recipe
-from plait.runtime.events import DataRead, Warned
 from tests.data.saving import as_jsonl, save
 from tests.runtime.test_release import home  # noqa: F401
 from tests.support.runs import train_here

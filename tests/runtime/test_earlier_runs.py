@@ -9,18 +9,18 @@ import pytest
 from pyarrow import parquet
 
 import plait
-from plait.core.batches import Batches
+from plait.checkpoint.manifest import read_manifest
 from plait.core.errors import PlaitError
+from plait.core.sampler.batches import Batches
 from plait.data.dataset import open_dataset
-from plait.data.layouts import chat as chat_layout
+from plait.data.formats import chat as chat_layout
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import ModelSettings, load_recipe
-from plait.runtime.checkpoints import earlier_runs
-from plait.runtime.checkpoints.earlier_processor import as_trained
-from plait.runtime.checkpoints.earlier_rows import row_change
-from plait.runtime.checkpoints.manifest import read_manifest
-from plait.runtime.checkpoints.stored_run import load_resuming
+from plait.training.resume import earlier_runs
+from plait.training.resume.earlier_processor import as_trained
+from plait.training.resume.earlier_rows import row_change
+from plait.training.resume.stored_run import load_resuming
 from tests.data.saving import CONTAINERS, as_jsonl, as_parquet, picture, save
 from tests.models.test_stock_media import edited
 from tests.runtime.test_checkpoints import FIXTURE

@@ -8,9 +8,9 @@ import yaml
 
 import plait
 from plait.core.errors import PlaitError
-from plait.models.sources import open_model
+from plait.distributed.events import Finished, Warned
+from plait.models.registry import open_model
 from plait.recipe import ModelSettings
-from plait.runtime.events import Finished, Warned
 from tests.support.cases import EPOCH, ComposedCase
 from tests.support.runs import assert_same_run, train_here, weights
 

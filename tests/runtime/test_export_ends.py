@@ -8,7 +8,7 @@ import transformers
 
 import plait
 from plait.demonstration.pieces import word_tokenizer
-from plait.models.chat import ChatTokenizer
+from plait.models.chat.tokenizer import ChatTokenizer
 from plait.recipe import load_recipe
 from tests.support import tiny as support
 from tests.support.cases import ComposedCase

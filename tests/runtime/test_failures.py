@@ -9,12 +9,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from plait.core.errors import PlaitError, RankError
+from plait.distributed.stalls import Status, verdict
+from plait.parallel import parallelize
+from plait.parallel.optimizer import ShardedOptimizer
+from plait.parallel.stage_module import Runner
 from plait.recipe import load_recipe
-from plait.runtime import placing
-from plait.runtime.optimizer import ShardedOptimizer
-from plait.runtime.output import Output
-from plait.runtime.runner import Runner
-from plait.runtime.stalls import Status, verdict
+from plait.training.output.folder import Output
 from tests.support import tiny as support
 from tests.support.ranks import run_recipes
 from tests.support.runs import history, train_here, weights
@@ -132,7 +132,7 @@ def test_running_out_of_memory_names_the_part_the_item_and_the_setting(
 
 
 def test_weights_that_do_not_fit_name_their_part(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(placing, "FlatParameters", too_much)
+    monkeypatch.setattr(parallelize, "FlatParameters", too_much)
     with pytest.raises(RankError, match=r"weights of the vision part.*sharding: full.*layout\.vision"):
         train_here(load_recipe(support.recipe(tiny, tmp_path)))
 

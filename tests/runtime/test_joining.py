@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plait.runtime.joining import join_bytes, join_news
+from plait.distributed.tree_gather import join_bytes, join_news
 
 
 def on_ranks(count, call):

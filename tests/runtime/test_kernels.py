@@ -7,19 +7,18 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from plait.runtime import loss, sharding
-from plait.runtime.gelu import use_sigmoid_gelu
-from plait.runtime.layers import MatrixGradients, accumulate_in_place
-from plait.runtime.tensor_group import TensorGroup
+from plait.executor import loss
+from plait.kernels.gelu import use_sigmoid_gelu
+from plait.parallel import zero1
+from plait.parallel.accumulating_layers import MatrixGradients, accumulate_in_place
+from plait.parallel.tensor.group import TensorGroup
 
 
 def flat(parameters, dtype, rank, ranks):
     def read(parameter, view):
         view.copy_(parameter.detach())
 
-    return sharding.FlatParameters(
-        dict.fromkeys(parameters, 0), read, dtype, torch.device("cpu"), rank, ranks
-    )
+    return zero1.FlatParameters(dict.fromkeys(parameters, 0), read, dtype, torch.device("cpu"), rank, ranks)
 
 
 def test_swapped_layers_accumulate_the_stock_gradients():
@@ -75,7 +74,7 @@ def test_chunked_loss_equals_cross_entropy(monkeypatch, tokens, scale, weighted)
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_ranks_masters_cover_the_weights_once(monkeypatch, dtype):
-    monkeypatch.setitem(sharding._BUCKET_NUMBERS, "cpu", 500)
+    monkeypatch.setitem(zero1._BUCKET_NUMBERS, "cpu", 500)
     values = [torch.randn(40, 33), torch.randn(7, 100)]
     flats = [flat([nn.Parameter(v.clone()) for v in values], dtype, rank, 3) for rank in range(3)]
     assert len(flats[0].buckets) == 3

@@ -9,9 +9,9 @@ from transformers import AutoModelForImageTextToText
 
 import plait
 from plait.core.errors import PlaitError
+from plait.distributed.events import Started
 from plait.recipe import load_recipe
-from plait.runtime import training
-from plait.runtime.events import Started
+from plait.training import main
 from tests.support import reference
 from tests.support import tiny as support
 from tests.support.cases import EPOCH, SMALL, Case, ComposedCase, assert_equals_one_process, rows_by_ranks
@@ -105,10 +105,8 @@ def recipe_at(tiny):
 
 
 def test_it_resumes_and_exports_and_holds_no_state_for_frozen_weights(recipe_at, tmp_path, monkeypatch):
-    load, loaded = training.load, []
-    monkeypatch.setattr(
-        training, "load", lambda *given, **how: loaded.append(load(*given, **how)) or loaded[-1]
-    )
+    load, loaded = main.load, []
+    monkeypatch.setattr(main, "load", lambda *given, **how: loaded.append(load(*given, **how)) or loaded[-1])
     started = next(each for each in train_here(recipe_at(tmp_path / "whole")) if isinstance(each, Started))
     assert len(started.adapted["backbone"]) == 2 * 7 and started.adapted.keys() == {"backbone"}
     assert all("lora_" in name or "connector" in name for name in loaded[0].shapes)

@@ -8,20 +8,22 @@ from unittest import mock
 import pytest
 import torch
 
+from plait.checkpoint.manifest import read_manifest
 from plait.core.errors import RankError
 from plait.cost.memory import PROCESS_BYTES
 from plait.data.largest import largest_shapes
-from plait.models.sources import open_model
+from plait.distributed.events import Started, Stepped, Warned
+from plait.distributed.world import World
+from plait.executor.forward_backward import Passes
+from plait.launch import launcher
+from plait.loader import heaviest_step
+from plait.models.registry import open_model
+from plait.parallel.allocation import is_out_of_memory
+from plait.parallel.compiled_blocks import CompiledBlocks
 from plait.recipe import load_recipe
-from plait.runtime import heaviest, launch, training
-from plait.runtime.checkpoints.manifest import read_manifest
-from plait.runtime.compiled_blocks import CompiledBlocks
-from plait.runtime.events import Started, Stepped, Warned
-from plait.runtime.memory_faults import is_out_of_memory
-from plait.runtime.output import Output
-from plait.runtime.passes import Passes
-from plait.runtime.retreat import TooHeavy
-from plait.runtime.world import World
+from plait.training import main
+from plait.training.oom_retry import TooHeavy
+from plait.training.output.folder import Output
 from tests.support import spies
 from tests.support import tiny as support
 from tests.support.cases import SMALL, Case, ComposedCase
@@ -100,14 +102,14 @@ def launched(recipe):
     events = []
 
     def run(job, listener):
-        train = training.train_rank
+        train = main.train_rank
         with mock.patch.object(
-            training, "train_rank", lambda *given, **options: train(*given, **(options | job.options))
+            main, "train_rank", lambda *given, **options: train(*given, **(options | job.options))
         ):
             events.extend(train_here(job.recipe))
 
-    with mock.patch.object(launch, "_run", run):
-        launch.train(recipe, events.append, restart=False)
+    with mock.patch.object(launcher, "_run", run):
+        launcher.train(recipe, events.append, restart=False)
     return events
 
 
@@ -138,7 +140,7 @@ def test_it_is_off_on_a_cpu_unless_it_is_asked_for(late, tmp_path):
 
 
 def test_the_limits_stand_for_many_rows_but_stop_no_run_whose_rows_fit(late, tmp_path, monkeypatch):
-    monkeypatch.setattr(heaviest, "_FEW_ROWS", 0)
+    monkeypatch.setattr(heaviest_step, "_FEW_ROWS", 0)
     with with_room_for(900):
         events = launched(recipe_of(late, tmp_path, "parallel.microbatch_tokens=500"))
     (warning,) = warnings(events)
@@ -147,14 +149,14 @@ def test_the_limits_stand_for_many_rows_but_stop_no_run_whose_rows_fit(late, tmp
 
 
 def test_it_warns_where_the_limits_would_not_fit_and_rows_are_left_unmeasured(late, tmp_path, monkeypatch):
-    monkeypatch.setattr(heaviest, "_MEASURING_S", 0)
-    monkeypatch.setattr(heaviest, "usable_bytes", lambda _: 0)
+    monkeypatch.setattr(heaviest_step, "_MEASURING_S", 0)
+    monkeypatch.setattr(heaviest_step, "usable_bytes", lambda _: 0)
     (warning,) = warnings(train_here(recipe_of(late, tmp_path, "train.steps=2")))
     assert "data.max_length (1,000 tokens) may not fit" in warning and "Steps 1 to 1 were" in warning
 
 
 def on_a_device_of(memory):
-    return mock.patch("plait.runtime.hardware.host_memory", return_value=PROCESS_BYTES + memory)
+    return mock.patch("plait.distributed.hardware.host_memory", return_value=PROCESS_BYTES + memory)
 
 
 def planned(events):
@@ -164,7 +166,7 @@ def planned(events):
 
 def test_an_open_plan_gives_way_to_a_lighter_one(late, tmp_path):
     keys = "train.steps=1", "train.global_batch=400", "parallel.strategy=monolithic"
-    with mock.patch("plait.runtime.memory_check._GIVEN_UP", 0.5), on_a_device_of(30 * 10**6):
+    with mock.patch("plait.training.memory_check._GIVEN_UP", 0.5), on_a_device_of(30 * 10**6):
         first = planned(train_here(recipe_of(late, tmp_path / "roomy", *keys))).microbatch_tokens
         with with_room_for(0.8 * first):
             events = launched(recipe_of(late, tmp_path / "tight", *keys))
@@ -192,7 +194,7 @@ def test_it_plans_again_if_the_communicators_leave_too_little(late, tmp_path, le
 def test_the_bound_has_each_familys_largest_item_and_runs(released, family, tmp_path):
     case = FamilyCase("data.max_length=400", "heard" if family == "qwen2_audio" else "seen", family)
     recipe = case.recipe(released, tmp_path, CHECKED)
-    with spies.tried("bound"), spies.spy(heaviest.Scales, "_bound") as bound:
+    with spies.tried("bound"), spies.spy(heaviest_step.Scales, "_bound") as bound:
         train_here(recipe)
     typical, preprocessor = bound.call_args.args[1], open_model(recipe.model).preprocessor()
     largest = largest_shapes(preprocessor, 400, 100, typical)

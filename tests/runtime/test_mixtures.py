@@ -11,7 +11,7 @@ from PIL import Image
 
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from tests.support import reference
 from tests.support.cases import Case, ComposedCase

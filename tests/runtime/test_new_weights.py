@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import plait
+from plait.distributed.events import Started, Warned
 from plait.planner.layouts import complete_layouts
 from plait.reporting.subject import sizes_of
-from plait.runtime.events import Started, Warned
 from plait.verification.trial import compare
 from tests.runtime.test_lora import assert_adapter_gives_the_merged_model
 from tests.support import reference

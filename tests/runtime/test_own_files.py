@@ -10,10 +10,10 @@ import pytest
 
 import plait
 from plait.core.errors import PlaitError
+from plait.distributed.events import Warned
 from plait.recipe import load_recipe
 from plait.reporting.rows import show_rows
-from plait.runtime.events import Warned
-from plait.runtime.output import Output
+from plait.training.output.folder import Output
 from tests.support import tiny as support
 from tests.support.runs import train_here
 

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 import plait
-from plait.core.batches import Batches
 from plait.core.errors import PlaitError
+from plait.core.sampler.batches import Batches
 from plait.data.dataset import open_datasets
 from plait.data.samples import Rejection
-from plait.models.sources import open_model
+from plait.loader.preflight import try_sources
+from plait.loader.rejections import RejectionCount
+from plait.models.registry import open_model
 from plait.recipe import load_recipe
-from plait.runtime.rejections import RejectionCount
-from plait.runtime.setting_up import start_workers
-from plait.runtime.trial import try_sources
+from plait.training.setup import start_workers
 from tests.support.tiny import recipe
 
 ALONE = SimpleNamespace(

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import plait
+from plait.checkpoint.manifest import read_manifest
 from plait.core.errors import PlaitError
 from plait.data.shapes_file import read_shapes
+from plait.distributed.events import Started
 from plait.recipe import load_recipe
-from plait.runtime.checkpoints.manifest import read_manifest
-from plait.runtime.checkpoints.stored_run import load_resuming
-from plait.runtime.events import Started
+from plait.training.resume.stored_run import load_resuming
 from tests.support.runs import assert_close_history, history, train_here
 from tests.support.tiny import read_lines
 

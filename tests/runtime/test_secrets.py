@@ -9,9 +9,9 @@ from base64 import b64encode
 import pytest
 
 import plait
+from plait.distributed.events import Finished, Started
 from plait.recipe import dump_recipe, load_recipe
 from plait.reporting.rows import show_rows
-from plait.runtime.events import Finished, Started
 from tests.data.conftest import server  # noqa: F401
 from tests.support import command
 from tests.support.runs import train_here

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from plait.core.program import Exchange, Forward, Message, Microbatch, Post, Wait
 from plait.devices import Description
-from plait.runtime import hardware, warming, watchdog
-from plait.runtime.flight_recorder import FlightRecord
+from plait.distributed import hardware, warmup, watchdog
+from plait.distributed.flight_recorder import FlightRecord
 from plait.schedule.compiler import compile_all
-from plait.schedule.pipeline.pairs import message_peers
+from plait.schedule.lower.peers import message_peers
 from plait.simulator.play import play
 from tests.schedule import test_bubbles, test_pipeline
 from tests.support import reference
@@ -55,7 +55,7 @@ def test_segments_expand_unless_the_user_has_chosen(given, expected):
 
 def test_nccls_defaults_give_way_to_the_users():
     with mock.patch.dict(os.environ, NCCL_MAX_P2P_NCHANNELS="16", clear=True):
-        warming.set_nccl_defaults()
+        warmup.set_nccl_defaults()
         assert os.environ == {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", "NCCL_MAX_P2P_NCHANNELS": "16"}
 
 

@@ -9,8 +9,8 @@ import torch
 
 from plait.core.program import Backward, Forward, Microbatch, Recompute, Slices
 from plait.devices import Description
-from plait.runtime import uploads
-from plait.runtime.collate import as_tensors
+from plait.loader import host_to_device
+from plait.loader.collate import as_tensors
 
 FIRST, SECOND, SLICED = (
     Microbatch(*key) for key in [("backbone", (0,)), ("backbone", (1,)), ("vision", (2,))]
@@ -31,7 +31,7 @@ def test_each_pass_waits_for_its_own_copy_and_starts_the_next(monkeypatch):
 
     module = SimpleNamespace(current_stream=lambda: stream_called(current[-1]), stream=stream)
     monkeypatch.setattr(Description, "is_gpu", True)
-    monkeypatch.setattr(uploads, "_streams", lambda _: (module, stream_called("side")))
+    monkeypatch.setattr(host_to_device, "_streams", lambda _: (module, stream_called("side")))
     monkeypatch.setattr(
         torch.Tensor,
         "copy_",
@@ -50,7 +50,7 @@ def test_each_pass_waits_for_its_own_copy_and_starts_the_next(monkeypatch):
         each: {"items": [torch.ones(each.members[0], dtype=torch.uint8)], "notes": ()}
         for each in (FIRST, SECOND, SLICED)
     }
-    uploading = uploads.Uploads(inputs, actions, torch.device("meta"))
+    uploading = host_to_device.Uploads(inputs, actions, torch.device("meta"))
 
     def copy(member):
         return ["side waits", f"side copies {member}"]
@@ -82,9 +82,12 @@ def test_a_pass_goes_in_one_copy_and_arrives_unchanged(monkeypatch):
     }
     device, stream = torch.device("cpu"), mock.MagicMock()
     monkeypatch.setattr(Description, "is_gpu", True)
-    monkeypatch.setattr(uploads, "_streams", lambda _: (stream, stream))
-    inputs = {FIRST: uploads.staged(arrays, device), SLICED: uploads.staged(uploads.outline(arrays), device)}
-    uploading = uploads.Uploads(inputs, [Forward(each, keep=True) for each in inputs], device)
+    monkeypatch.setattr(host_to_device, "_streams", lambda _: (stream, stream))
+    inputs = {
+        FIRST: host_to_device.staged(arrays, device),
+        SLICED: host_to_device.staged(host_to_device.outline(arrays), device),
+    }
+    uploading = host_to_device.Uploads(inputs, [Forward(each, keep=True) for each in inputs], device)
     with torch.profiler.profile() as profile:
         whole, outlined = uploading.take(FIRST), uploading.take(SLICED)
     assert [event.name for event in profile.events()].count("aten::copy_") == 1

@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from plait.core.garbage import uncollected
-from plait.runtime.handover import Handover
-from plait.runtime.workers import Workers
+from plait.core.garbage_collection import uncollected
+from plait.loader.shared_memory import Handover
+from plait.loader.workers import Workers
 from tests.support.spies import spy
 
 

@@ -10,11 +10,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from plait.cost.phase import CostModel, PhaseCost, phase_cost
-from plait.schedule.balance import balance
-from plait.schedule.balance.bound import lower_bound
-from plait.schedule.balance.greedy import greedy
-from plait.schedule.balance.runs import runs
-from plait.schedule.balance.search import improve
+from plait.schedule.assign.solvers import balance
+from plait.schedule.assign.solvers.bound import lower_bound
+from plait.schedule.assign.solvers.greedy import greedy
+from plait.schedule.assign.solvers.runs import runs
+from plait.schedule.assign.solvers.search import improve
 
 MODELS = get_args(CostModel)
 examples = settings(max_examples=150, derandomize=True, deadline=None, database=None)

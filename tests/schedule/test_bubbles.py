@@ -10,12 +10,12 @@ from plait.core.parts import PartSize
 from plait.core.program import Backward, Forward, Post, Recompute, Slices, WeightGradients
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import Cluster, Gpu, Link
-from plait.planner.plan import fill_in, make_plan
+from plait.planner.build import fill_in, make_plan
 from plait.recipe import load_recipe
-from plait.schedule.bubbles.shares import share_samples
+from plait.schedule.assign.prices import Prices
+from plait.schedule.assign.replicas import share_samples
 from plait.schedule.compiler import compile_all
-from plait.schedule.pipeline.slots import Slot, in_time_order, one_f_one_b
-from plait.schedule.prices import Prices
+from plait.schedule.order.one_f_one_b import Slot, in_time_order, one_f_one_b
 from plait.schedule.verify import verify
 from plait.simulator.memory import peak_activations
 from plait.simulator.play import play

@@ -20,9 +20,9 @@ from plait.core.program import (
     format_program,
 )
 from plait.core.shapes import BatchShape, SampleShape
-from plait.schedule.assign import assign
+from plait.schedule.assign.by_phase import assign
+from plait.schedule.assign.pack import pack
 from plait.schedule.compiler import compile_all, compile_rank
-from plait.schedule.pack import pack
 from plait.schedule.verify import verify
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.schedule.locality import redeal
+from plait.schedule.assign.locality import redeal
 
 examples = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from plait.schedule import nodewise
-from plait.schedule.nodewise import off_node_volume, permute_batches, place_near
+from plait.schedule.assign import nodewise
+from plait.schedule.assign.nodewise import off_node_volume, permute_batches, place_near
 
 examples = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 
@@ -131,5 +131,5 @@ def test_shuffled_batches_and_scattered_tiles_all_find_their_way_home(ranks):
 
 
 def test_importing_does_not_load_scipy():
-    program = "import sys, plait.schedule.nodewise; print('scipy' in sys.modules)"
+    program = "import sys, plait.schedule.assign.nodewise; print('scipy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

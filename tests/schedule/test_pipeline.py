@@ -17,7 +17,7 @@ from plait.core.plan import Pipeline, Plan
 from plait.core.program import Backward, Forward, Message, Post, ReduceGradients, SumTied, Update, Wait
 from plait.core.shapes import BatchShape, SampleShape
 from plait.schedule.compiler import compile_all, compile_rank
-from plait.schedule.pipeline.reorder import fill_intervals
+from plait.schedule.order.disttrain import fill_intervals
 from plait.schedule.verify import verify
 from plait.simulator.play import Timing, play
 

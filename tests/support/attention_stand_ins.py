@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 from plait.devices import DESCRIPTIONS, Description
-from plait.models.attention_kernels import base, table
-from plait.models.attention_kernels.per_sample import CpuFlash
+from plait.kernels.attention import base, table
+from plait.kernels.attention.per_sample import CpuFlash
 from tests.support.attention import seen
 
 

@@ -3,8 +3,8 @@
 import torch
 import transformers
 
-from plait.models.attention import Packing
-from plait.models.llama import LlamaBackbone
+from plait.kernels.attention.packed import Packing
+from plait.models.decoder import LlamaBackbone
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
 

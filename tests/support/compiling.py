@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from plait.runtime.compiled_blocks import CompiledBlocks
+from plait.parallel.compiled_blocks import CompiledBlocks
 
 
 def without_kernels():
@@ -23,7 +23,7 @@ def every_block_compiled(kernels):
     """Fails unless each part of this rank that ran had blocks compiled, whole, and none that ran eagerly."""
     from torch._dynamo.utils import counters
 
-    from plait.runtime.runner import Runner
+    from plait.parallel.stage_module import Runner
 
     counters.clear()
     with ExitStack() as stack:

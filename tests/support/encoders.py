@@ -14,7 +14,7 @@ from PIL import Image
 
 from plait.core.parts import AUDIO, VISION
 from plait.models.encoders import describe_encoder, open_encoder
-from plait.models.hub import Origin, quiet_transformers
+from plait.models.weights.hub import Origin, quiet_transformers
 from plait.recipe.pieces import PIECE_KEYS
 
 VISION_KINDS = ("siglip", "siglip2", "clip", "vit", "dinov2", "dinov2_registers")

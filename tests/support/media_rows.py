@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from plait.core.preprocessor import UNSUPERVISED
+from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import DataSettings, ModelSettings
 
 

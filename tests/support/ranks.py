@@ -76,8 +76,9 @@ def _simulating(
     import torch
 
     from plait.core.program import format_program
-    from plait.runtime import placing, planning
-    from plait.runtime.executor import Executor
+    from plait.executor.executor import Executor
+    from plait.parallel import parallelize
+    from plait.training import planning
     from tests.support import spies
     from tests.support.compiling import every_block_compiled
 
@@ -101,13 +102,17 @@ def _simulating(
             library = stack.enter_context(torch.library._scoped_library("symm_mem", "IMPL"))
             library.impl("fused_all_gather_matmul", memory._fused_all_gather_matmul_fallback, "CPU")
             library.impl("fused_matmul_reduce_scatter", memory._fused_matmul_reduce_scatter_fallback, "CPU")
-            probe = stack.enter_context(mock.patch.object(placing, "has_symmetric_memory", return_value=True))
+            probe = stack.enter_context(
+                mock.patch.object(parallelize, "has_symmetric_memory", return_value=True)
+            )
         if performs:
             # A profile that another test has left would make the program depend on the machine's load.
             stack.enter_context(mock.patch.object(planning.Planning, "_cached_profile", return_value=None))
         if "for the weights" in performs:
             # Whether or not splitting pays in so small a step.
-            stack.enter_context(mock.patch("plait.schedule.bubbles.loom.Woven.__lt__", lambda *_: True))
+            stack.enter_context(
+                mock.patch("plait.schedule.order.bubble_filling.Woven.__lt__", lambda *_: True)
+            )
         if staggered:
             stack.enter_context(_staggered())
         if compiled:
@@ -135,8 +140,9 @@ def _staggered():
     """Gradients leave the moment that they are posted, and weights are NaN until they are waited for."""
     import torch
 
-    from plait.runtime import collectives, staggering
-    from plait.runtime.passes import Passes
+    from plait.distributed import collectives
+    from plait.executor.forward_backward import Passes
+    from plait.parallel import overlap
 
     inside, seen = [], set()
 
@@ -165,7 +171,7 @@ def _staggered():
 
         return [wait]
 
-    moving = mock.patch.multiple(staggering, reduce_rows=reduce, gather_rows=gather)
+    moving = mock.patch.multiple(overlap, reduce_rows=reduce, gather_rows=gather)
     with noting("forward"), noting("backward"), moving:
         yield
     assert set().union(*_of_every_rank(seen)) == {("reduce", "backward"), ("gather", "forward")}
@@ -173,7 +179,7 @@ def _staggered():
 
 @contextmanager
 def _joining():
-    from plait.schedule.order import _Share
+    from plait.schedule.order.flat import _Share
 
     join, saved = _Share.joined, []
 
@@ -190,14 +196,14 @@ def _joining():
 def _of_every_rank(value):
     import torch.distributed as dist
 
-    from plait.runtime.world import gather_over
+    from plait.distributed.world import gather_over
 
     return gather_over(value, dist.group.WORLD)
 
 
 def _reading_at_most(share):
-    from plait.models.tensor_files import FileTensor
-    from plait.runtime import loading
+    from plait.models.weights.tensor_files import FileTensor
+    from plait.training import loading
 
     read, place = FileTensor.__getitem__, loading.place
 
@@ -218,8 +224,8 @@ def train_until(recipe, last=None):
     """The last rank is sent SIGTERM in the `last` step."""
     import torch.distributed as dist
 
-    from plait.runtime.trainer import Trainer
-    from plait.runtime.training import train_rank
+    from plait.training.loop import Trainer
+    from plait.training.main import train_rank
 
     step = Trainer._step
 
@@ -233,18 +239,19 @@ def train_until(recipe, last=None):
 
 
 if __name__ == "__main__":
-    from plait.core.garbage import kept_for_good
+    from plait.core.garbage_collection import kept_for_good
 
     with kept_for_good():
         import torch.distributed as dist
 
         from benchmarks.gpu_nccl import share_gpus
         from plait.core import plan
-        from plait.models import saving, tensor_files
-        from plait.runtime import loss, sharding, training  # noqa: F401
+        from plait.executor import loss
+        from plait.models.weights import saving, tensor_files
+        from plait.parallel import zero1
 
     # Small enough for a tiny model to fill several buckets, chunks and files, as a real one does.
-    sharding._BUCKET_NUMBERS.update(cpu=5000, cuda=5000)
+    zero1._BUCKET_NUMBERS.update(cpu=5000, cuda=5000)
     loss.CHUNK_LOGITS.update(cpu=5000, cuda=5000)
     plan.LEAST_CHUNK_TOKENS.update(cpu=16, cuda=16)
     tensor_files._NUMBERS_PER_READ, saving._SHARD_BYTES = 2000, 150_000

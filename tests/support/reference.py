@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2AudioF
 import plait
 from plait.core.parts import PART_NAMES
 from plait.inference.loading import Preparer
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 
 PREFIXES = {
     "vision_projector": (

@@ -43,8 +43,8 @@ def assert_same_run(output, expected):
 
 def train_here(recipe, *, restart=False, last=None, on_step=None):
     """As the only rank, in this process. Gives its events. It is sent SIGTERM in the `last` step."""
-    from plait.runtime.events import Started, Stepped
-    from plait.runtime.training import train_rank
+    from plait.distributed.events import Started, Stepped
+    from plait.training.main import train_rank
 
     events = []
 

@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 from plait.core.parts import BACKBONE
 from plait.data.samples import SampleReader
-from plait.runtime import heaviest, memory_check
-from plait.runtime.feeder import Feeder
-from plait.runtime.world import World, gather_over
+from plait.distributed.world import World, gather_over
+from plait.loader import heaviest_step
+from plait.loader.data_loader import Feeder
+from plait.training import memory_check
 
 
 def spy(owner, name):
@@ -28,7 +29,7 @@ def tried(what):
         assert torch.equal(torch.get_rng_state(), before)
 
     with (
-        mock.patch.object(heaviest, "_FEW_ROWS", 0 if what == "bound" else heaviest._FEW_ROWS),
+        mock.patch.object(heaviest_step, "_FEW_ROWS", 0 if what == "bound" else heaviest_step._FEW_ROWS),
         mock.patch.object(memory_check.MemoryCheck, "run", checked),
         spy(memory_check, "_blank_step") as blank,
     ):

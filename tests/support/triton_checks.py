@@ -6,9 +6,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from plait.models.attention_kernels import trial, triton_programs
-from plait.models.attention_kernels.base import Call, Heads
-from plait.models.attention_kernels.triton_kernel import Triton
+from plait.kernels.attention import trial, triton_programs
+from plait.kernels.attention.base import Call, Heads
+from plait.kernels.attention.triton_kernel import Triton
 
 HOPPER_SHARED_BYTES = 227 * 1024
 

@@ -15,8 +15,8 @@ import typer
 
 from plait import api
 from plait.core.errors import Failure, PlaitError
+from plait.distributed.launchers import Seat, find_seat
 from plait.reporting.text import printable
-from plait.runtime.launchers import Seat, find_seat
 
 app = typer.Typer(
     help="Train multimodal LLMs with every device busy and every gradient exact.",

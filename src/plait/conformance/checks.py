@@ -14,16 +14,16 @@ from torch.nn.functional import cross_entropy
 
 from plait.conformance.trials import Trial, trials
 from plait.core.parts import BACKBONE, PartSize, projector_of
-from plait.core.preprocessor import UNSUPERVISED
-from plait.models.attention import Packing
-from plait.models.family import Bundle, Model, Source
-from plait.models.saving import ShardWriter
-from plait.models.sources import open_model
+from plait.core.sample.preprocessor import UNSUPERVISED
+from plait.kernels.attention.packed import Packing
+from plait.loader.collate import collate_items, collate_samples
+from plait.models.interface import Bundle, Model, Source
+from plait.models.registry import open_model
 from plait.models.sublayers import find_sublayers
-from plait.models.tensor_files import find_tensors
+from plait.models.weights.saving import ShardWriter
+from plait.models.weights.tensor_files import find_tensors
+from plait.parallel.stage_module import Runner
 from plait.recipe import ModelSettings
-from plait.runtime.collate import collate_items, collate_samples
-from plait.runtime.runner import Runner
 
 _TOLERANCE = 1e-4
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from plait.core.conversation import AudioSlot, ImageSlot, Slot, Turn, VideoSlot
-from plait.core.footage import Footage
 from plait.core.parts import AUDIO
-from plait.core.preprocessor import Payload, Preprocessor, Sample
+from plait.core.sample.conversation import AudioSlot, ImageSlot, Slot, Turn, VideoSlot
+from plait.core.sample.preprocessor import Payload, Preprocessor, Sample
+from plait.core.sample.video_metadata import Footage
 
 _SIZES = [(64, 48), (37, 90), (120, 31)]
 _SECONDS = [0.83, 0.37, 2.6]

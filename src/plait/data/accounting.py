@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from plait.core.redaction import redact
 from plait.data.account import Account, Read, Unread, common_folder
-from plait.data.archives import Archives
-from plait.data.containers.folder_rows import FolderRows
 from plait.data.data_files import DataFile
-from plait.data.finding.ledger import identity
-from plait.data.media import kind_by_name
-from plait.data.row_splits import SomeRows
-from plait.data.rows import name_keys
+from plait.data.discovery.ledger import identity
+from plait.data.discovery.row_splits import SomeRows
+from plait.data.discovery.split_names import is_held_out
+from plait.data.files.archives import Archives
+from plait.data.files.folder_rows import FolderRows
+from plait.data.files.rows import name_keys
+from plait.data.media.opening import kind_by_name
 from plait.data.sources import File, OpenSource, identity_of
-from plait.data.split_names import is_held_out
 
 
 def account_of(trained: Sequence[OpenSource], held_out: Sequence[OpenSource]) -> Account:

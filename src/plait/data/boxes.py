@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from plait.core.boxes import Box, BoxConvention, Window
-from plait.core.conversation import Conversation, Functions, Turn
 from plait.core.errors import RowError
-from plait.core.media_source import MediaSource, stored
 from plait.core.parts import VISION
-from plait.core.preprocessor import Preprocessor
-from plait.data.fitting import fitted_size
-from plait.data.images import image_size
+from plait.core.sample.boxes import Box, BoxConvention, Window
+from plait.core.sample.conversation import Conversation, Functions, Turn
+from plait.core.sample.media_source import MediaSource, stored
+from plait.core.sample.preprocessor import Preprocessor
+from plait.data.media.images import image_size
+from plait.data.media.resizing import fitted_size
 
 NAME_TAG, BOX_TAG = "<ref-object>", "<bbox>"
 _TAG = re.compile(f"{NAME_TAG}|{BOX_TAG}")

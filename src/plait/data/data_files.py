@@ -6,23 +6,23 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from plait.core.conversation import Conversation
 from plait.core.errors import PlaitError, RowError
-from plait.core.media_source import Capped, sized, sizing_of, stored
-from plait.data.archives import Archives
-from plait.data.containers import CSV_SUFFIXES, open_rows, suffix_of
-from plait.data.containers.csv_rows import CsvRows
-from plait.data.containers.folder_rows import FolderRows
-from plait.data.containers.json_rows import JsonRows
-from plait.data.detection import Reading, detect
-from plait.data.finding.found import Found
-from plait.data.finding.media_roots import likely_root
-from plait.data.layouts.context import Context
-from plait.data.references import MediaRoot, media_of
-from plait.data.row_splits import SomeRows, Splits, is_unwanted, scan_splits, split_column, split_of
-from plait.data.rows import Row, Rows, brief
-from plait.data.survey import Survey, Unclear
-from plait.data.usual_folders import UsualFolders
+from plait.core.sample.conversation import Conversation
+from plait.core.sample.media_source import Capped, sized, sizing_of, stored
+from plait.data.discovery.found import Found
+from plait.data.discovery.media_roots import likely_root
+from plait.data.discovery.row_splits import SomeRows, Splits, is_unwanted, scan_splits, split_column, split_of
+from plait.data.discovery.usual_folders import UsualFolders
+from plait.data.fields.references import MediaRoot, media_of
+from plait.data.files.archives import Archives
+from plait.data.files.csv_rows import CsvRows
+from plait.data.files.folder_rows import FolderRows
+from plait.data.files.json_rows import JsonRows
+from plait.data.files.registry import CSV_SUFFIXES, open_rows, suffix_of
+from plait.data.files.rows import Row, Rows, brief
+from plait.data.formats.context import Context
+from plait.data.formats.detection import Reading, detect
+from plait.data.formats.survey import Survey, Unclear
 from plait.recipe import SourceSettings
 
 _ArchivesOf = Callable[[tuple[Path, ...]], Archives]

@@ -7,23 +7,23 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
-from plait.core.conversation import Conversation
 from plait.core.errors import PlaitError, RowError
-from plait.core.row_order import WINDOW, Blocks
+from plait.core.sample.conversation import Conversation
+from plait.core.sampler.row_order import WINDOW, Blocks
 from plait.data.account import Account
 from plait.data.accounting import account_of
-from plait.data.archives import Archives
-from plait.data.containers.arrow_rows import forget_decoded
 from plait.data.data_files import DataFile
+from plait.data.discovery.usual_folders import UsualFolders
+from plait.data.fields.references import MediaRoot
+from plait.data.files.archives import Archives
+from plait.data.files.arrow_rows import forget_decoded
+from plait.data.files.rows import brief
 from plait.data.overlap import ValidationRows
-from plait.data.references import MediaRoot
-from plait.data.rows import brief
-from plait.data.shards.copies import forget_stamps
-from plait.data.shards.lazy_files import LazyFile
-from plait.data.shards.listing import is_parquet, is_shard
+from plait.data.remote.lazy_shards import LazyFile
+from plait.data.remote.shard_cache import forget_stamps
+from plait.data.remote.shard_listing import is_parquet, is_shard
+from plait.data.remote.storage import is_object
 from plait.data.sources import File, OpenSource, open_source
-from plait.data.storage import is_object
-from plait.data.usual_folders import UsualFolders
 from plait.recipe import DataSettings, SourceSettings
 
 

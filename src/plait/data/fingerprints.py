@@ -12,14 +12,14 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from plait.core.conversation import Conversation
-from plait.core.media_source import Member, Stills, Stored, Url, stored, unsized
 from plait.core.redaction import redact
+from plait.core.sample.conversation import Conversation
+from plait.core.sample.media_source import Member, Stills, Stored, Url, stored, unsized
 from plait.data.cache import kept_index
-from plait.data.containers.bundles import TEXT_SUFFIXES
+from plait.data.fields.references import media_of
+from plait.data.files.bundles import TEXT_SUFFIXES
 from plait.data.limits import MIB
-from plait.data.media import Kind, kind_by_name, open_media
-from plait.data.references import media_of
+from plait.data.media.opening import Kind, kind_by_name, open_media
 
 _PIECE_BYTES = 2**15
 _PIECES_OF_A_MEDIUM, _PIECES_OF_A_FILE = 3, 16

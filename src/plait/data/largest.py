@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate, cycle, takewhile
 
-from plait.core.conversation import AudioSlot, ImageSlot, Turn
 from plait.core.errors import RowError
 from plait.core.parts import AUDIO, GENERATORS
-from plait.core.preprocessor import Preprocessor
+from plait.core.sample.conversation import AudioSlot, ImageSlot, Turn
+from plait.core.sample.preprocessor import Preprocessor
 from plait.core.shapes import SampleShape
 
 Items = Sequence[tuple[int, int]]

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from plait.core.conversation import Conversation, ImageSlot, ImageUse, Role, Turn
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
+from plait.core.sample.conversation import Conversation, ImageSlot, ImageUse, Role, Turn
 from plait.recipe import PIECE_KEYS, SourceSettings
 
 _NEEDED = {"target": (IMAGE_GENERATOR,), "both": (IMAGE_GENERATOR, VISION)}

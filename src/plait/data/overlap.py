@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from plait.core.conversation import Conversation
-from plait.core.media_source import Member, Segment, Stored, Url, unsized
+from plait.core.sample.conversation import Conversation
+from plait.core.sample.media_source import Member, Segment, Stored, Url, unsized
 from plait.data.fingerprints import stored_media
-from plait.data.media import open_media
+from plait.data.media.opening import open_media
 
 _Medium = Stored | str
 """A file, or the digest of its bytes."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.core.errors import RowError
 from plait.core.parts import GENERATORS
-from plait.core.preprocessor import UNSUPERVISED, Sample
+from plait.core.sample.preprocessor import UNSUPERVISED, Sample
 from plait.core.shapes import SampleShape
 
 Overlong = Literal["reject", "truncate", "split"]

@@ -8,27 +8,27 @@ from typing import Self
 
 from PIL.Image import Image
 
-from plait.core.batches import Batches
-from plait.core.conversation import Conversation
 from plait.core.errors import RowError
-from plait.core.footage import Footage
-from plait.core.media_source import MediaSource
-from plait.core.mix import Mix
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
-from plait.core.preprocessor import Item, Payload, Preprocessor, Sample
 from plait.core.redaction import redact
-from plait.core.row_order import Blocks
-from plait.core.token_limit import token_limit
-from plait.data.audio import clip_length, load_clip
+from plait.core.sample.conversation import Conversation
+from plait.core.sample.media_source import MediaSource
+from plait.core.sample.preprocessor import Item, Payload, Preprocessor, Sample
+from plait.core.sample.token_limit import token_limit
+from plait.core.sample.video_metadata import Footage
+from plait.core.sampler.batches import Batches
+from plait.core.sampler.mix import Mix
+from plait.core.sampler.row_order import Blocks
 from plait.data.boxes import with_boxes
 from plait.data.dataset import Dataset
-from plait.data.fitting import cut_image, fitted_footage, fitted_size
-from plait.data.media import Kind, describe
+from plait.data.media.audio import clip_length, load_clip
+from plait.data.media.frame_sampling import thinned
+from plait.data.media.opening import Kind, describe
+from plait.data.media.resizing import cut_image, fitted_footage, fitted_size
+from plait.data.media.video import load_frames
 from plait.data.modalities import check_image_use, require_phases, roles_of_images, with_image_use
 from plait.data.overlong import Overlong, split, teaches, truncate
 from plait.data.supervision import supervised, unmarked, weighted, with_only
-from plait.data.thinning import thinned
-from plait.data.video import load_frames
 from plait.recipe import DataSettings, VideoSettings
 
 _USUAL = DataSettings()

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from plait.core.errors import PlaitError
+from plait.core.overwriting import check_replaceable
 from plait.core.parts import ENCODERS, GENERATORS
-from plait.core.replacing import check_replaceable
 from plait.core.shapes import SampleShape
-from plait.data.files import open_stream
+from plait.data.files.raw import open_stream
+from plait.data.files.rows import name_keys
 from plait.data.overlong import Overlong, fit_shape
-from plait.data.rows import name_keys
 
 _COUNTS, _PHASES = ("text", "supervised"), (*ENCODERS, *GENERATORS)
 _CONTINUES = "continues"

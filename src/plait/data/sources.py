@@ -9,22 +9,22 @@ from pathlib import Path
 from plait.core.errors import PlaitError
 from plait.core.redaction import is_redacted, redact
 from plait.data.account import Unread, common_folder
-from plait.data.archives import Archives
-from plait.data.containers.arrow_rows import forget_decoded
-from plait.data.containers.folder_rows import FolderRows
 from plait.data.data_files import DataFile, Opener, explaining
-from plait.data.finding import find_files
-from plait.data.finding.found import Found
-from plait.data.finding.ledger import Ledger, identities, identity
-from plait.data.finding.media_roots import given_root
-from plait.data.finding.splits import EVERY, NoSplitsByName, Wanted
-from plait.data.media import kind_by_name
-from plait.data.row_splits import SomeRows, choose_splits, names_in, numbers_in
-from plait.data.rows import name_keys
-from plait.data.shards.lazy_files import LazyFile, lazy_files, why_no_rows
-from plait.data.shards.listing import local_shards, stored_shards
-from plait.data.split_names import TRAIN, is_held_out
-from plait.data.storage import is_object
+from plait.data.discovery.find import find_files
+from plait.data.discovery.found import Found
+from plait.data.discovery.ledger import Ledger, identities, identity
+from plait.data.discovery.media_roots import given_root
+from plait.data.discovery.row_splits import SomeRows, choose_splits, names_in, numbers_in
+from plait.data.discovery.split_names import TRAIN, is_held_out
+from plait.data.discovery.splits import EVERY, NoSplitsByName, Wanted
+from plait.data.files.archives import Archives
+from plait.data.files.arrow_rows import forget_decoded
+from plait.data.files.folder_rows import FolderRows
+from plait.data.files.rows import name_keys
+from plait.data.media.opening import kind_by_name
+from plait.data.remote.lazy_shards import LazyFile, lazy_files, why_no_rows
+from plait.data.remote.shard_listing import local_shards, stored_shards
+from plait.data.remote.storage import is_object
 from plait.recipe import DataSettings, SourceSettings
 
 File = DataFile | LazyFile

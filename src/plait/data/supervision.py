@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from plait.core.conversation import Conversation, Marks, Turn
 from plait.core.errors import RowError
-from plait.core.preprocessor import Sample
+from plait.core.sample.conversation import Conversation, Marks, Turn
+from plait.core.sample.preprocessor import Sample
 
 
 def supervised(conversation: Conversation, supervise: str) -> Conversation:

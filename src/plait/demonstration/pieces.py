@@ -9,8 +9,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from plait.models.hub import quiet_transformers
-from plait.models.pipeline_files import diffusers
+from plait.models.weights.hub import quiet_transformers
+from plait.models.weights.pipeline_files import diffusers
 
 
 def word_tokenizer(words: Iterable[str], controls: Sequence[str], **roles: str) -> Any:

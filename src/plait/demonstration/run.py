@@ -15,12 +15,12 @@ from plait.demonstration import lessons, pieces
 from plait.demonstration.exam import examine
 from plait.demonstration.lessons import Example
 from plait.demonstration.pictures import DRAWING, TILE
+from plait.distributed.events import Event, Stepped
+from plait.launch import launcher
 from plait.recipe import Recipe, load_recipe
 from plait.reporting.page.writing import write_report
 from plait.reporting.progress import TrainingDisplay
 from plait.reporting.text import plain_console, printable
-from plait.runtime import launch
-from plait.runtime.events import Event, Stepped
 
 STEPS, BATCH, PICTURES, SOUNDS, HELD_OUT = 500, 20, 2400, 600, 100
 _MARK = ".plait-demo"
@@ -43,7 +43,7 @@ def run_demo(folder: Path) -> None:
             if isinstance(event, Stepped):
                 steps.append(event)
 
-        launch.train(recipe, listen, restart=True)
+        launcher.train(recipe, listen, restart=True)
     examine(console, folder, pictures, sounds)
     dealt = fmean(step.idle_share_if_dealt or 0 for step in steps)
     balanced = fmean(step.idle_share or 0 for step in steps)

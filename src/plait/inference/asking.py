@@ -11,14 +11,14 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from plait.core.conversation import Conversation, ImageSlot, Turn
 from plait.core.errors import PlaitError
+from plait.core.overwriting import check_replaceable
 from plait.core.parts import IMAGE_GENERATOR
-from plait.core.replacing import check_replaceable
+from plait.core.sample.conversation import Conversation, ImageSlot, Turn
 from plait.inference.loading import load_model, read_row
 from plait.models.composed.model import ComposedModel
 from plait.models.composed.vocabulary import DRAW
-from plait.models.hub import quiet_transformers
+from plait.models.weights.hub import quiet_transformers
 
 File = str | os.PathLike[str]
 # In an answer, where a picture would be. Rows of training data write it so too.

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from plait.core.conversation import Conversation
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import GENERATORS
-from plait.data import layouts
-from plait.data.layouts.context import Context
-from plait.data.media import MEDIA_ROOT_ADVICE
-from plait.data.rows import kind_of
+from plait.core.sample.conversation import Conversation
+from plait.data.files.rows import kind_of
+from plait.data.formats import registry
+from plait.data.formats.context import Context
+from plait.data.media.opening import MEDIA_ROOT_ADVICE
 from plait.data.samples import lay_out, payloads
-from plait.models.family import Source
-from plait.models.generation_config import with_ends
-from plait.models.sources import open_model
+from plait.models.interface import Source
+from plait.models.registry import open_model
+from plait.models.weights.generation_config import with_ends
 from plait.recipe import ModelSettings, VideoSettings
 from plait.recipe.entries import from_python
 from plait.recipe.parsing import parse
@@ -91,6 +91,6 @@ def read_row(row: Mapping[str, Any], media_root: Path) -> Conversation:
     if not isinstance(row, Mapping):
         raise PlaitError(f"the row is {kind_of(row)}; give one row at a time, as a mapping with 'messages'")
     try:
-        return layouts.read_row(row, Context(media_root))
+        return registry.read_row(row, Context(media_root))
     except RowError as error:
         raise PlaitError(str(error)) from error

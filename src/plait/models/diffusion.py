@@ -14,13 +14,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from plait.core.errors import PlaitError
 from plait.core.parts import IMAGE_GENERATOR, PartSize
-from plait.core.preprocessor import Payload
+from plait.core.sample.preprocessor import Payload
+from plait.kernels.host_to_device import uploaded
 from plait.models.encoders import Spec
-from plait.models.family import Bundle, Part
-from plait.models.hub import Origin
-from plait.models.pipeline_files import CLASSES, diffusers, open_component, read_pipeline
-from plait.models.skeleton import Skeleton
-from plait.models.uploading import uploaded
+from plait.models.interface import Bundle, Part
+from plait.models.weights.hub import Origin
+from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.pipeline_files import CLASSES, diffusers, open_component, read_pipeline
 from plait.recipe import PIECE_KEYS
 
 _STEPS, _GUIDANCE = 30, 3.0

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, VISION, PartSize
-from plait.core.preprocessor import Preprocessor, Sample
-from plait.models.family import Model
-from plait.models.hub import Origin
-from plait.models.llama import BACKBONE_TYPES, check_backbone
-from plait.models.processor_files import ProcessorFiles
-from plait.models.skeleton import Skeleton
+from plait.core.sample.preprocessor import Preprocessor, Sample
+from plait.models.decoder import BACKBONE_TYPES, check_backbone
+from plait.models.interface import Model
+from plait.models.processing.processor_files import ProcessorFiles
 from plait.models.tiled import TilePreprocessor
+from plait.models.weights.hub import Origin
+from plait.models.weights.lazy_model import Skeleton
 from plait.recipe import PIECE_KEYS, ModelSettings
 
 

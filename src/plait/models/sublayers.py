@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from plait.models.adapted import AdaptedLinear
+from plait.models.lora.linear import AdaptedLinear
 
 # By the last word of a Linear's name, in all the supported architectures.
 FUSED = "qkv"

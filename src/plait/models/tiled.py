@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plait.core.footage import Footage
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Payload
-from plait.models.family import Bundle, Part
-from plait.models.pixels import Normalisation, PatchProduct, as_bytes, processed
-from plait.models.spelling import SpellingPreprocessor
+from plait.core.sample.preprocessor import Payload
+from plait.core.sample.video_metadata import Footage
+from plait.models.interface import Bundle, Part
+from plait.models.processing.pixels import Normalisation, PatchProduct, as_bytes, processed
+from plait.models.processing.placeholders import SpellingPreprocessor
 
 
 def tower_size(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from plait.core.parts import GENERATORS, PHASE_NAMES, PartSize
 from plait.cost.cluster import Cluster, OwnKernels
 from plait.planner.prediction import Prediction, predict
-from plait.planner.search import Trial
+from plait.planner.search.best_first import Trial
 from plait.planner.workload import Workload
 from plait.recipe import Recipe
 

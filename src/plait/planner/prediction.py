@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from plait.core.errors import PlaitError
-from plait.core.garbage import uncollected
+from plait.core.garbage_collection import uncollected
 from plait.core.parts import PartSize
 from plait.core.plan import Plan
 from plait.core.program import RankProgram
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.cost.flops import step_flops
+from plait.planner.build import fill_in, make_plan
 from plait.planner.layouts import Layouts, complete_layouts
-from plait.planner.plan import fill_in, make_plan
 from plait.recipe import Recipe
 from plait.schedule.compiler import compile_busiest
 from plait.simulator.idle import CAUSES, idle_shares

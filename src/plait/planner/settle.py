@@ -8,11 +8,11 @@ from plait.core.errors import PlaitError
 from plait.core.parts import PHASE_NAMES, PartSize
 from plait.cost.cluster import MOST_DEVICES, PER_NODE, Cluster
 from plait.cost.memory import usable_bytes
-from plait.planner.choice import Choice
 from plait.planner.compiling import compiled_if_it_pays
 from plait.planner.layouts import complete_layouts
 from plait.planner.prediction import Prediction, predict
-from plait.planner.search import EFFORT, Search, Trial
+from plait.planner.search.best_first import EFFORT, Search, Trial
+from plait.planner.search.choice import Choice
 from plait.planner.workload import Workload
 from plait.recipe import ParallelSettings, Recipe
 

@@ -1,11 +1,11 @@
 """Whether a step has too little work to keep its devices busy."""
 
-from plait.core.garbage import uncollected
+from plait.core.garbage_collection import uncollected
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.planner.prediction import PLAYED_RANKS, play_step
-from plait.schedule.prices import Prices
+from plait.schedule.assign.prices import Prices
 
 # A batch is too small if one so many times as large would train so many times as fast.
 _LARGER, _FASTER = 4, 1.25

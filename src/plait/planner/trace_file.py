@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from plait.core.garbage import uncollected
+from plait.core.garbage_collection import uncollected
 from plait.core.plan import Plan
 from plait.core.program import Post, Update, Wait
 from plait.core.shapes import BatchShape
@@ -13,8 +13,8 @@ from plait.cost.cluster import Cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.prediction import PLAYED_RANKS
 from plait.recipe import ParallelSettings
+from plait.schedule.assign.loads import dealt_and_balanced
 from plait.schedule.compiler import compile_busiest
-from plait.schedule.loads import dealt_and_balanced
 from plait.simulator.memory import peak_bytes
 from plait.simulator.play import Span, play
 from plait.simulator.timing import ClusterTiming

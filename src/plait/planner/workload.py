@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait.core.batches import Batches
 from plait.core.parts import PHASE_NAMES
+from plait.core.sampler.batches import Batches
 from plait.core.shapes import BatchShape, SampleShape
 
 _STEPS = 3

@@ -16,16 +16,16 @@ from plait.core.errors import RankError
 from plait.core.shapes import BatchShape
 from plait.data.dataset import open_datasets
 from plait.data.shapes_file import writing_shapes
-from plait.models.sources import open_model
+from plait.distributed import hardware
+from plait.loader.shapes import Measuring, begin_measuring
+from plait.loader.tasks import Measured
+from plait.loader.workers import Workers
+from plait.models.registry import open_model
 from plait.recipe import Recipe
 from plait.reporting.imbalance import expected_imbalance
 from plait.reporting.tally import Tally
 from plait.reporting.text import plain_console
-from plait.runtime import hardware
-from plait.runtime.measuring import Measuring, begin_measuring
-from plait.runtime.setting_up import start_workers
-from plait.runtime.tasks import Measured
-from plait.runtime.workers import Workers
+from plait.training.setup import start_workers
 
 _MOST_ROWS_PER_TASK, _TASKS_PER_WORKER = 64, 4
 _STEPS_FOR_IMBALANCE = 20

@@ -9,7 +9,7 @@ from typing import Any
 
 from plait.core.parts import BACKBONE
 from plait.planner.cluster_file import open_cluster
-from plait.planner.search import Trial
+from plait.planner.search.best_first import Trial
 from plait.planner.settle import ranked_plans
 from plait.recipe import Layout, ParallelSettings, Recipe, ScheduleSettings
 from plait.reporting.simulation import caveats_of, show_simulation, summary_of

@@ -13,9 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from plait.core.step import StepMetrics
 from plait.data.samples import Rejection
-from plait.reporting.plans import describe
-from plait.reporting.text import plain_console, printable
-from plait.runtime.events import (
+from plait.distributed.events import (
     AttentionChosen,
     DataRead,
     Event,
@@ -31,7 +29,9 @@ from plait.runtime.events import (
     Validated,
     Warned,
 )
-from plait.runtime.output import Output
+from plait.reporting.plans import describe
+from plait.reporting.text import plain_console, printable
+from plait.training.output.folder import Output
 
 _REJECTIONS_SHOWN = 5
 _LOG_INTERVAL_S = 10

@@ -8,10 +8,10 @@ import numpy as np
 from rich.text import Text
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.preprocessor import UNSUPERVISED, Preprocessor, Sample
+from plait.core.sample.preprocessor import UNSUPERVISED, Preprocessor, Sample
 from plait.data.dataset import open_dataset
 from plait.data.samples import SampleReader
-from plait.models.sources import open_model
+from plait.models.registry import open_model
 from plait.recipe import Recipe
 from plait.reporting.progress import describe_rejection
 from plait.reporting.text import plain_console, printable

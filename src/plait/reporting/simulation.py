@@ -9,7 +9,7 @@ from typing import Any
 from rich.table import Table
 
 from plait.core.errors import PlaitError
-from plait.core.replacing import check_replaceable
+from plait.core.overwriting import check_replaceable
 from plait.cost.cluster import Cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.cluster_file import open_cluster

@@ -13,7 +13,7 @@ from plait.planner.workload import Workload
 from plait.recipe import EncoderSettings, GeneratorSettings, ModelSettings, Recipe, check_parts, check_shapes
 
 if TYPE_CHECKING:
-    from plait.models.family import Source
+    from plait.models.interface import Source
 
 _LEAST_ROWS_MEASURED, _MOST_ROWS_MEASURED = 1024, 4096
 
@@ -59,7 +59,7 @@ def sizes_of(model: ModelSettings) -> Mapping[str, PartSize]:
 
 
 def _opened(model: ModelSettings) -> "Source":
-    from plait.models.sources import open_model
+    from plait.models.registry import open_model
 
     return open_model(model)
 

@@ -10,8 +10,8 @@ import numpy as np
 from plait.core.parts import BACKBONE, PHASE_NAMES
 from plait.core.redaction import redact
 from plait.data.samples import Rejection, SampleReader
-from plait.runtime.rejections import cause_of, too_many
-from plait.runtime.tasks import Measured
+from plait.loader.rejections import cause_of, too_many
+from plait.loader.tasks import Measured
 
 _EXAMPLES = 3
 

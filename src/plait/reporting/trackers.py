@@ -9,8 +9,8 @@ from uuid import uuid4
 
 from plait.core.errors import PlaitError
 from plait.core.redaction import redact
+from plait.distributed.events import Started
 from plait.recipe import Recipe, redacted_recipe
-from plait.runtime.events import Started
 
 
 class Tracker(Protocol):

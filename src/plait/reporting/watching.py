@@ -8,10 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 from plait.core.step import Step
+from plait.distributed.events import Event, Listener, Started, Stepped, Validated, Warned
 from plait.recipe import Recipe
 from plait.reporting.progress import TrainingDisplay
 from plait.reporting.trackers import TRACKERS, Tracker, require_trackers
-from plait.runtime.events import Event, Listener, Started, Stepped, Validated, Warned
 
 Callback = Callable[[Step], object]
 

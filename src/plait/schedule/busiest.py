@@ -9,9 +9,9 @@ import numpy as np
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import Ints
-from plait.schedule.assign import Assignment
-from plait.schedule.pipeline.rounds import count_teams, team_of
-from plait.schedule.prices import Prices, Seconds
+from plait.schedule.assign.by_phase import Assignment
+from plait.schedule.assign.pipeline import count_teams, team_of
+from plait.schedule.assign.prices import Prices, Seconds
 
 # Up to so many ranks all are played, even those that do the same.
 _FEW = 32

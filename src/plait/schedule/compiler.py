@@ -4,23 +4,22 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.core.garbage import uncollected
+from plait.core.garbage_collection import uncollected
 from plait.core.plan import Plan
 from plait.core.program import Program, RankProgram
 from plait.core.shapes import BatchShape, Ints
-from plait.schedule.assign import Assignment, assign, by_phase, deal
-from plait.schedule.bubbles import auto, optimus
-from plait.schedule.bubbles.shares import share_samples
+from plait.schedule.assign.by_phase import Assignment, assign, by_phase, deal
+from plait.schedule.assign.pipeline import Team, assign_samples, team_of
+from plait.schedule.assign.prices import Prices
+from plait.schedule.assign.replicas import share_samples
+from plait.schedule.assign.span import idle_share, span
 from plait.schedule.busiest import Busiest, busiest_ranks
-from plait.schedule.lockstep import Lockstep
-from plait.schedule.lower import lower
-from plait.schedule.order import order
-from plait.schedule.pipeline import tasks
-from plait.schedule.pipeline.lower import lower_team
-from plait.schedule.pipeline.reorder import reordered
-from plait.schedule.pipeline.rounds import Team, assign_samples, team_of
-from plait.schedule.prices import Prices
-from plait.schedule.span import idle_share, span
+from plait.schedule.lower.flat import lower
+from plait.schedule.lower.pipeline import lower_team
+from plait.schedule.order import auto, optimus, tasks
+from plait.schedule.order.disttrain import reordered
+from plait.schedule.order.flat import order
+from plait.schedule.order.lockstep import Lockstep
 from plait.schedule.verify import verify
 
 

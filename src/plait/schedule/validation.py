@@ -6,7 +6,7 @@ from plait.core.parts import BACKBONE
 from plait.core.phases import Cost
 from plait.core.plan import Plan
 from plait.core.program import GatherWeights, RankProgram
-from plait.schedule.lower import complete
+from plait.schedule.lower.flat import complete
 
 
 def forward_only(plan: Plan) -> Plan:

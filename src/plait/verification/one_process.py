@@ -8,9 +8,9 @@ import torch
 
 from plait.core.errors import RowError
 from plait.core.parts import IMAGE_GENERATOR
-from plait.core.preprocessor import Weights
+from plait.core.sample.preprocessor import Weights
 from plait.data.samples import SampleReader
-from plait.models.family import Source
+from plait.models.interface import Source
 
 
 class _Call(NamedTuple):

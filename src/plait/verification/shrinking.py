@@ -15,9 +15,9 @@ from plait.models.composed.composition import Composition
 from plait.models.composed.config import ComposedConfig
 from plait.models.composed.model import ComposedModel
 from plait.models.composed.vocabulary import load_tokenizer
-from plait.models.hub import quiet_transformers
 from plait.models.pretrained import Family
-from plait.models.sources import open_model
+from plait.models.registry import open_model
+from plait.models.weights.hub import quiet_transformers
 from plait.recipe import ModelSettings
 
 Json = dict[str, Any]

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
+from plait.checkpoint.manifest import read_manifest
+from plait.checkpoint.reading import Checkpoint
 from plait.core.errors import PlaitError
 from plait.data.dataset import open_dataset
-from plait.data.finding.splits import EVERY
+from plait.data.discovery.splits import EVERY
 from plait.data.samples import Rejection, SampleReader
-from plait.models.hub import quiet_transformers
-from plait.models.sources import open_model
+from plait.distributed.events import Event, Started, Stepped
+from plait.launch import launcher
+from plait.models.registry import open_model
+from plait.models.weights.hub import quiet_transformers
 from plait.planner.layouts import Layouts
 from plait.recipe import CheckpointSettings, ParallelSettings, Recipe, SourceSettings, TrainSettings
-from plait.runtime import launch
-from plait.runtime.checkpoints.manifest import read_manifest
-from plait.runtime.checkpoints.reading import Checkpoint
-from plait.runtime.events import Event, Started, Stepped
-from plait.runtime.output import Output
+from plait.training.output.folder import Output
 from plait.verification.choosing import with_telling_batch
 from plait.verification.one_process import backpropagate
 from plait.verification.shrinking import save_shrunken
@@ -44,7 +44,7 @@ def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
     source, data = open_model(recipe.model), recipe.data
     reader = SampleReader.of(open_dataset(data.sources, data), source.preprocessor(), data)
     recipe = with_telling_batch(recipe, reader, longest)
-    launch.train(recipe, events.append, restart=False)
+    launcher.train(recipe, events.append, restart=False)
     reader, seed = replace(reader, max_length=recipe.data.max_length), recipe.train.seed
     batches = reader.batches(recipe.train.global_batch, seed, shuffle=True)
 

@@ -9,14 +9,14 @@ from typing import Any
 import psutil
 
 from plait.core.errors import PlaitError, ProgramError
+from plait.distributed.launchers import find_seat
+from plait.planner.build import fill_in, make_plan
 from plait.planner.cluster_file import open_cluster
 from plait.planner.layouts import Layouts, complete_layouts, devices_of, least_devices
-from plait.planner.plan import fill_in, make_plan
 from plait.planner.settle import best_effort
 from plait.recipe import ParallelSettings, Recipe, check_parts
 from plait.reporting.plans import describe
 from plait.reporting.subject import sizes_and_workload, sizes_of
-from plait.runtime.launchers import find_seat
 from plait.schedule.compiler import compile_rank
 from plait.verification.scaling import with_replicas
 

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from plait.core.errors import PlaitError
 from plait.core.parts import AUDIO, BACKBONE, GENERATORS, IMAGE_GENERATOR, VISION, PartSize, projector_of
-from plait.core.preprocessor import Sample
+from plait.core.sample.preprocessor import Sample
 from plait.models.composed.config import ComposedConfig
 from plait.models.composed.model import ARGUMENT_OF_PHASE, ComposedModel, make_projectors
 from plait.models.composed.preprocessor import ComposedPreprocessor, chat_tokenizer
 from plait.models.composed.projector import ConditionPart, ProjectorPart, seeded
 from plait.models.composed.vocabulary import END, add_tokens, embed_new_tokens, load_tokenizer
+from plait.models.decoder import LlamaBackbone, check_backbone, llama_size
 from plait.models.diffusion import describe_diffusion
 from plait.models.encoders import Spec, describe_encoder
-from plait.models.family import Model, Part
-from plait.models.hub import Origin, quiet_transformers
-from plait.models.llama import LlamaBackbone, check_backbone, llama_size
-from plait.models.new_tokens import all_but_new_rows, separate_new_rows
-from plait.models.skeleton import Skeleton
+from plait.models.interface import Model, Part
+from plait.models.lora.new_tokens import all_but_new_rows, separate_new_rows
+from plait.models.weights.hub import Origin, quiet_transformers
+from plait.models.weights.lazy_model import Skeleton
 from plait.recipe import (
     PIECE_KEYS,
     AudioSettings,

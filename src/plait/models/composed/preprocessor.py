@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from plait.core.conversation import AudioSlot, ImageSlot, Marks, Turn, VideoSlot
 from plait.core.errors import RowError
-from plait.core.footage import Footage
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
-from plait.core.preprocessor import Item, Payload, Sample, Sound
+from plait.core.sample.conversation import AudioSlot, ImageSlot, Marks, Turn, VideoSlot
+from plait.core.sample.preprocessor import Item, Payload, Sample, Sound
+from plait.core.sample.video_metadata import Footage
 from plait.core.shapes import Ints
-from plait.models.chat import ChatTokenizer
+from plait.models.chat.tokenizer import ChatTokenizer
 from plait.models.composed.config import ComposedConfig
 from plait.models.composed.vocabulary import DRAW, IMAGE_TOKEN
-from plait.models.media_rules import MediaRules
+from plait.models.processing.media_rules import MediaRules
 
 
 def chat_tokenizer(tokenizer: Any) -> ChatTokenizer:

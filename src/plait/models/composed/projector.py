@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from plait.core.parts import PartSize, projector_size
-from plait.models.family import Bundle, Part
+from plait.models.interface import Bundle, Part
 
 
 def seeded(seed: int, name: str) -> np.random.Generator:

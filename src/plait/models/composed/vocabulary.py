@@ -14,12 +14,12 @@ from tokenizers import AddedToken
 from torch import Tensor
 
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
-from plait.models.chat_template import one_template
+from plait.models.chat.template import one_template
 from plait.models.composed.projector import seeded
 from plait.models.encoders import Spec
-from plait.models.hub import Origin
-from plait.models.skeleton import Skeleton, stand_in
-from plait.models.tensor_files import Region, Stored, in_strips
+from plait.models.weights.hub import Origin
+from plait.models.weights.lazy_model import Skeleton, stand_in
+from plait.models.weights.tensor_files import Region, Stored, in_strips
 
 DRAW, END = "draw", "end"
 IMAGE_TOKEN = "<|image|>"

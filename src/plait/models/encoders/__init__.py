@@ -11,7 +11,7 @@ from plait.models.encoders.stock import StockEncoder
 from plait.models.encoders.tile_towers import Clip, Dinov2, Dinov2WithRegisters, Siglip, Vit
 from plait.models.encoders.wav2vec2 import Wav2Vec2
 from plait.models.encoders.whisper import Whisper
-from plait.models.hub import Origin
+from plait.models.weights.hub import Origin
 
 __all__ = ["Encoder", "Spec", "describe_encoder", "open_encoder"]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Payload
-from plait.models.family import Part
-from plait.models.hub import Origin
-from plait.models.skeleton import Skeleton
+from plait.core.sample.preprocessor import Payload
+from plait.models.interface import Part
+from plait.models.weights.hub import Origin
+from plait.models.weights.lazy_model import Skeleton
 
 Spec = dict[str, Any]
 """All that defines a piece but its weights, as plain JSON. It is stored in a composed model's config."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from plait.models.hub import Origin
+from plait.models.weights.hub import Origin
 
 Json = dict[str, Any]
 

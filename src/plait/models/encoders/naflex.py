@@ -13,13 +13,13 @@ from torch.nn.functional import interpolate
 from transformers.models.siglip2.image_processing_siglip2 import get_image_size_for_max_num_patches
 
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Payload
-from plait.models.attention import Packing, use_packed_attention
+from plait.core.sample.preprocessor import Payload
+from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import join_squares
 from plait.models.encoders.pictures import PictureEncoder
-from plait.models.family import Bundle, Part
+from plait.models.interface import Bundle, Part
 
 
 def native_grid(width: int, height: int, cell: int, max_cells: int) -> tuple[int, int]:

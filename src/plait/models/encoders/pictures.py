@@ -9,10 +9,10 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from plait.core.parts import VISION
+from plait.kernels.host_to_device import uploaded
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.stock import StockEncoder
-from plait.models.uploading import uploaded
 
 
 class PictureEncoder(StockEncoder):

@@ -12,8 +12,8 @@ from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.configs import Json
-from plait.models.hub import Origin, quiet_transformers
-from plait.models.skeleton import Skeleton
+from plait.models.weights.hub import Origin, quiet_transformers
+from plait.models.weights.lazy_model import Skeleton
 from plait.recipe.pieces import PIECE_KEYS
 
 

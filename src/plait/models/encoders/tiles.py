@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Payload
+from plait.core.sample.preprocessor import Payload
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import groups, join_squares
 from plait.models.encoders.pictures import PictureEncoder, side_of
-from plait.models.family import Bundle, Part
+from plait.models.interface import Bundle, Part
 
 
 def tile_grid(width: int, height: int, tile: int, max_tiles: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Payload, Sound
+from plait.core.sample.preprocessor import Payload, Sound
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import join_runs

@@ -14,13 +14,13 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from plait.core.parts import PartSize
-from plait.core.preprocessor import Payload, Sound
+from plait.core.sample.preprocessor import Payload, Sound
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import groups, join_runs
 from plait.models.encoders.windows import WindowEncoder
-from plait.models.hub import Origin
-from plait.models.skeleton import Skeleton
+from plait.models.weights.hub import Origin
+from plait.models.weights.lazy_model import Skeleton
 
 _FRAMES_PER_TOKEN = 2
 _USUAL_PREPROCESSING = {"sampling_rate": 16_000, "hop_length": 160, "n_fft": 400}

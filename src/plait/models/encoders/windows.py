@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from plait.core.parts import AUDIO
-from plait.core.preprocessor import Sound
-from plait.models.attention import Packing, use_packed_attention
+from plait.core.sample.preprocessor import Sound
+from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.encoders.base import Spec
 from plait.models.encoders.joining import groups, join_runs
 from plait.models.encoders.stock import StockEncoder
-from plait.models.family import Bundle, Part
+from plait.models.interface import Bundle, Part
 
 
 class WindowEncoder(StockEncoder):

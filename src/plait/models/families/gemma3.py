@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
-from plait.core.preprocessor import Sample
-from plait.models.family import Bundle, Model
-from plait.models.llama import LlamaBackbone, llama_size
+from plait.core.sample.preprocessor import Sample
+from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.interface import Bundle, Model
 from plait.models.pretrained import Family
-from plait.models.processor_files import ProcessorFiles
-from plait.models.spelling import Piece, Spelled
+from plait.models.processing.placeholders import Piece, Spelled
+from plait.models.processing.processor_files import ProcessorFiles
 from plait.models.tiled import PlainProjector, TilePreprocessor, TileTower, pixel_values, tile_tower_size
 
 

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.footage import Footage
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
-from plait.core.preprocessor import Payload, Sample
-from plait.models.family import Model
-from plait.models.llama import LlamaBackbone, llama_size
-from plait.models.pixels import grid_and_overview, processed
+from plait.core.sample.preprocessor import Payload, Sample
+from plait.core.sample.video_metadata import Footage
+from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.interface import Model
 from plait.models.pretrained import Family
-from plait.models.processor_files import ProcessorFiles
-from plait.models.spelling import Piece, Spelled
+from plait.models.processing.pixels import grid_and_overview, processed
+from plait.models.processing.placeholders import Piece, Spelled
+from plait.models.processing.processor_files import ProcessorFiles
+from plait.models.processing.video import own_sampling, resized_frames
 from plait.models.tiled import PlainProjector, TilePreprocessor, TileTower, pixel_values, tile_tower_size
-from plait.models.video_processing import own_sampling, resized_frames
 
 _LONGEST_EDGE = 4096  # The image processor's own ceiling.
 _IMAGE, _AROUND = "<image>", "<fake_token_around_image>"

@@ -9,18 +9,18 @@ import numpy as np
 from torch import Tensor
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas
 
-from plait.core.boxes import BoxConvention
 from plait.core.errors import PlaitError
-from plait.core.footage import Footage
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of, projector_size
-from plait.core.preprocessor import Payload, Sample
-from plait.models.family import Model
-from plait.models.hub import Origin
-from plait.models.llama import LlamaBackbone, llama_size
-from plait.models.pixels import grid_and_overview, processed
+from plait.core.sample.boxes import BoxConvention
+from plait.core.sample.preprocessor import Payload, Sample
+from plait.core.sample.video_metadata import Footage
+from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.interface import Model
 from plait.models.pretrained import Family
-from plait.models.processor_files import ProcessorFiles
-from plait.models.spelling import Piece, Spelled
+from plait.models.processing.pixels import grid_and_overview, processed
+from plait.models.processing.placeholders import Piece, Spelled
+from plait.models.processing.processor_files import ProcessorFiles
+from plait.models.processing.video import VideoTilePreprocessor
 from plait.models.tiled import (
     PlainProjector,
     TilePreprocessor,
@@ -29,7 +29,7 @@ from plait.models.tiled import (
     side_of,
     tile_tower_size,
 )
-from plait.models.video_processing import VideoTilePreprocessor
+from plait.models.weights.hub import Origin
 from plait.recipe import ModelSettings
 
 

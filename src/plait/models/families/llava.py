@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from plait.core.boxes import BoxConvention, Window
-from plait.core.footage import Footage
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of, projector_size
-from plait.core.preprocessor import Payload, Sample
-from plait.models.family import Model, Part
-from plait.models.llama import LlamaBackbone, llama_size
+from plait.core.sample.boxes import BoxConvention, Window
+from plait.core.sample.preprocessor import Payload, Sample
+from plait.core.sample.video_metadata import Footage
+from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
-from plait.models.processor_files import ProcessorFiles
-from plait.models.spelling import Piece, Spelled
+from plait.models.processing.placeholders import Piece, Spelled
+from plait.models.processing.processor_files import ProcessorFiles
 from plait.models.tiled import PlainProjector, TilePreprocessor, TileTower, pixel_values, tile_tower_size
 
 LLAVA_BOXES = BoxConvention(scale=1, decimals=2, box="[{}, {}, {}, {}]", point="[{}, {}]")

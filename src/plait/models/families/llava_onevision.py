@@ -15,18 +15,18 @@ from torch import Tensor, nn
 from transformers.image_processing_utils import select_best_resolution
 from transformers.models.llava_onevision.modeling_llava_onevision import unpad_image
 
-from plait.core.boxes import WHOLE, Window
 from plait.core.errors import PlaitError
-from plait.core.footage import Footage
 from plait.core.parts import VISION
-from plait.core.preprocessor import Payload, Sample
+from plait.core.sample.boxes import WHOLE, Window
+from plait.core.sample.preprocessor import Payload, Sample
+from plait.core.sample.video_metadata import Footage
 from plait.models.families.llava import LLAVA_BOXES, Llava, centred, tile_piece
-from plait.models.family import Bundle, Part
-from plait.models.pixels import Normalisation, processed
-from plait.models.processor_files import ProcessorFiles
-from plait.models.spelling import Piece, Spelled
+from plait.models.interface import Bundle, Part
+from plait.models.processing.pixels import Normalisation, processed
+from plait.models.processing.placeholders import Piece, Spelled
+from plait.models.processing.processor_files import ProcessorFiles
+from plait.models.processing.video import VideoTilePreprocessor
 from plait.models.tiled import TilePreprocessor, as_tiles, pixel_values
-from plait.models.video_processing import VideoTilePreprocessor
 
 # Up to this ratio of sides, a grid is left larger than `vision_aspect_ratio` allows.
 _SLACK = 1.1

@@ -12,13 +12,13 @@ from torch.nn.functional import dropout, gelu, pad
 
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of
-from plait.core.preprocessor import Payload, Sample, Sound
-from plait.models.attention import Packing, use_packed_attention
-from plait.models.family import Bundle, Model, Part
-from plait.models.llama import LlamaBackbone, llama_size
+from plait.core.sample.preprocessor import Payload, Sample, Sound
+from plait.kernels.attention.packed import Packing, use_packed_attention
+from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.interface import Bundle, Model, Part
 from plait.models.pretrained import Family
-from plait.models.processor_files import ProcessorFiles
-from plait.models.spelling import Piece, Spelled, SpellingPreprocessor
+from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
+from plait.models.processing.processor_files import ProcessorFiles
 from plait.models.tiled import PlainProjector, tower_size
 
 _OPENING, _FILLER, _CLOSING = "<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"

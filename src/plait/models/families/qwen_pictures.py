@@ -12,16 +12,16 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from plait.core.boxes import BoxConvention
 from plait.core.errors import PlaitError, RowError
-from plait.core.footage import Footage
 from plait.core.parts import VISION
-from plait.core.preprocessor import Payload, Sample
-from plait.core.sizing import UNSIZED, FinalSize, Sizing
-from plait.models.pixels import as_bytes
-from plait.models.processor_files import ProcessorFiles, bounds_whole_videos
-from plait.models.spelling import Piece, Spelled, SpellingPreprocessor
-from plait.models.video_processing import own_sampling, resized_frames, sampled_frames
+from plait.core.sample.boxes import BoxConvention
+from plait.core.sample.preprocessor import Payload, Sample
+from plait.core.sample.sizing import UNSIZED, FinalSize, Sizing
+from plait.core.sample.video_metadata import Footage
+from plait.models.processing.pixels import as_bytes
+from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
+from plait.models.processing.processor_files import ProcessorFiles, bounds_whole_videos
+from plait.models.processing.video import own_sampling, resized_frames, sampled_frames
 
 _OPENING, _IMAGE, _VIDEO, _CLOSING = "<|vision_start|>", "<|image_pad|>", "<|video_pad|>", "<|vision_end|>"
 _BOXES = BoxConvention(

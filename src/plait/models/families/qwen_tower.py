@@ -11,11 +11,11 @@ from torch.nn.functional import interpolate, linear
 
 from plait.core.parts import BlockStyle, PartSize
 from plait.core.shapes import Ints
-from plait.models.attention import Packing, attend_at_once
-from plait.models.family import Bundle, Part
-from plait.models.pixels import Normalisation
+from plait.kernels.attention.packed import Packing, attend_at_once
+from plait.kernels.host_to_device import uploaded
+from plait.models.interface import Bundle, Part
+from plait.models.processing.pixels import Normalisation
 from plait.models.tiled import tower_size
-from plait.models.uploading import uploaded
 
 
 def taps_of(config: Any) -> list[int]:

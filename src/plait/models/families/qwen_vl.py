@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
-from plait.core.preprocessor import Sample
+from plait.core.sample.preprocessor import Sample
+from plait.models.decoder import LlamaBackbone, llama_size
 from plait.models.families.qwen_pictures import QwenPreprocessor
 from plait.models.families.qwen_tower import Mergers, NativeTower, as_patches, taps_of, tower_sizes
-from plait.models.family import Bundle, Model
-from plait.models.llama import LlamaBackbone, llama_size
-from plait.models.pixels import Normalisation
+from plait.models.interface import Bundle, Model
 from plait.models.pretrained import Family
+from plait.models.processing.pixels import Normalisation
 
 
 class QwenVL(Family):

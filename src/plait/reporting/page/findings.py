@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.core.errors import PlaitError
 from plait.planner.trace_file import FORMAT_VERSION, Json
-from plait.runtime.output import Output, read_lines
+from plait.training.output.folder import Output, read_lines
 
 
 @dataclass(frozen=True)

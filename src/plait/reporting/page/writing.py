@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from plait.core.errors import PlaitError
+from plait.core.overwriting import check_replaceable
 from plait.core.redaction import redact
-from plait.core.replacing import check_replaceable
 from plait.planner.trace_file import Json
 from plait.reporting.page import charts
 from plait.reporting.page.advice import advise

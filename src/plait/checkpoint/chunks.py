@@ -1,0 +1,76 @@
+"""A rank's share of the training state, as boxes within the model's own tensors."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from plait.checkpoint.manifest import WEIGHTS
+from plait.models.weights.tensor_files import Region, shape_of
+from plait.parallel.optimizer import ShardedOptimizer
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    kind: str
+    """The weights, or one of their moments."""
+    name: str
+    region: Region
+    values: Tensor
+
+
+def key_of(name: str, region: Region) -> str:
+    """In its file, such as `lm_head.weight[0:512,0:64]`."""
+    return f"{name}[{','.join(f'{span.start}:{span.stop}' for span in region)}]"
+
+
+def file_of(kind: str, rank: int) -> str:
+    return f"{kind}-{rank:05}.safetensors"
+
+
+def chunks_of(optimizer: ShardedOptimizer, *, copies: bool) -> Iterator[Chunk]:
+    """Views of the live state. Without `copies`, all ranks' chunks together cover each tensor once."""
+    for lot in (lot for lot in optimizer.lots if copies or lot.counts):
+        for piece in lot.store.pieces():
+            name, region = lot.weights[piece.parameter]
+            kinds: Mapping[str, Tensor] = {WEIGHTS: piece.bucket.master, **optimizer.moments(piece.bucket)}
+            found = list(boxes(region, piece.start, piece.start + len(piece.place)))
+            for kind, flat in kinds.items():
+                runs = flat[piece.place.start : piece.place.stop].split([_count(box) for box in found])
+                yield from (
+                    Chunk(kind, name, box, run.view(shape_of(box)))
+                    for box, run in zip(found, runs, strict=True)
+                )
+
+
+def boxes(region: Region, start: int, stop: int) -> Iterator[Region]:
+    """The fewest that hold these of a region's numbers, in reading order."""
+    if start == stop:
+        return
+    if not region:
+        yield ()
+        return
+    rows, row = region[0], region[1:]
+    (first, begin), (last, end) = divmod(start, _count(row)), divmod(stop, _count(row))
+
+    def within(at: int, start: int, stop: int) -> Iterator[Region]:
+        return ((slice(rows.start + at, rows.start + at + 1), *box) for box in boxes(row, start, stop))
+
+    if first == last:
+        yield from within(first, begin, end)
+        return
+    if begin:
+        yield from within(first, begin, _count(row))
+        first += 1
+    if first < last:
+        yield slice(rows.start + first, rows.start + last), *row
+    yield from within(last, 0, end)
+
+
+def region_at(offsets: Sequence[int], sizes: Sequence[int]) -> Region:
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+
+
+def _count(region: Region) -> int:
+    return math.prod(shape_of(region))

@@ -1,0 +1,1 @@
+"""Which rows make up each step, as a function of the seed and the step."""

@@ -1,0 +1,1 @@
+"""Images, audio and video: their sizes from headers, and later their decoded content."""

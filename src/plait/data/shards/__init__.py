@@ -1,1 +1,0 @@
-"""Files whose rows are counted at the start and opened only when their turn comes."""

@@ -1,0 +1,1 @@
+"""Process groups, collectives and the watchdog, on top of `torch.distributed`."""

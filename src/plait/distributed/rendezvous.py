@@ -1,0 +1,78 @@
+"""How the ranks find each other, and number themselves so that each node's are neighbours."""
+
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from uuid import uuid4
+
+from torch.distributed import DistError, FileStore, PrefixStore, Store, TCPStore, rendezvous
+
+from plait.core.errors import RankError, cause_of
+from plait.distributed.launchers import Seat, node_name
+
+_LONGEST_PAUSE_S = 1.0
+
+
+def meet(seat: Seat, file: Path | None, seconds: float) -> tuple[Store, int]:
+    """A store that no earlier attempt has used, and this rank's number."""
+    if seat.alone:
+        _keep_to_loopback()
+    try:
+        return _shake_hands(_open_store(seat, file, timedelta(seconds=seconds)), seat, seconds)
+    except (DistError, OSError) as error:
+        raise RankError(
+            f"rank {seat.rank} could not meet the other {seat.ranks - 1} within {seconds:g} s "
+            f"({cause_of(error)}). Check that all were started, and can reach MASTER_ADDR and MASTER_PORT."
+        ) from None
+
+
+def number_by_node(nodes: Sequence[str]) -> list[int]:
+    """Each rank's new number. Fuller nodes come first, so that an odd one splits no tensor group after it."""
+    sizes, order = Counter(nodes), {node: at for at, node in enumerate(dict.fromkeys(nodes))}
+    ranked = sorted(range(len(nodes)), key=lambda rank: (-sizes[nodes[rank]], order[nodes[rank]]))
+    return sorted(range(len(nodes)), key=ranked.__getitem__)
+
+
+def _keep_to_loopback() -> None:
+    for _, interface in socket.if_nameindex():
+        if interface in ("lo", "lo0"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+
+
+def _open_store(seat: Seat, file: Path | None, timeout: timedelta) -> Store:
+    if file:
+        store = FileStore(str(file))
+        store.set_timeout(timeout)
+        return store
+    if not seat.address:
+        return next(rendezvous("env://", timeout=timeout))[0]
+    # Left to itself, the store listens on every interface.
+    listening = socket.create_server(seat.address).detach() if seat.alone and seat.rank == 0 else None
+    return TCPStore(*seat.address, seat.ranks, seat.rank == 0, timeout, master_listen_fd=listening)
+
+
+def _shake_hands(store: Store, seat: Seat, seconds: float) -> tuple[Store, int]:
+    """torchrun keeps its store over restarts, so a rank trusts only the answer to a word of its own."""
+    word, deadline, pause = uuid4().hex, time.monotonic() + seconds, 0.01
+    greeting = f"{word} {node_name()}"
+    if seat.rank == 0:
+        store.set("plait/attempt", word)
+        others = [each.decode() for each in store.multi_get([f"{word}/{at}" for at in range(1, seat.ranks)])]
+        words, nodes = zip(*(each.split(" ", 1) for each in (greeting, *others)), strict=True)
+        for each, number in zip(words, number_by_node(nodes), strict=True):
+            store.set(each, f"{word} {number}")
+    greeted = word
+    while not store.check([word]):
+        if time.monotonic() > deadline:
+            raise TimeoutError("rank 0 does not answer")
+        if store.check(["plait/attempt"]) and (attempt := store.get("plait/attempt").decode()) != greeted:
+            store.set(f"{attempt}/{seat.rank}", greeting)
+            greeted = attempt
+        time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_S * min(1.0, seat.ranks / 64)))
+    attempt, own = store.get(word).decode().split()
+    return PrefixStore(attempt, store), int(own)

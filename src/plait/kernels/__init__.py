@@ -1,0 +1,1 @@
+"""Kernels and graph rewrites that replace stock operators."""

@@ -1,0 +1,101 @@
+"""Attention over a packed sequence, in which each sample or item sees only itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from plait.core.parts import PartSize
+from plait.kernels.attention.base import Heads
+from plait.kernels.attention.operators import Attention, write_layout
+from plait.kernels.host_to_device import uploaded
+
+_NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
+
+
+# Not frozen, or the compiler of PyTorch 2.11 would make a graph for each value of every field.
+@dataclass
+class Packing:
+    """Lengths stay on the host, so that using them never waits for the device."""
+
+    lengths: list[int]
+    boundaries: Tensor
+    """Their running sum from 0, as int32 on the device."""
+    causal: bool
+    mutual: Sequence[tuple[int, int]] = ()
+    """The start and stop of each run of tokens that also see the later ones of their run."""
+    layout: Tensor = field(init=False)
+    """The lengths and runs again, since the compiler would make a graph for each length of a list."""
+
+    def __post_init__(self) -> None:
+        self.layout = write_layout(self.lengths, self.mutual)
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device, *, causal: bool) -> Self:
+        boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(list(lengths), uploaded(boundaries, device), causal)
+
+
+def use_packed_attention(model: PreTrainedModel) -> None:
+    """From here on the model's blocks take a `Packing` as their `attention_mask`.
+
+    That is the one argument which every architecture hands on to its attention function.
+    """
+    AttentionInterface.register(_NAME, packed_attention)
+    model.set_attn_implementation(_NAME)
+
+
+def attend_at_once(attention: Any) -> None:
+    """For a module that would call its attention function item by item, unless that has flash in its name."""
+    AttentionInterface.register(_NAME_AS_FLASH, packed_attention)
+    attention.config = SimpleNamespace(_attn_implementation=_NAME_AS_FLASH)
+
+
+def find_heads(modules: nn.Module, size: PartSize, *, training: bool) -> list[Heads]:
+    """Of each of a part's modules that uses packed attention, by the names that transformers gives all."""
+    found = []
+    for module in modules.modules():
+        config, width = getattr(module, "config", None), getattr(module, "head_dim", None)
+        if width and getattr(config, "_attn_implementation", None) in (_NAME, _NAME_AS_FLASH):
+            window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
+            dropout = training and bool(getattr(module, "attention_dropout", getattr(module, "dropout", 0)))
+            found.append(Heads(size.heads, size.key_heads, width, size.causal, window, dropout))
+    return found
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Packing,
+    *,
+    packing: Packing | None = None,
+    scaling: float,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width), as transformers expects.
+
+    `packing` is for attention that hands on its keywords, but no mask.
+    """
+    packing = packing or attention_mask
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    output = Attention.apply(
+        query,
+        key,
+        value,
+        packing.boundaries,
+        packing.layout,
+        packing.causal,
+        sliding_window,
+        scaling,
+        dropout,
+    )
+    return output.unsqueeze(0), None

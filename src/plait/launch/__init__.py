@@ -1,0 +1,1 @@
+"""Starts the ranks on this machine, and supervises them."""

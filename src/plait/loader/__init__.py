@@ -1,0 +1,1 @@
+"""The data loader, which prepares each step's program and tensors ahead of the executor."""

@@ -1,0 +1,210 @@
+"""Prepares steps ahead of the executor: shapes first, then the program, and only then media."""
+
+import pickle
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from plait.core.errors import ProgramError
+from plait.core.parts import BACKBONE
+from plait.core.plan import Plan
+from plait.core.program import Forward, Microbatch, RankProgram
+from plait.core.sample.preprocessor import Payload
+from plait.core.sampler.batches import Batches
+from plait.core.shape_table import Census
+from plait.core.shapes import BatchShape, ItemKey
+from plait.data.samples import Rejection
+from plait.distributed.world import World
+from plait.loader import tasks
+from plait.loader.collate import Arrays
+from plait.loader.data_watch import DataWatch, Vanished
+from plait.loader.host_to_device import outline, staged
+from plait.loader.shapes import begin_census, share_of
+from plait.loader.tasks import Wanted
+from plait.loader.workers import Workers
+from plait.models.interface import Bundle
+from plait.schedule.compiler import CompiledStep
+
+# Verifying compiles every rank's program on one, while all the others wait.
+_MOST_VERIFIED_RANKS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedStep:
+    compiled: CompiledStep
+    batch: BatchShape
+    """What the program was compiled from."""
+    counted: BatchShape
+    """The same, less the rows that then failed to decode, and so have no weight."""
+    inputs: Mapping[Microbatch, Bundle]
+    rejections: Sequence[Rejection]
+    """Those of all ranks."""
+    accepted_rows: int = 0
+    place_of: Callable[[int], tuple[str, int]] | None = None
+    """A sample's file, and its row there."""
+    vanished: Vanished | None = None
+    """With this, the step must not be run."""
+    has_video_file: bool = False
+
+    def sample_of(self, phase: str, member: int) -> int:
+        return member if phase == BACKBONE else int(self.batch.items[phase].sample[member])
+
+    @property
+    def supervised_tokens(self) -> int:
+        """The text loss's divisor, and so at least 1."""
+        return max(1, int(self.counted.supervised.sum()))
+
+    @property
+    def generated_images(self) -> int:
+        """The same for the generator's."""
+        return max(1, self.counted.targets)
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """The work is the workers'; this only hands it out, and exchanges the results with the other ranks."""
+
+    workers: Workers
+    batches: Batches
+    plan: Plan
+    world: World
+    length: int
+    """In steps. No shard is fetched for a later one."""
+    first: int = 0
+    """The step that a run begins or resumes with."""
+    fixed_noise: bool = False
+    """Whether a row's noise is the same in every step."""
+    watch: DataWatch | None = None
+
+    def begin(self, step: int) -> Callable[[], PreparedStep]:
+        """Starts to measure the step's rows, and gives what does the rest."""
+        rows = self.batches.indices(step)
+        self._fetch_early(step)
+        return partial(self._prepare, step, rows, begin_census(self.workers, rows, self.world))
+
+    def _fetch_early(self, step: int) -> None:
+        asked = set(self.batches.blocks_ahead(step - 1, self.length) if step > self.first else ())
+        for block in self.batches.blocks_ahead(step, self.length):
+            if block not in asked and self.workers.reader.dataset.object_of(block.start):
+                self.workers.read(block.start, tasks.fetch_early, block.start)
+
+    def _prepare(
+        self, step: int, rows: Sequence[int], measuring: Callable[[], tuple[Census, list[Rejection]]]
+    ) -> PreparedStep:
+        census, rejections = measuring()
+        batch = census.batch
+        verify = step == self.first and self.world.rank == 0 and self.world.size <= _MOST_VERIFIED_RANKS
+        compiled = self.workers.submit(tasks.compile_step, batch, self.plan, self.world.rank, verify).result()
+        microbatches = computed_in(compiled.actions)
+        # Every stage of the backbone needs the tokens, but only a part's first stage needs the media.
+        read = list(dict.fromkeys(each.at(0) for each in microbatches if _reads_rows(each)))
+        with self.world.together():
+            samples, payloads, failed_here = self._decode(read, census, rows[share_of(len(rows), self.world)])
+        self._check_agreement(step, compiled)
+
+        failed = dict(ChainMap(*self.world.news(failed_here)))
+        noise = self.batches.seed, 0 if self.fixed_noise else step
+        collated = self.workers.submit(tasks.collate, read, census, samples, set(failed), noise).result()
+        for each in read:
+            if each.phase != BACKBONE:
+                collated[each]["items"] = [payloads[each.phase, member] for member in each.members]
+        outlines = self._share_outlines(collated, batch)
+        bundles = {each: staged(arrays, self.world.device) for each, arrays in collated.items()}
+        inputs = {
+            each: bundles[each.at(0)]
+            if _reads_rows(each)
+            else staged(pickle.loads(outlines[each.phase, each.members[0]]), self.world.device)
+            for each in microbatches
+        }
+        measured = set(census.rows.tolist()) if rejections else ()
+        rejected = dict(zip((row for row in rows if row not in measured), rejections, strict=False)) | failed
+        vanished = self.watch.vanished(census, rejected) if self.watch else None
+        rejections += [failed[row] for row in rows if row in failed] if failed else []
+        accepted, locate = len(rows) - len(rejections), self.workers.reader.dataset.locate
+
+        def place_of(sample: int) -> tuple[str, int]:
+            return locate(census.rows.item(sample))
+
+        counted = census.without(failed)
+        return PreparedStep(
+            compiled, batch, counted, inputs, rejections, accepted, place_of, vanished, census.has_video_file
+        )
+
+    def _share_outlines(
+        self, collated: Mapping[Microbatch, Arrays], batch: BatchShape
+    ) -> dict[ItemKey, bytes]:
+        """What later stages get in place of the media, by each microbatch's first item."""
+        cut = {name: phase for name in batch.items if len((phase := self.plan.phases[name]).stages) > 1}
+        if not cut:
+            return {}
+        rank = self.world.rank
+        # Pickled apart, so that a rank unpacks only its own.
+        own = {
+            (each.phase, each.members[0]): pickle.dumps(outline(arrays))
+            for each, arrays in collated.items()
+            if each.phase in cut and cut[each.phase].tensor_group(rank)[0] == rank
+        }
+        return {key: value for each in self.world.news(own) for key, value in each.items()}
+
+    def _check_agreement(self, step: int, compiled: CompiledStep) -> None:
+        own = np.uint64(int(compiled.digest[:16], 16))
+        others = np.flatnonzero(np.frombuffer(self.world.join(own.tobytes()), own.dtype) != own)
+        if len(others):
+            raise ProgramError(
+                f"ranks {self.world.rank} and {others[0]} assigned step {step + 1} differently"
+            )
+
+    def _decode(
+        self, microbatches: Sequence[Microbatch], census: Census, measured_here: Sequence[int]
+    ) -> tuple[list[bytes], dict[ItemKey, Payload], dict[int, Rejection]]:
+        """Only what this rank will compute. Failures are listed by row."""
+        batch = census.batch
+        wanted: dict[int, dict[int, Wanted]] = {}
+
+        def want(sample: int) -> Wanted:
+            of_row = wanted.setdefault(census.rows.item(sample), {})
+            if sample not in of_row:
+                of_row[sample] = Wanted(census.places.item(sample), census.shape_of(sample), {})
+            return of_row[sample]
+
+        for microbatch in microbatches:
+            for member in microbatch.members:
+                if microbatch.phase == BACKBONE:
+                    want(member)
+                else:
+                    sample, place = batch.items[microbatch.phase].locate(member)
+                    want(sample).items[microbatch.phase, member] = place
+        decoding = {row: self.workers.read(row, tasks.decode, row, wanted[row]) for row in wanted}
+        samples: list[bytes] = []
+        payloads: dict[ItemKey, Payload] = {}
+        failed = {}
+        for row, future in decoding.items():
+            result = future.result()
+            if isinstance(result, Rejection):
+                failed[row] = result
+                blank = self.workers.reader.preprocessor.blank
+                payloads |= {
+                    (phase, item): blank(phase, int(batch.items[phase].tokens[item]))
+                    for each in wanted[row].values()
+                    for phase, item in each.items
+                }
+            else:
+                samples.append(result[0])
+                payloads |= result[1]
+        if self.watch:
+            self.watch.require_unchanged([*measured_here, *wanted])
+        return samples, payloads, failed
+
+
+def computed_in(actions: RankProgram) -> list[Microbatch]:
+    """Those that need inputs."""
+    return [
+        action.microbatch for action in actions if isinstance(action, Forward) and action.microbatch.members
+    ]
+
+
+def _reads_rows(microbatch: Microbatch) -> bool:
+    return microbatch.phase == BACKBONE or not microbatch.stage

@@ -1,0 +1,82 @@
+"""Rows' shapes, from as many workers and ranks at once as there are."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from typing import TypeVar
+
+from plait.core.shape_table import Census, tabulate
+from plait.data.samples import Rejection, SampleReader
+from plait.distributed.world import World
+from plait.loader import tasks
+from plait.loader.tasks import Measured
+from plait.loader.workers import Workers
+
+T = TypeVar("T")
+
+_LEAST_ROWS_PER_TASK = 8
+
+Measuring = Callable[[], list[Measured]]
+"""Waits for the results, and gives them in the rows' order."""
+
+
+def begin_measuring(workers: Workers, rows: Sequence[int], *, decoding: bool = False) -> Measuring:
+    return begin_reading(workers, partial(tasks.measure, decoding=decoding), rows)
+
+
+def begin_reading(
+    workers: Workers, task: Callable[[SampleReader, Sequence[int]], list[T]], rows: Sequence[int]
+) -> Callable[[], list[T]]:
+    """Shares the rows out among the workers. The task gives a result for each."""
+    by_shard: dict[str | None, list[int]] = defaultdict(list)
+    for row in dict.fromkeys(rows):
+        by_shard[workers.reader.dataset.object_of(row)].append(row)
+    size = max(_LEAST_ROWS_PER_TASK, -(-len(rows) // workers.readers_at_work))
+    chunks = [own[start : start + size] for own in by_shard.values() for start in range(0, len(own), size)]
+    futures = [workers.read(chunk[0], task, chunk) for chunk in chunks]
+
+    def finished() -> list[T]:
+        found: dict[int, T] = {}
+        for chunk, future in zip(chunks, futures, strict=True):
+            found.update(zip(chunk, future.result(), strict=True))
+        return [found[row] for row in rows]
+
+    return finished
+
+
+def begin_census(
+    workers: Workers, rows: Sequence[int], world: World
+) -> Callable[[], tuple[Census, list[Rejection]]]:
+    """Each rank measures its share, and gets them all."""
+    measuring = _begin_share(workers, rows, world)
+
+    def joined() -> tuple[Census, list[Rejection]]:
+        own = measuring()
+        table = world.join(tabulate({turn: each for turn, each in own.items() if isinstance(each, list)}))
+        rejections = world.news([each for each in own.values() if isinstance(each, Rejection)])
+        return Census.of(table, rows), list(chain.from_iterable(rejections))
+
+    return joined
+
+
+def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
+    """The same row by row, for a few."""
+    return list(chain.from_iterable(world.news(list(_begin_share(workers, rows, world)().values()))))
+
+
+def share_of(count: int, world: World) -> slice:
+    """This rank's, of so many things."""
+    return slice(count * world.rank // world.size, count * (world.rank + 1) // world.size)
+
+
+def _begin_share(workers: Workers, rows: Sequence[int], world: World) -> Callable[[], dict[int, Measured]]:
+    """Its results are by their turns among the `rows`."""
+    own = share_of(len(rows), world)
+    measuring = begin_measuring(workers, rows[own])
+
+    def finished() -> dict[int, Measured]:
+        with world.together():
+            return dict(enumerate(measuring(), own.start))
+
+    return finished

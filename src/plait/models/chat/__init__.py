@@ -1,0 +1,1 @@
+"""Turns a conversation into token ids and labels, through the model's chat template."""

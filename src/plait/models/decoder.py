@@ -1,0 +1,129 @@
+"""A decoder of Llama's build as the backbone. Qwen2, Qwen3 and Mistral differ only inside attention."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from plait.core.parts import LLAMA_STYLE, PartSize
+from plait.kernels.attention.packed import use_packed_attention
+from plait.models.interface import Bundle, Part
+from plait.models.weights.hub import Origin
+
+BACKBONE_TYPES = ("llama", "qwen2", "qwen3", "mistral")
+_STYLES = {
+    "qwen3": replace(LLAMA_STYLE, normalizes_heads=True),
+    "qwen3_vl_text": replace(LLAMA_STYLE, normalizes_heads=True),
+    "gemma3_text": replace(LLAMA_STYLE, norms=4, normalizes_heads=True),
+}
+
+
+def _rope_types(config: Any) -> set[str | None]:
+    """Some have rotary settings for each kind of layer."""
+    settings = config.rope_parameters
+    return {each.get("rope_type") for each in (settings, *settings.values()) if isinstance(each, dict)}
+
+
+def refuse_experts(config: Any, origin: Origin) -> None:
+    text = config.get_text_config()
+    if any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
+        raise origin.mistake(
+            f"is a mixture of experts ({text.model_type}), which plait does not train: its routers' loss "
+            "would depend on which samples share a microbatch. Choose a dense model of its family."
+        )
+
+
+def check_backbone(
+    text: Any, origin: Origin, types: Sequence[str] = BACKBONE_TYPES, whole: Any = None
+) -> None:
+    """`whole` is the config of a model around it."""
+    refuse_experts(text, origin)
+    if text.model_type not in types:
+        raise origin.mistake(f"has a {text.model_type} backbone; plait supports {', '.join(types)}")
+    # It rescales every position by the longest in the call, so a sample would depend on its neighbours.
+    if "longrope" in _rope_types(text):
+        raise origin.mistake(
+            "uses longrope rotary scaling, which is not exact when samples are packed; "
+            "choose a model with fixed scaling"
+        )
+    if any(getattr(each, "quantization_config", None) for each in (whole, text)):
+        raise origin.mistake("is quantized; choose the model that it was made from")
+
+
+def llama_size(config: Any, *, tied: bool) -> PartSize:
+    hidden, ffn, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+    head_width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries, keys = config.num_attention_heads * head_width, config.num_key_value_heads * head_width
+    attention, mlp, vocabulary = (
+        hidden * (2 * queries + 2 * keys),
+        3 * hidden * ffn,
+        config.vocab_size * hidden,
+    )
+    return PartSize(
+        parameters=layers * (attention + mlp + 2 * hidden) + hidden + (1 if tied else 2) * vocabulary,
+        block_weights=layers * attention + (layers - 1) * mlp,
+        head_weights=mlp + vocabulary,
+        blocks=layers,
+        width=hidden,
+        vocabulary=vocabulary,
+        tied=tied,
+        attention_width=layers * queries,
+        heads=config.num_attention_heads,
+        key_heads=config.num_key_value_heads,
+        causal=True,
+        longest=config.max_position_embeddings if "dynamic" in _rope_types(config) else None,
+        activation_width=layers * (6 * hidden + 3 * queries + 2 * keys + 4 * ffn),
+        style=_STYLES.get(config.model_type),
+    )
+
+
+class LlamaBackbone(Part):
+    def __init__(self, decoder: Any, lm_head: Any) -> None:
+        super().__init__(
+            [decoder, lm_head], decoder.layers[:-1], head_modules=[decoder.layers[-1], decoder.norm, lm_head]
+        )
+        use_packed_attention(decoder)
+        self.decoder = decoder
+
+    @property
+    def layers(self) -> Sequence[nn.Module]:
+        return self.decoder.layers
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.decoder.embed_tokens(input_ids)
+
+    def stem(self, inputs: Bundle) -> Bundle:
+        hidden = self.embed(inputs["input_ids"])
+        if "features" in inputs:
+            hidden = hidden.index_copy(0, inputs["slots"], inputs["features"])
+        return self.resume(inputs, hidden)
+
+    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
+        arguments = self.block_arguments(inputs, hidden[None])
+        return {"hidden": hidden[None], "read": inputs["read"], "block_arguments": arguments}
+
+    def rotation(self, hidden: Tensor, positions: Tensor) -> Any:
+        return self.decoder.rotary_emb(hidden, positions[None])
+
+    def block_arguments(self, inputs: Bundle, hidden: Tensor) -> list[dict[str, Any]]:
+        rotation = self.rotation(hidden, inputs["positions"])
+        return [{"position_embeddings": rotation, "attention_mask": inputs["packing"]}] * len(self.layers)
+
+    def head(self, bundle: Bundle) -> Bundle:
+        return {"hidden": self.decoder.norm(self.last_block(bundle))}
+
+    def last_block(self, bundle: Bundle) -> Tensor:
+        """In the head, since after its attention only the positions read matter."""
+        last, arguments = self.decoder.layers[-1], bundle["block_arguments"][-1]
+        return self.compiled(self._at_positions, last, bundle["hidden"], bundle["read"], **arguments)
+
+    def _at_positions(self, block: Any, hidden: Tensor, read: Tensor, **arguments: Any) -> Tensor:
+        attended, _ = block.self_attn(block.input_layernorm(hidden), **arguments)
+        return self.after_attention(
+            block, *(each.squeeze(0).index_select(0, read) for each in (hidden, attended))
+        )
+
+    def after_attention(self, block: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + attended
+        return hidden + block.mlp(block.post_attention_layernorm(hidden))

@@ -1,0 +1,142 @@
+"""The interface that each model family implements."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from plait.core.parts import PartSize
+from plait.core.sample.preprocessor import Preprocessor, Sample
+from plait.models.weights.lazy_model import Skeleton
+from plait.recipe import ModelSettings
+
+# Named tensors, and the few plain values that describe them.
+Bundle = dict[str, Any]
+
+
+class Part(ABC):
+    """A stem, a list of blocks and a head, over the modules of an unmodified Hugging Face model.
+
+    An encoder is given `items`, a list of their payloads as tensors, with their `lengths`, `notes` and
+    backbone `rows`, and gives `hidden`. Its projector turns that into `hidden` with one row per backbone
+    token, item after item.
+
+    The backbone is given one packed sequence: `input_ids`, `positions`, `packing`, `read` (the positions
+    whose state is needed), and, where it has encoded items, `features` with their `slots`. `spans` has each
+    item's start and stop. It gives `hidden` for the positions read.
+
+    Between blocks, a list of tensors of `hidden`'s shape may go `beside` it, as `PartSize.beside` says.
+
+    A generator's projector is given `hidden`, the backbone's rows at its items' queries, with `items` and
+    their `seeds`. The generator turns its result into a `hidden` that is each item's loss.
+    """
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        blocks: Sequence[nn.Module] = (),
+        fixed: Iterable[nn.Parameter] = (),
+        head_modules: Sequence[nn.Module] = (),
+    ) -> None:
+        self.modules = nn.ModuleList(modules)
+        self.blocks, self.head_modules = list(blocks), head_modules
+        self.fixed = list(fixed)
+        """Parameters that never get a gradient, so that weight decay must leave them alone too."""
+        self.has_dropout = True
+        """Whether it trains with the dropout of its config."""
+        self.compiled: Callable[..., Any] = operator.call
+        """Calls a function of modules and tensors, through the compiler if the blocks are compiled."""
+
+    @property
+    def layers(self) -> Sequence[nn.Module]:
+        """Its blocks, and any that its head runs."""
+        return self.blocks
+
+    @abstractmethod
+    def stem(self, inputs: Bundle) -> Bundle: ...
+
+    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
+        """At a later stage: what the stem would give, around the (tokens, width) of the stage before."""
+        raise NotImplementedError(f"{type(self).__name__} has no blocks")
+
+    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
+        """`block_arguments` are the same for all blocks, or a list of each one's."""
+        arguments = bundle["block_arguments"]
+        arguments = arguments[number] if isinstance(arguments, list) else arguments
+        return {**bundle, "hidden": block(bundle["hidden"], **arguments)}
+
+    def head(self, bundle: Bundle) -> Bundle:
+        return bundle
+
+    @property
+    def inner_layers(self) -> Sequence[nn.Module]:
+        """For a part without blocks: what is recomputed and compiled in their place."""
+        return ()
+
+    def __call__(self, inputs: Bundle) -> Bundle:
+        bundle = self.stem(inputs)
+        for number, block in enumerate(self.blocks):
+            bundle = self.run_block(number, block, bundle)
+        return self.head(bundle)
+
+    def stem_modules(self) -> list[nn.Module]:
+        """The largest that hold nothing of the blocks or the head."""
+        later = {*self.blocks, *self.head_modules}
+
+        def within(module: nn.Module) -> list[nn.Module]:
+            if later.isdisjoint(module.modules()):
+                return [module]
+            return (
+                [] if module in later else [found for child in module.children() for found in within(child)]
+            )
+
+        return within(self.modules)
+
+    def parameters(self, blocks: slice = slice(None)) -> list[nn.Parameter]:
+        """Those of a stage. A slice without a start has the stem, and one without a stop has the head."""
+        stem = () if blocks.start else self.stem_modules()
+        owners = (*stem, *self.blocks[blocks], *(self.head_modules if blocks.stop is None else ()))
+        return list(dict.fromkeys(weight for module in owners for weight in module.parameters()))
+
+
+@dataclass(frozen=True)
+class Model:
+    parts: Mapping[str, Part]
+    vocabulary: nn.Linear
+    """The backbone's projection to logits, which the loss applies in chunks."""
+    generator_weight: float = 0.0
+    """Of the generator's loss beside the text's."""
+
+
+class Source(Protocol):
+    """A model of one family, opened as far as its configuration. Its weights are read only on request."""
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def sizes(self) -> Mapping[str, PartSize]: ...
+
+    @property
+    def has_tokens_to_learn(self) -> bool:
+        """Whether it adds tokens that the model reads or says."""
+
+    def resolved(self, settings: ModelSettings) -> ModelSettings:
+        """The settings that it was opened with, and its pieces' values for those that were left open."""
+
+    def preprocessor(self) -> Preprocessor: ...
+
+    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:
+        """The unmodified model, on the CPU. `seed` decides the weights that are new."""
+
+    def split(self, module: Any) -> Model: ...
+
+    def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
+        """Each phase's payloads for one sample, as the module's own `forward` takes them."""
+
+    def save_processor(self, folder: Path) -> None: ...

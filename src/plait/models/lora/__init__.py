@@ -1,0 +1,1 @@
+"""LoRA adapters, and new tokens that are trained beside them."""

@@ -1,0 +1,1 @@
+"""Turns media into placeholder tokens and pixels, as the model's own processor does."""

@@ -1,0 +1,106 @@
+"""Lets the backbone's gather and reduction overlap its own first and last pass, bucket by bucket.
+
+A bucket's weights are waited for at the first block that reads any. Its gradients leave once the backward
+pass is through with that block. Neither changes the order in which a rank launches its transfers.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from plait.core.parts import BACKBONE
+from plait.core.program import Backward, Forward, GatherWeights, Post, RankProgram, ReduceGradients, Wait
+from plait.distributed.collectives import Pending, gather_rows, reduce_rows
+from plait.models.interface import Part
+from plait.parallel.optimizer import Lot, ShardedOptimizer
+from plait.parallel.zero1 import STEM_PLACE, Bucket
+
+Due = deque[tuple[int, Callable[[], object]]]
+
+
+def first_places(part: Part) -> dict[nn.Parameter, int]:
+    """Where a forward pass first reads each weight."""
+    owners = [part.stem_modules(), *([block] for block in part.blocks), part.head_modules]
+    return {
+        weight: place
+        for place, modules in reversed(list(enumerate(owners, STEM_PLACE)))
+        for module in modules
+        for weight in module.parameters()
+    }
+
+
+class Milestones:
+    """Calls that are due before a forward pass comes to a place, or after a backward pass has left one."""
+
+    def __init__(self) -> None:
+        self.before: Due = deque()
+        self.after: Due = deque()
+
+    def come_to(self, place: int, hidden: Tensor | None = None) -> None:
+        while self.before and self.before[0][0] <= place:
+            self.before.popleft()[1]()
+        # Autograd runs the newest node first, so by this hook all that was computed from here on is done.
+        if hidden is not None and hidden.requires_grad:
+            hidden.register_hook(partial(self._leave, place))
+
+    def _leave(self, place: int, _: Tensor) -> None:
+        while self.after and self.after[0][0] >= place:
+            self.after.popleft()[1]()
+
+    def catch_up(self) -> None:
+        for due in (self.before, self.after):
+            while due:
+                due.popleft()[1]()
+
+
+class Replicas:
+    """One step's gathers and reductions. All ranks take a part's buckets in one order."""
+
+    def __init__(self, optimizer: ShardedOptimizer, milestones: Milestones, actions: RankProgram) -> None:
+        self.optimizer, self.milestones, self.actions = optimizer, milestones, actions
+        post = Post(ReduceGradients(BACKBONE))
+        self.before_reduction = next((one for one, other in pairwise(actions) if other == post), None)
+        self.early: Pending | None = None
+
+    def gather(self, part: str) -> Pending:
+        waits = [
+            (bucket.first_place, wait)
+            for lot, bucket in self._buckets(part)
+            for wait in gather_rows(bucket.weights, lot.replicas)
+        ]
+        if part == BACKBONE and self._opens_with_the_backbone():
+            return [partial(self.milestones.before.extend, waits)]
+        return [wait for _, wait in waits]
+
+    def prepare_for(self, backward: Backward) -> None:
+        """Only with no other transfer between the pass and the reduction, which it would overtake."""
+        if backward is self.before_reduction and backward.microbatch.phase == BACKBONE:
+            self.early = []
+            self.milestones.after.extend(self._reductions(BACKBONE, self.early))
+
+    def reduce(self, part: str) -> Pending:
+        pending, self.early = self.early, None
+        if pending is None:
+            pending = []
+            self.milestones.after.extend(self._reductions(part, pending))
+        self.milestones.catch_up()
+        return pending
+
+    def _reductions(self, part: str, pending: Pending) -> list[tuple[int, Callable[[], object]]]:
+        def start(lot: Lot, bucket: Bucket) -> None:
+            pending.extend(reduce_rows(bucket.gradients, lot.replicas))
+
+        return [
+            (bucket.first_place, partial(start, lot, bucket)) for lot, bucket in self._buckets(part)[::-1]
+        ]
+
+    def _buckets(self, part: str) -> list[tuple[Lot, Bucket]]:
+        return sorted(self.optimizer.buckets([part]), key=lambda each: each[1].first_place)
+
+    def _opens_with_the_backbone(self) -> bool:
+        following = self.actions[self.actions.index(Wait(GatherWeights(BACKBONE))) :]
+        first = next((each for each in following if not isinstance(each, Post | Wait)), None)
+        return isinstance(first, Forward) and first.microbatch.phase == BACKBONE

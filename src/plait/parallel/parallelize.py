@@ -1,0 +1,229 @@
+"""Makes a model that has not been read into one rank's share of it, and reads that."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from plait.core.parts import BACKBONE, parts_of, phase_of
+from plait.core.phases import Phase
+from plait.core.plan import Plan
+from plait.devices import describe
+from plait.distributed.world import World
+from plait.kernels.gelu import use_sigmoid_gelu
+from plait.models.interface import Model, Part
+from plait.models.lora.linear import make_adapters_plain
+from plait.models.weights.lazy_model import Skeleton, stand_in
+from plait.models.weights.tensor_files import Region, read_into, shape_of, whole
+from plait.parallel.accumulating_layers import accumulate_in_place
+from plait.parallel.allocation import making_room
+from plait.parallel.compiled_blocks import CompiledBlocks
+from plait.parallel.fsdp import HEAD, STEM, ShardedParameters, ShardedPart
+from plait.parallel.fused_projections import fuse_projections
+from plait.parallel.optimizer import Lot
+from plait.parallel.overlap import first_places
+from plait.parallel.stage_module import Runner
+from plait.parallel.tensor.group import SymmetricGroup, TensorGroup, has_symmetric_memory
+from plait.parallel.tensor.layers import Spread
+from plait.parallel.tensor.sharding import Cut, split_layers, split_vocabulary
+from plait.parallel.zero1 import FlatParameters
+
+
+@dataclass(frozen=True)
+class PlacedModel:
+    runners: Mapping[str, Runner]
+    """For the parts that the rank has any of."""
+    lots: Sequence[Lot]
+    vocabulary: nn.Linear
+    no_rows: Tensor
+    """Empty, with the width, type and device of the rows that the backbone trades."""
+    generator_weight: float
+
+
+def parts_at(name: str, phase: Phase, stage: int) -> dict[str, slice]:
+    """The parts that a stage runs, in order, each with the slice of its blocks."""
+    blocks, last = phase.stages[stage].blocks, stage == len(phase.stages) - 1
+    own = slice(blocks.start, None if last else blocks.stop)
+    return {part: own if part == name else slice(None) for part in (parts_of(name) if last else (name,))}
+
+
+def place(
+    skeleton: Skeleton,
+    model: Model,
+    plan: Plan,
+    frozen: Collection[str],
+    dtype: torch.dtype,
+    world: World,
+    *,
+    compiling: bool = False,
+) -> PlacedModel:
+    """`model` is the skeleton's module, in parts. The plan's groups must have been formed."""
+    stages: dict[str, list[slice]] = {}
+    for name, phase in plan.phases.items():
+        for stage in phase.stages_on(world.rank):
+            for part, blocks in parts_at(name, phase, stage).items():
+                stages.setdefault(part, []).append(blocks)
+    placer = _Placer(skeleton, model, plan, dtype, world)
+    runners = {part: placer.runner(part, compiling) for part in stages}
+    with world.together():
+        lots = []
+        for part in stages:
+            with making_room(world.rank, f"the weights of the {part} part", part):
+                lots += placer.load(part, runners[part], stages[part], part in frozen)
+    no_rows = torch.empty(0, plan.backbone.traded_width, dtype=dtype, device=world.device)
+    return PlacedModel(runners, lots, model.vocabulary, no_rows, model.generator_weight)
+
+
+class _Placer:
+    def __init__(
+        self, skeleton: Skeleton, model: Model, plan: Plan, dtype: torch.dtype, world: World
+    ) -> None:
+        self.stored = skeleton.stored
+        self.model = model
+        self.plan = plan
+        self.dtype = dtype
+        self.world = world
+        self.names = {parameter: name for name, parameter in skeleton.module.named_parameters()}
+        make_adapters_plain(skeleton.module)
+        self.tensor_groups = _tensor_groups(plan, world)
+        self.vocabulary = set(model.vocabulary.parameters())
+        self.cuts: dict[nn.Parameter, Cut] = {}
+        self.sharded: dict[Tensor, nn.Parameter] = {}
+        """What FSDP2 has put in each weight's place."""
+
+    def runner(self, name: str, compiling: bool) -> Runner:
+        part, phase = self.model.parts[name], self.plan.phases.get(name)
+        if phase is None:
+            return Runner(part)
+        spread = Spread(self.tensor_groups.get(name) or TensorGroup())
+        if phase.tp > 1:
+            self.cuts |= split_layers(part, phase.key_heads, spread)
+            if name == BACKBONE:
+                self.cuts |= split_vocabulary(part, self.model.vocabulary, spread.ranks)
+        runner = Runner(part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width)
+        if self.plan.slices(name):
+            runner.allow_slices()
+        if compiling:
+            runner.compiled = part.compiled = CompiledBlocks()
+            spread.gradients.copies_factors = True
+        runner.wrap_inner_layers()
+        return runner
+
+    def load(self, name: str, runner: Runner, stages: Sequence[slice], frozen: bool) -> list[Lot]:
+        """Read the stages' weights, freeze, cast, and swap in faster layers. Gives what learns."""
+        part, device, places = runner.part, self.world.device, first_places(runner.part)
+        held = list(dict.fromkeys(weight for blocks in stages for weight in part.parameters(blocks)))
+        learning = set() if frozen else set(held) - set(part.fixed)
+        # A frozen part is a fixed function, so it has no dropout either.
+        part.modules.train(part.has_dropout and not frozen)
+        for weight in part.modules.parameters():
+            weight.requires_grad_(weight in learning)
+            weight.data = torch.empty(0)
+        # Buffers such as the rotary frequencies keep their fp32.
+        part.modules.to(device)
+        for weight in held:
+            weight.data = stand_in(shape_of(self._region(weight)), torch.float32)
+        layers = [*part.layers, *part.inner_layers] if runner.compiled else []
+        compiled = {each for layer in layers for each in layer.modules()}
+        for root in part.modules:
+            if not describe(device).is_gpu and self.dtype == torch.float32:
+                use_sigmoid_gelu(root, compiled)
+            accumulate_in_place(root, runner.spread.gradients, compiled)
+
+        if self.plan.shards(name):
+            replicas = self.world.group(self.plan.phases[name].copies(self.world.rank))
+            runner.sharded = ShardedPart(_units(part, stages), replicas, device)
+            self.sharded |= runner.sharded.load(self._read_rows, self.dtype)
+        else:
+            for weight in (weight for weight in held if weight not in learning):
+                weight.data = self._read(weight, torch.empty(weight.shape, dtype=self.dtype, device=device))
+        lots = self._lots(name, {weight: places[weight] for weight in held if weight in learning})
+        if runner.compiled and not runner.sharded:
+            for block in part.layers:
+                fuse_projections(block)
+            for weight in learning:
+                # Autograd then adds a bf16 gradient to the fp32 one without casting it first.
+                weight.grad_dtype = None
+        return lots
+
+    def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[Lot]:
+        """Each weight comes with the place where it is first read."""
+        phase, rank = self.plan.phases[phase_of(name)], self.world.rank
+        replicas = self.world.group(phase.copies(rank))
+        pair = phase.tied_pair(rank)
+        kinds: dict[tuple[bool, range, bool], list[nn.Parameter]] = {}
+        for weight in learning:
+            sharers, is_matrix = self._sharers(weight, phase), len(self._region(weight)) > 1
+            tied = bool(pair) and weight in self.vocabulary
+            kinds.setdefault((is_matrix, sharers, tied), []).append(weight)
+        return [
+            Lot(
+                part=name,
+                weights=[(self.names[weight], self._region(weight)) for weight in members],
+                store=ShardedParameters([self.sharded[weight] for weight in members], replicas)
+                if self.plan.shards(name)
+                else FlatParameters(
+                    {weight: learning[weight] for weight in members},
+                    self._read,
+                    self.dtype,
+                    self.world.device,
+                    replicas.rank(),
+                    replicas.size(),
+                ),
+                decays=is_matrix,
+                counts=sharers[0] == rank and not (tied and pair[1] == rank),
+                replicas=replicas,
+                sharers=self.world.group(sharers) if len(sharers) > 1 else None,
+                tied=tied,
+            )
+            for (is_matrix, sharers, tied), members in kinds.items()
+        ]
+
+    def _sharers(self, weight: nn.Parameter, phase: Phase) -> range:
+        rank = self.world.rank
+        if weight not in self.cuts:
+            return phase.tensor_group(rank)
+        return phase.key_sharers(rank) if self.cuts[weight].by_key_heads else range(rank, rank + 1)
+
+    def _region(self, weight: nn.Parameter) -> Region:
+        return self.cuts[weight].region if weight in self.cuts else whole(self.stored[weight].shape)
+
+    def _read(self, weight: nn.Parameter, target: Tensor) -> Tensor:
+        return read_into(target, self.stored[weight], self._region(weight))
+
+    def _read_rows(self, weight: nn.Parameter, rows: slice, target: Tensor) -> Tensor:
+        first, *others = self._region(weight)
+        region = slice(first.start + rows.start, first.start + rows.stop), *others
+        return read_into(target, self.stored[weight], region)
+
+
+def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorGroup]:
+    """A phase's are all of one kind, since the kinds differ in which rows a rank hands to the next stage."""
+    groups, able = {}, {}
+    for name, phase in plan.phases.items():
+        if phase.tp > 1 and phase.stages_on(world.rank):
+            ranks = phase.tensor_group(world.rank)
+            groups[name], nodes = world.group(ranks), {plan.node_of_rank[rank] for rank in ranks}
+            # Symmetric memory's operations are those of sequence parallelism.
+            wanted = plan.overlap and phase.sequence_parallel and len(nodes) == 1
+            with world.watchdog.impatiently("tries symmetric memory"):
+                able[name] = wanted and has_symmetric_memory(
+                    groups[name], world.device, phase.width * plan.number_bytes
+                )
+    everywhere = world.gather(able)
+    return {
+        name: SymmetricGroup(group)
+        if all(each.get(name, True) for each in everywhere)
+        else TensorGroup(group, chunks=plan.chunks)
+        for name, group in groups.items()
+    }
+
+
+def _units(part: Part, stages: Sequence[slice]) -> dict[Hashable, Sequence[nn.Module]]:
+    units: dict[Hashable, Sequence[nn.Module]] = {}
+    for blocks in stages:
+        units |= {} if blocks.start else {STEM: part.stem_modules()}
+        units |= {block: [block] for block in part.blocks[blocks]}
+        units |= {HEAD: part.head_modules} if blocks.stop is None else {}
+    return units

@@ -1,0 +1,1 @@
+"""The search for the quickest plan that fits in memory."""

@@ -1,1 +1,0 @@
-"""Everything that touches tensors and processes while training."""

@@ -1,0 +1,1 @@
+"""The compiler's first pass decides which rank computes which sample and which item."""

@@ -1,0 +1,103 @@
+"""Who computes what. Every rank works out the same answer for the whole step."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.core.parts import BACKBONE
+from plait.core.plan import Plan
+from plait.core.shapes import BatchShape, Ints
+from plait.cost.phase import PhaseCost, phase_cost
+from plait.schedule.assign.joint import balance_jointly
+from plait.schedule.assign.nodewise import place_near
+from plait.schedule.assign.prices import Prices
+from plait.schedule.assign.solvers import balance
+from plait.schedule.assign.span import span
+
+# In a second. The solvers count in integers, so that all ranks get the same answer.
+_TICKS = 1e15
+# What moving most items costs a step, in transfers and uneven microbatches, beyond its estimate.
+_TRAVEL = 1.03
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    batch: BatchShape
+    plan: Plan
+    rank_of: Mapping[str, Ints]
+    """For each phase, the rank of each of its items: the first of a tensor group."""
+    jointly: bool = False
+    """Whether only the sums of the phases are even, and not each on its own."""
+
+    def home(self, phase: str) -> Ints:
+        """The rank that holds each item's sample."""
+        return self.rank_of[BACKBONE][self.batch.items[phase].sample]
+
+    def travels(self, phase: str) -> NDArray[np.bool_]:
+        """Whether each item is computed away from its sample."""
+        return self.rank_of[phase] != self.home(phase)
+
+    def members(self, phase: str, rank: int) -> list[int]:
+        return np.flatnonzero(self.rank_of[phase] == rank).tolist()
+
+    def digest(self) -> str:
+        """For ranks to check that they agree."""
+        return hashlib.sha256(b"".join(ranks.tobytes() for ranks in self.rank_of.values())).hexdigest()
+
+
+def deal(batch: BatchShape, plan: Plan) -> Assignment:
+    """The baseline: samples are dealt in turn, and items stay with their sample."""
+    samples = plan.deal_in_turn(len(batch)) * plan.backbone.tp
+    followers = {phase: _beside(samples, phase, batch, plan) * plan.phases[phase].tp for phase in batch.items}
+    return Assignment(batch, plan, {BACKBONE: samples, **followers})
+
+
+def assign(batch: BatchShape, plan: Plan) -> Assignment:
+    """Balanced jointly where the plan allows that and it is quicker, and otherwise phase by phase."""
+    if not plan.jointly:
+        return by_phase(batch, plan)
+    prices = Prices.of(batch, plan)
+    joint, phased = Assignment(batch, plan, balance_jointly(prices), jointly=True), by_phase(batch, plan)
+    return (
+        joint
+        if span(prices, joint.rank_of, jointly=True) <= _TRAVEL * span(prices, phased.rank_of)
+        else phased
+    )
+
+
+def by_phase(batch: BatchShape, plan: Plan) -> Assignment:
+    """OrchMLLM's post-balancing, each phase on its own. An unbalanced one follows the backbone."""
+
+    def rebalanced(name: str, start: Ints) -> Ints:
+        if not plan.phases[name].balanced:
+            return start
+        cost = cost_of(name, batch, plan)
+        return balance(cost, start, plan.phases[name].dp, local_search=plan.local_search)
+
+    rank_of = {BACKBONE: rebalanced(BACKBONE, plan.deal_in_turn(len(batch))) * plan.backbone.tp}
+    for phase, items in batch.items.items():
+        home, tp = _beside(rank_of[BACKBONE], phase, batch, plan), plan.phases[phase].tp
+        replicas = rebalanced(phase, home)
+        if plan.nodewise and (replicas != home).any():
+            nodes = np.array(plan.node_of_rank[::tp], dtype=np.int64)
+            replicas = place_near(replicas, items.tokens, home, items.backbone_tokens, nodes)
+        rank_of[phase] = replicas * tp
+    return Assignment(batch, plan, rank_of)
+
+
+def _beside(rank_of_sample: Ints, phase: str, batch: BatchShape, plan: Plan) -> Ints:
+    """For each item, a replica on its sample's ranks. Where there are several, they take items in turn."""
+    samples = batch.items[phase].sample
+    return (rank_of_sample[samples] + np.arange(len(samples)) % plan.backbone.tp) // plan.phases[phase].tp
+
+
+def cost_of(name: str, batch: BatchShape, plan: Plan) -> PhaseCost:
+    phase = plan.phases[name]
+    each = (phase.forward + phase.backward) * _TICKS
+    head = round(each.head) * batch.supervised if name == BACKBONE else None
+    return phase_cost(
+        phase.cost_model, batch.tokens_of(name), round(each.linear), round(each.quadratic), head
+    )

@@ -1,0 +1,64 @@
+"""Balances all phases together: a rank's load is its samples and its items, with no barrier between them."""
+
+import heapq
+
+import numpy as np
+
+from plait.core.parts import BACKBONE, ENCODERS
+from plait.core.shapes import Ints, ItemKey
+from plait.schedule.assign.prices import Prices, Seconds, balance_seconds
+
+# Of the mean load. An item that travels makes all ranks meet, which costs about as much.
+_EVEN_ENOUGH = 1.01
+
+
+def balance_jointly(prices: Prices) -> dict[str, Ints]:
+    """For each phase, the rank of each of its items. Samples go by their whole cost, and few items travel."""
+    batch, plan = prices.batch, prices.plan
+    whole, costs, loose = prices.both(BACKBONE), {}, {}
+    for name, items in batch.items.items():
+        costs[name], crowded = prices.both(name), np.zeros(len(items), dtype=bool)
+        if name in ENCODERS:
+            together, room = prices.sample_tokens(name), plan.held_tokens(name, batch)
+            # Many items that are more than a rank can hold, such as a video's, are spread.
+            crowded = together > np.maximum(room, 2 * items.tokens)
+            guests = np.full(len(items), items.tokens[crowded].sum() / plan.ranks)
+            costs[name] += prices.again(name, np.where(crowded, guests, together), room)
+        loose[name] = np.flatnonzero(crowded)
+        whole += prices.per_sample(name, costs[name] * ~crowded)
+    home = balance_seconds(whole, plan)
+    rank_of = {BACKBONE: home, **{name: home[items.sample] for name, items in batch.items.items()}}
+    loads = np.bincount(home, whole, plan.ranks).astype(np.float64)
+    _spread(loose, costs, rank_of, loads)
+    _relieve(costs, rank_of, loads)
+    return rank_of
+
+
+def _spread(
+    loose: dict[str, Ints], costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds
+) -> None:
+    """The dearest first, each to the idlest rank."""
+    idlest = sorted((load, rank) for rank, load in enumerate(loads.tolist()))
+    lots = [(costs[name].item(item), name, item) for name, items in loose.items() for item in items.tolist()]
+    for cost, name, item in sorted(lots, reverse=True):
+        load, rank = idlest[0]
+        heapq.heapreplace(idlest, (load + cost, rank))
+        rank_of[name][item], loads[rank] = rank, load + cost
+
+
+def _relieve(costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds) -> None:
+    """The busiest rank hands an item to the idlest, while that helps. None is handed on again."""
+    enough = loads.mean() * _EVEN_ENOUGH
+    movable: dict[int, dict[ItemKey, float]] = {rank: {} for rank in np.flatnonzero(loads > enough).tolist()}
+    for name, each in costs.items():
+        for item in np.flatnonzero(loads[rank_of[name]] > enough).tolist():
+            movable[rank_of[name].item(item)][name, item] = each.item(item)
+    while loads[busiest := int(loads.argmax())] > enough:
+        idlest, own = int(loads.argmin()), movable.get(busiest, {})
+        lead = loads[busiest] - loads[idlest]
+        helpful = [(abs(2 * cost - lead), key) for key, cost in own.items() if 0 < cost < lead]
+        if not helpful:
+            break
+        _, (name, item) = min(helpful)
+        rank_of[name][item] = idlest
+        loads[[busiest, idlest]] += np.array([-1, 1]) * own.pop((name, item))

@@ -1,0 +1,29 @@
+"""What balancing has changed about a step."""
+
+import numpy as np
+
+from plait.core.plan import Plan
+from plait.core.shapes import BatchShape, Ints
+from plait.schedule.assign.by_phase import Assignment, deal
+from plait.schedule.assign.prices import Prices, Seconds
+from plait.schedule.compiler import share_out
+
+
+def dealt_and_balanced(batch: BatchShape, plan: Plan) -> tuple[Seconds, Seconds]:
+    """Each rank's seconds of work, or in a pipeline the mean over each backbone replica's ranks."""
+    prices, shares = Prices.of(batch, plan), share_out(batch, plan)
+
+    def of_ranks(assignment: Assignment) -> Seconds:
+        loads = np.zeros(plan.ranks)
+        for name, ranks in assignment.rank_of.items():
+            tp = plan.phases[name].tp
+            loads += np.bincount(ranks // tp, prices.both(name), plan.ranks // tp).repeat(tp)
+        return loads
+
+    def of_replicas(replica_of: Ints) -> Seconds:
+        totals = np.bincount(replica_of, prices.of_samples(), plan.backbone.dp)
+        return (totals * plan.backbone.dp / plan.ranks).astype(np.float64)
+
+    if isinstance(shares, Assignment):
+        return of_ranks(deal(batch, plan)), of_ranks(shares)
+    return of_replicas(plan.deal_in_turn(len(batch))), of_replicas(shares)

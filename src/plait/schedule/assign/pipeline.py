@@ -1,0 +1,150 @@
+"""Who computes what in a pipeline. A round is one microbatch of each backbone replica, with its items."""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+import numpy as np
+
+from plait.core.parts import BACKBONE
+from plait.core.plan import Plan, differentiates
+from plait.core.program import Backward, Forward, Microbatch
+from plait.core.shapes import BatchShape, Ints
+from plait.cost.passes import gap_seconds, pass_seconds
+from plait.cost.slices import count_edge_rings, count_gaps
+from plait.schedule.assign.pack import in_turns, pack_shares
+from plait.schedule.assign.prices import Prices, balance_seconds
+
+Queues = Mapping[int, Sequence[Microbatch]]
+"""Each backbone replica's microbatches, in their order."""
+Turn = Mapping[int, Microbatch]
+"""At most one microbatch of each replica."""
+Round = Mapping[str, Sequence[Turn]]
+
+
+def count_teams(plan: Plan) -> int:
+    if any(phase.sharded for phase in plan.phases.values()):
+        return 1
+    return math.gcd(*(phase.dp for phase in plan.phases.values()))
+
+
+def team_of(plan: Plan, rank: int) -> int:
+    """A rank that no part uses goes with the first."""
+    for phase in (plan.backbone, *plan.phases.values()):
+        if (replica := phase.replica_of(rank)) is not None:
+            return replica * count_teams(plan) // phase.dp
+    return 0
+
+
+def assign_samples(batch: BatchShape, plan: Plan) -> Ints:
+    """Each sample's backbone replica: in turn, or by DistTrain's intra-microbatch reordering."""
+    assert plan.pipeline
+    if not plan.pipeline.intra:
+        return plan.deal_in_turn(len(batch))
+    return balance_seconds(Prices.of(batch, plan).of_samples(), plan)
+
+
+class Team:
+    """The replicas of every phase that work on the same samples."""
+
+    def __init__(self, batch: BatchShape, plan: Plan, number: int) -> None:
+        assert plan.pipeline
+        self.batch, self.plan, self.pipeline, self.number = batch, plan, plan.pipeline, number
+        self.passes_gradients = plan.passes_gradients(batch)
+        self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
+        self.replicas = {name: self._replicas_of(name) for name in self.phases}
+        self._blanks = count(1)
+        self._edges = [count_edge_rings(plan.backbone, at) for at in range(len(plan.backbone.stages))]
+
+    def _replicas_of(self, name: str) -> Sequence[int]:
+        phase, backbone = self.phases[name], self.plan.backbone
+        if self.pipeline.weaving and name != BACKBONE:
+            # Those on its backbone replica's ranks, at each device that their first stage spans.
+            return [
+                rank // phase.tp
+                for device in range(self.pipeline.depth // len(phase.stages))
+                for rank in backbone.ranks(device, self.number)[:: phase.tp]
+            ]
+        size = phase.dp // count_teams(self.plan)
+        return range(self.number * size, (self.number + 1) * size)
+
+    def learns(self, microbatch: Microbatch) -> bool:
+        return differentiates(self.plan, self.passes_gradients, microbatch)
+
+    def tokens(self, microbatch: Microbatch) -> int:
+        return self.batch.load(microbatch.phase, microbatch.members).tokens
+
+    def weight_work(self, microbatch: Microbatch) -> float:
+        """Of a backbone's backward pass: what the gradients of its blocks' matrices take."""
+        return (
+            self.plan.backbone.stages[microbatch.stage]
+            .weight_gradients(BACKBONE)
+            .of(self.batch.load(BACKBONE, microbatch.members))
+        )
+
+    def gaps(self, action: Forward | Backward) -> tuple[int, float]:
+        """How many a backbone's pass has, and how long each is."""
+        backward, split = isinstance(action, Backward), isinstance(action, Backward) and action.split
+        count = count_gaps(self.plan.backbone, action.microbatch.stage, backward=backward, split=split)
+        return count, gap_seconds(self.plan, self.tokens(action.microbatch))
+
+    def can_slice(self, microbatch: Microbatch, backward: bool) -> bool:
+        """A frozen encoder's backward pass is only its projector's."""
+        name = microbatch.phase
+        return self.plan.slices(name) and (not backward or name in self.phases[name].trainable)
+
+    def work(self, microbatch: Microbatch, backward: bool) -> float:
+        """A pass's seconds outside its gaps."""
+        stage = self.phases[microbatch.phase].stages[microbatch.stage]
+        load, links = self.batch.load(microbatch.phase, microbatch.members), self.plan.links
+        seconds = pass_seconds(self.plan, stage, load, backward=backward)
+        if microbatch.phase == BACKBONE:
+            seconds += self._edges[microbatch.stage] * (links.gap_latency + links.gap_per_token * load.tokens)
+        return seconds
+
+    def pack(self, replica_of: Ints) -> Queues:
+        shares = {
+            replica: np.flatnonzero(replica_of == replica).tolist() for replica in self.replicas[BACKBONE]
+        }
+        # By their first samples, since packing alone would sort the microbatches by their longest.
+        return {
+            replica: sorted(queue, key=lambda microbatch: microbatch.members)
+            for replica, queue in self._packed(BACKBONE, shares).items()
+        }
+
+    def rounds(self, queues: Queues) -> list[Round]:
+        loads = {name: dict.fromkeys(self.replicas[name], 0.0) for name in self.batch.items}
+        rounds: list[Round] = []
+        for turn in self._turns(BACKBONE, queues):
+            samples = [sample for microbatch in turn.values() for sample in microbatch.members]
+            shared = {name: self._turns(name, self._share(name, samples, loads[name])) for name in loads}
+            rounds.append({BACKBONE: [turn], **shared})
+        return rounds
+
+    def _packed(self, name: str, shares: Mapping[int, Sequence[int]]) -> Queues:
+        phase = self.phases[name]
+        return pack_shares(
+            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, alike=phase.sharded
+        )
+
+    def _turns(self, name: str, queues: Queues) -> Sequence[Turn]:
+        return in_turns(name, queues, self._blanks if self.phases[name].sharded else None)
+
+    def _share(self, name: str, samples: Sequence[int], loads: dict[int, float]) -> Queues:
+        """A round's items among the replicas: samples in turn, or largest first to the least loaded."""
+        table = self.batch.items[name]
+        if self.pipeline.intra:
+            lots = [
+                ([item], self.work(Microbatch(name, (item,)), False)) for item in table.of_samples(samples)
+            ]
+        else:
+            lots = [(list(items), 1.0) for sample in samples if (items := table.of_sample(sample))]
+        shares: dict[int, list[int]] = {replica: [] for replica in loads}
+        idlest = sorted((load, replica) for replica, load in loads.items())
+        for lot, work in sorted(lots, key=lambda pair: -pair[1]):
+            replica = idlest[0][1]
+            shares[replica] += lot
+            loads[replica] += work
+            heapq.heapreplace(idlest, (loads[replica], replica))
+        return self._packed(name, shares)

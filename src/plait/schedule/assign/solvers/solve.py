@@ -1,0 +1,32 @@
+"""Which solver runs for which cost."""
+
+from plait.core.shapes import Ints
+from plait.cost.phase import PhaseCost
+from plait.schedule.assign.solvers.bound import lower_bound
+from plait.schedule.assign.solvers.greedy import greedy
+from plait.schedule.assign.solvers.runs import runs
+from plait.schedule.assign.solvers.search import improve
+
+# The search stops within one part in this many of the bound: no cost model is more accurate than that.
+CLOSE_ENOUGH = 1000
+
+
+def balance(cost: PhaseCost, start: Ints, ranks: int, *, local_search: bool = True) -> Ints:
+    """Each item's rank. `start`, the placement that needs no exchange, is kept unless it is beaten."""
+
+    def slowest(rank_of: Ints) -> int:
+        return int(cost.loads(rank_of, ranks).max())
+
+    bound = lower_bound(cost, ranks)
+    if ranks == 1 or slowest(start) <= bound:
+        return start
+    if not cost.own.any():
+        # Optimal, so there is nothing left to search for.
+        return min(start, runs(cost, ranks), key=slowest)
+
+    solved = greedy(cost, ranks)
+    if cost.padded.any():
+        solved = min(solved, runs(cost, ranks), key=slowest)
+    if local_search:
+        solved = improve(cost, solved, ranks, goal=bound + bound // CLOSE_ENOUGH)
+    return min(start, solved, key=slowest)

@@ -1,0 +1,1 @@
+"""The compiler's third pass adds the transfers, the gradient reduction and the optimizer step."""

@@ -1,0 +1,35 @@
+"""Who may send whom a message under a plan, whatever the batch."""
+
+from collections.abc import Iterator
+from itertools import pairwise, product
+
+from plait.core.parts import BACKBONE, ENCODERS
+from plait.core.plan import Plan
+from plait.core.shapes import BatchShape, SampleShape
+from plait.schedule.assign.pipeline import Team, team_of
+
+
+def message_peers(plan: Plan, rank: int) -> list[int]:
+    """In ascending order."""
+    pairs = _pairs(plan, team_of(plan, rank)) if plan.pipeline else ()
+    return sorted({peer for pair in pairs if rank in pair for peer in pair} - {rank})
+
+
+def _pairs(plan: Plan, number: int) -> Iterator[tuple[int, int]]:
+    with_every_item = SampleShape(1, 0, {name: [(1, 1)] for name in plan.phases if name != BACKBONE})
+    replicas = Team(BatchShape.of([with_every_item]), plan, number).replicas
+
+    def groups(name: str, stage: int) -> list[range]:
+        return [plan.phases[name].ranks(stage, replica) for replica in replicas[name]]
+
+    for name, phase in plan.phases.items():
+        for stages in pairwise(range(len(phase.stages))):
+            for one, other in zip(*(groups(name, stage) for stage in stages), strict=True):
+                yield from zip(one, other, strict=True)
+        if name == BACKBONE:
+            continue
+        earlier, later = (name, BACKBONE) if name in ENCODERS else (BACKBONE, name)
+        # An item may be computed by any of the team's replicas.
+        for ends in product(groups(earlier, -1), groups(later, 0)):
+            for sources, targets in (ends, ends[::-1]):
+                yield from ((sources[each % len(sources)], each) for each in targets if each not in sources)

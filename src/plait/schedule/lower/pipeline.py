@@ -1,0 +1,153 @@
+"""Adds the messages and the update to a team's timed tasks.
+
+Every rank posts its messages in the order of the times at which they are made, so all queues agree and
+the earliest message can always move. A receive is posted a task or two before it is expected, which hides
+it. A task with collectives inside takes its place in that order by its end. The times need not be right
+for the program to be.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from plait.core.parts import BACKBONE
+from plait.core.program import (
+    Action,
+    GatherWeights,
+    Message,
+    Post,
+    RankProgram,
+    ReduceGradients,
+    SumShared,
+    Transfer,
+    Wait,
+)
+from plait.schedule.assign.pipeline import Team
+from plait.schedule.lower.flat import ending
+from plait.schedule.order.tasks import Task
+
+
+class _Letter(NamedTuple):
+    time: float
+    transfer: Transfer
+    maker: Task | None = None
+    taker: Task | None = None
+
+
+def lower_team(
+    tasks: Sequence[Task], team: Team, ranks: Iterable[int], *, only: bool = False
+) -> Mapping[int, RankProgram]:
+    """The programs of these of the team's ranks. If `only` they are played, a first sends for its group."""
+    own: dict[int, list[Task]] = {rank: [] for rank in ranks}
+    mail: dict[int, list[_Letter]] = {rank: [] for rank in own}
+    for task in tasks:
+        for rank in filter(own.__contains__, task.ranks):
+            own[rank].append(task)
+        for source, cargo in task.needs:
+            for shard, rank in enumerate(task.ranks):
+                sender = source.ranks[(rank if cargo.stage is None else shard) % len(source.ranks)]
+                if only and sender not in own:
+                    sender = source.ranks[0]
+                if rank not in source.ranks and (ends := [end for end in (sender, rank) if end in own]):
+                    letter = _Letter(source.end, Message(sender, rank, *cargo), source, task)
+                    for end in ends:
+                        mail[end].append(letter)
+    reduced = (
+        _add_replicas_transfers(tasks, own, mail, team)
+        if team.plan.overlaps_replicas and len(team.batch)
+        else ()
+    )
+    return {
+        rank: [
+            *_Outbox(rank, mail[rank], team).around(own[rank]),
+            *ending(team.batch, team.plan, rank, [BACKBONE] * (rank in reduced)),
+        ]
+        for rank in own
+    }
+
+
+def _add_replicas_transfers(
+    tasks: Sequence[Task], own: Mapping[int, Sequence[Task]], mail: Mapping[int, list[_Letter]], team: Team
+) -> set[int]:
+    """The backbone's weights come beside the first encoding, and its gradients go beside the last.
+
+    The reduction follows all of the team's messages, which would otherwise wait behind it for the slowest
+    team. Ranks with a tied matrix must wait for the end. Gives those that do not.
+    """
+    backbone, reduced = team.plan.backbone, set[int]()
+    ends = [task.end for task in tasks if task.microbatch.phase == BACKBONE]
+    time = max([0.0, *ends, *(source.end for task in tasks for source, _ in task.needs)])
+    for rank, letters in mail.items():
+        passes = [task for task in own[rank] if task.microbatch.phase == BACKBONE]
+        letters.append(_Letter(-1.0, GatherWeights(BACKBONE), taker=next(iter(passes), None)))
+        if backbone.tied_pair(rank):
+            continue
+        last = next(reversed(passes), None)
+        if backbone.tp > 1:
+            letters.append(_Letter(last.end if last else 0.0, SumShared(BACKBONE), last))
+        # Passes with collectives inside must stand on the same side of it on all their ranks.
+        joint = (task for task in own[rank] if task.start < time and _holds_collectives(task, team))
+        earlier = [*passes[-1:], *joint]
+        letters.append(_Letter(time, ReduceGradients(BACKBONE), max(earlier, key=_end, default=None)))
+        reduced.add(rank)
+    return reduced
+
+
+def _holds_collectives(task: Task, team: Team) -> bool:
+    return team.phases[task.microbatch.phase].computes_jointly
+
+
+def _end(task: Task) -> float:
+    return task.end
+
+
+class _Outbox:
+    def __init__(self, rank: int, mail: Sequence[_Letter], team: Team) -> None:
+        # A stable sort of a part of one list, so that ties too fall alike on both ranks of a message.
+        self.unposted = deque(sorted(mail, key=lambda letter: letter.time))
+        self.posted: deque[Transfer] = deque()
+        self.rank, self.team = rank, team
+        self.actions: list[Action] = []
+
+    def around(self, tasks: Sequence[Task]) -> list[Action]:
+        needed = {letter.taker: letter.transfer for letter in self.unposted if not self._sends(letter)}
+        done: set[Task | None] = {None}
+        for task, following in zip(tasks, [*tasks[1:], *tasks[-1:]], strict=True):
+            horizon = (task if _holds_collectives(task, self.team) else following).end
+            while self.unposted:
+                letter = self.unposted[0]
+                if not (letter.maker in done if self._sends(letter) else letter.time < horizon):
+                    break
+                self._post_next()
+            if task in needed:
+                self._wait_for(needed[task])
+            self.actions.append(task.action)
+            done.add(task)
+        while self.unposted:
+            self._post_next()
+        self._wait(len(self.posted))
+        return self.actions
+
+    def _sends(self, letter: _Letter) -> bool:
+        """Whether it carries what this rank makes."""
+        transfer = letter.transfer
+        return (
+            transfer.source == self.rank
+            if isinstance(transfer, Message)
+            else not isinstance(transfer, GatherWeights)
+        )
+
+    def _post_next(self) -> None:
+        transfer = self.unposted.popleft().transfer
+        if isinstance(transfer, ReduceGradients):
+            self._wait_for(SumShared(BACKBONE))
+        self.posted.append(transfer)
+        self.actions.append(Post(transfer))
+
+    def _wait_for(self, transfer: Transfer) -> None:
+        if transfer in self.posted:
+            self._wait(self.posted.index(transfer) + 1)
+
+    def _wait(self, count: int) -> None:
+        # Those before it in the queue arrive before it, so waiting for them is free, and frees their buffers.
+        self.actions += [Wait(self.posted.popleft()) for _ in range(count)]

@@ -1,0 +1,57 @@
+"""Without a pipeline: one hop between the ranks that compute an item and those that hold its sample."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
+
+from plait.core.parts import BACKBONE, ENCODERS
+from plait.core.program import Exchange, Route
+from plait.core.shapes import Ints
+from plait.schedule.assign.by_phase import Assignment
+
+
+def enters_backbone(phase: str, gradients: bool) -> bool:
+    return (phase in ENCODERS) != gradients
+
+
+def exchanges(assignment: Assignment, rank: int) -> Iterator[Exchange]:
+    """A rank's side of each exchange in which anything moves, in the order of the step."""
+    for phase, gradients, items, sources, targets in _hops(assignment):
+        sends, receives = sources == rank, targets == rank
+        yield Exchange(
+            phase, gradients, _route(targets[sends], items[sends]), _route(sources[receives], items[receives])
+        )
+
+
+@lru_cache(maxsize=1)
+def _hops(assignment: Assignment) -> list[tuple[str, bool, Ints, Ints, Ints]]:
+    """For each exchange, the item, the source and the target of all that moves. Each rank asks again."""
+    hops = []
+    batch, plan = assignment.batch, assignment.plan
+    passes = plan.passes_gradients(batch)
+    forward = [(phase, False) for phase in (*batch.encoders, *batch.generators)]
+    backward = [(phase, True) for phase in (*batch.generators, *batch.encoders)]
+    for phase, gradients in forward + backward:
+        sides = [
+            (assignment.rank_of[BACKBONE][batch.items[phase].sample], plan.backbone.tp),
+            (assignment.rank_of[phase], plan.phases[phase].tp),
+        ]
+        (source, senders), (target, receivers) = sides[:: -1 if enters_backbone(phase, gradients) else 1]
+        # For each item, a column for each rank that needs it. A tensor group's ranks all have the same rows.
+        targets = target[:, None] + np.arange(receivers)
+        sources = source[:, None] + targets % senders
+        moving = sources != targets
+        if gradients:
+            moving &= passes[phase][:, None]
+        if moving.any():
+            hops.append((phase, gradients, np.nonzero(moving)[0], sources[moving], targets[moving]))
+    return hops
+
+
+def _route(peers: Ints, items: Ints) -> Route:
+    pairs = sorted(zip(peers.tolist(), items.tolist(), strict=True))
+    return tuple(
+        (peer, tuple(item for _, item in group)) for peer, group in groupby(pairs, key=lambda pair: pair[0])
+    )

@@ -1,0 +1,1 @@
+"""The compiler's second pass decides when each rank runs its forward and backward passes."""

@@ -1,0 +1,139 @@
+"""When a rank that computes on its own runs its computations. Transfers are left to lowering.
+
+OrchMLLM encodes everything first and holds all of it until the backbone is done. Only the items that
+travel need that. The rest are encoded just before their microbatch and freed just after, which takes
+less memory and gives each exchange work to hide behind.
+
+Generators mirror this. Samples whose images are generated on other ranks run forward first and backward
+last, and a rank generates the images of others in the middle of its own work.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from plait.core.parts import BACKBONE
+from plait.core.program import Backward, Computation, Forward, Microbatch
+from plait.schedule.assign.by_phase import Assignment, cost_of
+from plait.schedule.assign.pack import pack
+from plait.schedule.order.passes import PassMaker
+
+Items = Mapping[str, Sequence[int]]
+
+
+def order(assignment: Assignment, rank: int) -> list[Computation]:
+    batch, own = assignment.batch, _Share(assignment, rank)
+    passes = PassMaker(batch, assignment.plan)
+    samples = set(assignment.members(BACKBONE, rank))
+    senders = samples & _with_travellers(assignment, batch.generators)
+    # Where few items travel, those who encode them can get their gradients early.
+    lenders = (samples - senders) & _with_travellers(assignment, batch.encoders * assignment.jointly)
+    sending, lending, others = (
+        own.packed({BACKBONE: sorted(each)}) for each in (senders, lenders, samples - senders - lenders)
+    )
+    if assignment.plan.overlaps_replicas:
+        others = own.encoding_at_the_ends(others, opens=not (sending or lending))
+    whole = [*lending, *others]
+    staying = own.staying([*sending, *whole], batch.encoders)
+    early = {phase: items[: _count_early(phase, items, assignment, rank)] for phase, items in staying.items()}
+
+    def encode(microbatch: Microbatch) -> list[Forward]:
+        needed = own.staying([microbatch], batch.encoders)
+        left = {phase: sorted(set(needed[phase]) - set(early[phase])) for phase in needed}
+        return own.joined(passes.hold(own.packed(left)))
+
+    guests, opening = passes.hold(own.packed(own.guests(batch.encoders))), passes.hold(own.packed(early))
+    sent = [
+        forward for microbatch in sending for forward in (*encode(microbatch), *passes.hold([microbatch]))
+    ]
+    for_others = passes.at_once(own.packed(own.guests(batch.generators)))
+    computations: list[Computation] = [*guests, *opening, *sent]
+    for at, microbatch in enumerate(whole):
+        encoded, learns = encode(microbatch), passes.learns(microbatch)
+        computations += [*encoded, Forward(microbatch, keep=learns)]
+        # Late enough for the conditions to have come, and early enough for their gradients to get back.
+        computations += for_others if at == (len(whole) - 1) // 2 else []
+        computations += passes.at_once(own.packed(own.staying([microbatch], batch.generators)))
+        computations += [Backward(microbatch)] * learns + passes.release(encoded)
+    computations += [] if whole else for_others
+    computations += passes.at_once(own.packed(own.staying(sending, batch.generators)))
+    backbone = [forward for forward in sent if forward.microbatch.phase == BACKBONE]
+    encoders = [forward for forward in sent if forward.microbatch.phase != BACKBONE]
+    # The guests' come last, since only their gradients come from afar.
+    return (
+        computations
+        + passes.release(backbone)
+        + passes.release([*opening, *encoders])
+        + passes.release(guests)
+    )
+
+
+def _with_travellers(assignment: Assignment, phases: Sequence[str]) -> set[int]:
+    """The samples that have an item on another rank."""
+    items = assignment.batch.items
+    return {sample for phase in phases for sample in items[phase].sample[assignment.travels(phase)].tolist()}
+
+
+def _count_early(encoder: str, staying: Sequence[int], assignment: Assignment, rank: int) -> int:
+    """How many of its own items a rank encodes first, to keep busy until the slowest sender is done."""
+    cost = cost_of(encoder, assignment.batch, assignment.plan)
+    each = cost.own + cost.padded
+    sending = np.zeros(assignment.plan.ranks, dtype=np.int64)
+    np.add.at(sending, assignment.rank_of[encoder], each * assignment.travels(encoder))
+    done = sending[rank] + np.cumsum([0, *each[list(staying)]])
+    return int(np.searchsorted(done, sending.max()))
+
+
+class _Share:
+    """A rank's items."""
+
+    def __init__(self, assignment: Assignment, rank: int) -> None:
+        self.assignment, self.rank = assignment, rank
+        self.batch, self.phases = assignment.batch, assignment.plan.phases
+
+    def guests(self, phases: Sequence[str]) -> Items:
+        """The items that this rank computes for the samples of others."""
+        rank_of, travels = self.assignment.rank_of, self.assignment.travels
+        return {
+            phase: np.flatnonzero((rank_of[phase] == self.rank) & travels(phase)).tolist() for phase in phases
+        }
+
+    def staying(self, microbatches: Sequence[Microbatch], phases: Sequence[str]) -> Items:
+        """The items of these backbone microbatches that this rank computes itself."""
+        samples = [sample for microbatch in microbatches for sample in microbatch.members]
+        return {
+            phase: [item for item in items if self.assignment.rank_of[phase][item] == self.rank]
+            for phase, items in self.batch.items_of(samples, phases).items()
+        }
+
+    def encoding_at_the_ends(self, microbatches: Sequence[Microbatch], opens: bool) -> list[Microbatch]:
+        """The one with the most to encode goes last, to hide the reduction, and the next hides the gather."""
+
+        def encoded(microbatch: Microbatch) -> int:
+            staying = self.staying([microbatch], self.batch.encoders)
+            return sum(self.batch.load(phase, tuple(items)).tokens for phase, items in staying.items())
+
+        ordered = sorted(microbatches, key=encoded)
+        return [*ordered[-2:-1], *ordered[:-2], *ordered[-1:]] if opens else ordered
+
+    def joined(self, forwards: Sequence[Forward]) -> list[Forward]:
+        """In fewer and larger passes, where their activations are kept together anyway."""
+        result: list[Forward] = []
+        for name, run in groupby(forwards, key=lambda forward: forward.microbatch.phase):
+            own, phase = list(run), self.phases[name]
+            if phase.joined_tokens > phase.microbatch_tokens:
+                kept = [member for each in own if each.keep for member in each.microbatch.members]
+                larger = pack(name, kept, self.batch.tokens_of(name), phase.joined_tokens)
+                own = [*(each for each in own if not each.keep), *(Forward(each, True) for each in larger)]
+            result += own
+        return result
+
+    def packed(self, items: Items) -> list[Microbatch]:
+        return [
+            microbatch
+            for phase, members in items.items()
+            for microbatch in pack(
+                phase, members, self.batch.tokens_of(phase), self.phases[phase].microbatch_tokens
+            )
+        ]

@@ -1,0 +1,110 @@
+"""Work that may run whenever there is time, and perhaps a few slices at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from plait.core.parts import ENCODERS
+from plait.core.program import Backward, Computation, Forward, Microbatch, Recompute, Slices
+from plait.cost.slices import Slicing
+from plait.schedule.assign.pack import pack
+from plait.schedule.assign.pipeline import Team
+from plait.schedule.order.tasks import Task
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    actions: Sequence[tuple[Computation, float]]
+    """With their work. There are two for a generator, and for a backward pass after a recomputation."""
+    round: int
+    due: float
+    """In rounds. The least goes first."""
+    tokens: int = 0
+    slicing: Slicing | None = None
+    release: float = 0.0
+    replica: int = 0
+    ranks: range | None = None
+    """None until a replica takes it."""
+    done: int = 0
+    recomputed: bool = False
+    """Whether its microbatch found no room for its activations."""
+    opening: Task | None = None
+
+    @property
+    def action(self) -> Computation:
+        return self.actions[-1][0]
+
+    @property
+    def phase(self) -> str:
+        return self.actions[0][0].microbatch.phase
+
+    @property
+    def held_tokens(self) -> int:
+        return 0 if self.recomputed else self.tokens
+
+    def drop_graph(self) -> None:
+        """Of an encoder's pass that has not begun."""
+        (action, work), self.recomputed = self.actions[0], True
+        if isinstance(action, Forward):
+            self.actions = [(replace(action, keep=False), work)]
+
+    @property
+    def left(self) -> float:
+        if self.slicing:
+            return self.slicing.length(range(self.done, self.slicing.count))
+        return sum(work for _, work in self.actions)
+
+    def run_slices(self, count: int, gaps: range = range(0)) -> Task:
+        """In a backbone pass's `gaps`, they take no time of their own."""
+        action, slices = self.action, range(self.done, self.done + count)
+        assert self.slicing and self.ranks and isinstance(action, Forward | Backward)
+        task = Task(Slices(action, slices, gaps), self.ranks, 0.0 if gaps else self.slicing.length(slices))
+        self.done, self.opening = slices.stop, self.opening or task
+        return task
+
+    def run_rest(self) -> list[Task]:
+        action = self.action
+        assert self.ranks
+        if self.done and isinstance(action, Forward | Backward):
+            return [Task(replace(action, done=self.done), self.ranks, self.left, opening=self.opening)]
+        return [Task(each, self.ranks, work) for each, work in self.actions]
+
+
+@dataclass(frozen=True)
+class JobMaker:
+    team: Team
+    patience: int
+    """The rounds from an encoder's forward pass being due until its backward pass is."""
+
+    def opening(
+        self, samples: Sequence[int], phases: Sequence[str], round_: int, *, spread: bool
+    ) -> Iterator[Job]:
+        """With `spread`, one for each rank of a device, or a rank would wait for its tensor group."""
+        team = self.team
+        for name, items in team.batch.items_of(samples, phases).items():
+            phase = team.phases[name]
+            least = team.plan.backbone.tp // phase.tp if spread else 1
+            for microbatch in pack(name, items, team.batch.tokens_of(name), phase.microbatch_tokens, least):
+                yield self._job(microbatch, False, round_)
+
+    def following(self, job: Job, stage: int, backward: bool, release: float) -> Job:
+        microbatch = job.action.microbatch.at(stage)
+        following = self._job(microbatch, backward, job.round)
+        following.release = release
+        if job.recomputed:
+            following.drop_graph()
+            if backward:
+                again = Recompute(microbatch), self.team.work(microbatch, False)
+                following.actions, following.slicing = [again, *following.actions], None
+        return following
+
+    def _job(self, microbatch: Microbatch, backward: bool, round_: int) -> Job:
+        team, learns = self.team, self.team.learns(microbatch)
+        work, tokens = team.work(microbatch, backward), team.tokens(microbatch)
+        action = Backward(microbatch) if backward else Forward(microbatch, learns)
+        if microbatch.phase not in ENCODERS:
+            both = [(action, work), (Backward(microbatch), team.work(microbatch, True))]
+            return Job(both[: 1 + learns], round_, due=-1)
+        slicing = None
+        if team.can_slice(microbatch, backward):
+            slicing = Slicing.of(work, microbatch, backward, team.batch, team.plan)
+        return Job([(action, work)], round_, round_ + backward * self.patience, tokens, slicing)

@@ -1,0 +1,108 @@
+"""A step without a pipeline, for ranks that compute jointly: phase after phase, as in OrchMLLM.
+
+Tensor groups and sharded weights put collectives inside the passes. So every exchange stands at the same
+place among them on all ranks, and the replicas of a sharded phase run the same number of passes.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.core.parts import BACKBONE
+from plait.core.program import (
+    Action,
+    GatherWeights,
+    Microbatch,
+    Post,
+    ReduceGradients,
+    SumShared,
+    Transfer,
+    Wait,
+)
+from plait.schedule.assign.by_phase import Assignment
+from plait.schedule.assign.pack import in_turns, pack_shares
+from plait.schedule.lower.flat import complete, ending
+from plait.schedule.lower.routes import exchanges
+from plait.schedule.order.passes import PassMaker
+
+
+class Lockstep:
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment, self.batch, self.plan = assignment, assignment.batch, assignment.plan
+        draws = np.zeros(len(self.batch), dtype=bool)
+        for phase in self.batch.generators:
+            draws[self.batch.items[phase].sample] = True
+        self._draws, self._blanks = draws, count(1)
+        self._shared_turns: dict[tuple[str, bool], Sequence[tuple[Mapping[int, Microbatch], int]]] = {}
+
+    def program(self, rank: int) -> list[Action]:
+        batch, passes = self.batch, PassMaker(self.batch, self.plan)
+        routed = list(exchanges(self.assignment, rank))
+
+        def moving(phases: Sequence[str], gradients: bool) -> list[Transfer]:
+            return [each for each in routed if each.phase in phases and each.gradients == gradients]
+
+        def own(phases: Sequence[str], drawing: bool = False) -> list[Microbatch]:
+            return [each for phase in phases for each in self._microbatches(phase, drawing, rank, passes)]
+
+        encoded, drawing = passes.hold(own(batch.encoders)), passes.hold(own([BACKBONE], drawing=True))
+        conditions, returning = moving(batch.generators, False), moving(batch.generators, True)
+        # The samples that draw nothing hide both of the generator's exchanges.
+        rest = own([BACKBONE])
+        # The backbone's weights may come beside the encoders' work, and its gradients go beside it.
+        plan = self.plan
+        gather = [GatherWeights(BACKBONE)] if plan.overlaps_replicas and len(batch) else []
+        early = [BACKBONE] if plan.backbone.trainable and not plan.backbone.sharded and len(batch) else []
+        reduction = [ReduceGradients(part) for part in early]
+        return [
+            *map(Post, gather),
+            *encoded,
+            *map(Wait, gather),
+            *complete(moving(batch.encoders, False)),
+            *drawing,
+            *map(Post, conditions),
+            *passes.at_once(rest[: len(rest) // 2]),
+            *map(Wait, conditions),
+            *passes.at_once(own(batch.generators)),
+            *map(Post, returning),
+            *passes.at_once(rest[len(rest) // 2 :]),
+            *map(Wait, returning),
+            *passes.release(drawing),
+            *complete(moving(batch.encoders, True)),
+            *complete([SumShared(part) for part in early if plan.backbone.tp > 1]),
+            *map(Post, reduction),
+            *passes.release(encoded),
+            *map(Wait, reduction),
+            *ending(batch, plan, rank, early),
+        ]
+
+    def _microbatches(self, name: str, drawing: bool, rank: int, passes: PassMaker) -> list[Microbatch]:
+        phase = self.plan.phases[name]
+        leader = rank - rank % phase.tp
+        if not phase.sharded:
+            return self._packed(name, drawing, [leader])[leader]
+        if (name, drawing) not in self._shared_turns:
+            queues = self._packed(name, drawing, range(0, self.plan.ranks, phase.tp))
+            turns = in_turns(name, queues, self._blanks)
+            # Not `passes.size`, which would keep a record of every rank's every microbatch.
+            tokens = self.batch.tokens_of(name).item
+            self._shared_turns[name, drawing] = [
+                (turn, max(sum(map(tokens, each.members)) for each in turn.values())) for turn in turns
+            ]
+        # All must keep a turn's activations, or none, so each is charged the largest.
+        own = {turn[leader]: largest for turn, largest in self._shared_turns[name, drawing]}
+        passes.charged |= own
+        return list(own)
+
+    def _packed(self, name: str, drawing: bool, leaders: Sequence[int]) -> dict[int, list[Microbatch]]:
+        phase, rank_of = self.plan.phases[name], self.assignment.rank_of[name]
+        wanted: NDArray[np.bool_] | bool = self._draws == drawing if name == BACKBONE else True
+        members = np.flatnonzero(np.isin(rank_of, leaders) & wanted)
+        shares: dict[int, list[int]] = {leader: [] for leader in leaders}
+        for member, leader in zip(members.tolist(), rank_of[members].tolist(), strict=True):
+            shares[leader].append(member)
+        return pack_shares(
+            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, alike=phase.sharded
+        )

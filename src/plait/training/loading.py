@@ -1,0 +1,69 @@
+"""A rank's share of the model and of the optimizer, new or from a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from plait.checkpoint.base_fingerprint import base_change, mark_base, mark_weights
+from plait.checkpoint.reading import Checkpoint
+from plait.core.plan import Plan
+from plait.distributed import hardware
+from plait.distributed.world import World
+from plait.executor.executor import Executor
+from plait.models.interface import Source
+from plait.models.lora.linear import peft_layers
+from plait.parallel.allocation import making_room
+from plait.parallel.optimizer import ShardedOptimizer
+from plait.parallel.parallelize import place
+from plait.recipe import Recipe
+from plait.training.resume.resuming import refusal
+
+
+@dataclass(frozen=True)
+class Loaded:
+    executor: Executor
+    shapes: Mapping[str, Sequence[int]]
+    """Of the whole tensors that learn, on any rank."""
+    base: dict[str, float]
+    base_checksums: dict[str, int]
+    """The marks of the model that the run began with."""
+    adapted: Mapping[str, Sequence[str]]
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+
+def load(
+    recipe: Recipe, source: Source, plan: Plan, world: World, checkpoint: Checkpoint | None = None
+) -> Loaded:
+    with world.together():
+        base = skeleton = source.skeleton(recipe.train.seed)
+        if checkpoint:
+            if world.rank == 0 and (change := base_change(checkpoint.manifest.run, base)):
+                raise refusal(checkpoint, change)
+            skeleton = checkpoint.over(base)
+    # Placing swaps layers, and with them the parameters' names and shapes.
+    stored = {name: base.stored[weight] for name, weight in base.module.named_parameters()}
+    shapes = {name: tuple(each.shape) for name, each in stored.items()}
+    world.form_groups(plan.groups())
+    dtype = hardware.DTYPES[recipe.train.precision]
+    parts = source.split(skeleton.module)
+    adapted = {
+        name: list(found) for name, part in parts.parts.items() if (found := peft_layers(part.modules))
+    }
+    compiling = recipe.parallel.compile is True
+    model = place(skeleton, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
+    with making_room(world.rank, "the optimizer's state"):
+        optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
+    learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
+    if checkpoint:
+        with world.together():
+            checkpoint.restore(optimizer)
+    if checkpoint and checkpoint.manifest.run.base_checksums:
+        marks = checkpoint.manifest.run.base, checkpoint.manifest.run.base_checksums
+    else:
+        marks = world.from_first(lambda: (mark_base(stored, learning), mark_weights(stored)))
+    return Loaded(
+        Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, *marks, adapted
+    )

@@ -1,0 +1,251 @@
+"""One rank's life: take the output, find where to start, plan, train, export."""
+
+from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from plait.checkpoint.base_fingerprint import mark_model_files
+from plait.checkpoint.manifest import MANIFEST, Progress, Run, read_manifest
+from plait.checkpoint.reading import Checkpoint
+from plait.core.durable import replace_text
+from plait.core.errors import RankError
+from plait.core.plan import Plan
+from plait.core.shapes import SampleShape
+from plait.data.samples import Rejection
+from plait.distributed import launchers
+from plait.distributed.events import DataRead, Finished, Listener, Started, Stopped, Warned
+from plait.distributed.flight_recorder import FlightRecord
+from plait.distributed.world import World
+from plait.loader.data_watch import DataWatch
+from plait.loader.fingerprinting import take_fingerprints
+from plait.loader.heaviest_step import Scales
+from plait.loader.preflight import TooManyRejected, try_sources
+from plait.loader.workers import Workers
+from plait.models.interface import Source
+from plait.recipe import Recipe, redacted_recipe, stays_random
+from plait.training.export import written
+from plait.training.loading import load
+from plait.training.loop import Trainer
+from plait.training.memory_check import MemoryCheck
+from plait.training.oom_retry import NO_RETREAT, Retreat
+from plait.training.output.folder import Output
+from plait.training.output.lock import holding_output
+from plait.training.output.trace import Recorder
+from plait.training.planning import Planning
+from plait.training.resume.data_fingerprint import mark_data
+from plait.training.resume.earlier_runs import check_earlier_rows, check_earlier_steps
+from plait.training.resume.resuming import SameRun, as_begun, is_finished, newest_whole, refusal
+from plait.training.saver import Saver
+from plait.training.setup import set_up
+from plait.training.stopping import Stop, deferring_signals
+
+_NO_ROOM = "The host has too little memory for a copy of the state, so training waits for each checkpoint."
+_PLANNING_AGAIN = "The plan's communicators leave {:.1f} GB of a device, too little for it. Planning again."
+# Free memory differs by less between two starts, and a resumed run must come to the same plan.
+_NOISE_BYTES = 2**28
+_KEPT = "Files that plait did not write, or that had been changed, were in its way. They are now in {}."
+_FEW_MARKS = (
+    "plait 0.1.0 saved this checkpoint, with no fingerprint of the base model's config or of the media. "
+    "They are taken to be as they were, and are checked from now on."
+)
+_NO_END = (
+    "The chat template ends an answer with no token, so nothing teaches the model to stop. "
+    "Give a model.chat_template that writes eos_token there."
+)
+
+
+def train_rank(
+    recipe: Recipe,
+    listener: Listener,
+    *,
+    restart: bool,
+    retreat: Retreat = NO_RETREAT,
+    rendezvous: Path | None = None,
+) -> None:
+    """Only rank 0 keeps the logs and tells the listener."""
+    recipe = recipe if restart else as_begun(recipe)
+    with set_up(recipe, listener, rendezvous) as (recipe, source, workers, world):
+        try:
+            stop = _Life(recipe, source, workers, world, listener, retreat).run(restart)
+        except BrokenProcessPool as error:
+            raise RankError(
+                f"a data worker of rank {world.rank} died. If memory ran out, lower data.workers."
+            ) from error
+    if stop is not None:
+        stop.leave()
+
+
+class _Life:
+    def __init__(
+        self,
+        recipe: Recipe,
+        source: Source,
+        workers: Workers,
+        world: World,
+        listener: Listener,
+        retreat: Retreat,
+    ) -> None:
+        self.recipe, self.source, self.workers, self.world = recipe, source, workers, world
+        self.tell: Listener = listener if world.rank == 0 else lambda _: None
+        self.output, self.retreat = Output(recipe.output), retreat
+        if world.size > 1:
+            world.watchdog.record = FlightRecord(self.output.flight_records, world.tensors)
+        self.batches = workers.reader.batches(
+            recipe.train.global_batch, recipe.train.seed, shuffle=recipe.data.shuffle
+        )
+        self.steps = recipe.train.total_steps(self.batches.steps_per_epoch)
+        self.attempts = {pair for each in world.gather(launchers.attempts()) for pair in each.items()}
+
+    def run(self, restart: bool) -> Stop | None:
+        """Gives what stopped it short of the end."""
+        output, world = self.output, self.world
+        again = world.from_first(lambda: output.was_started_by(self.attempts))
+        world.from_first(lambda: output.check_usable(self.recipe))
+        with holding_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
+            # A launcher that starts the command again passes --restart again.
+            restart = restart and not again
+            world.watchdog.doing("takes its data's fingerprints", patient=True)
+            found = take_fingerprints(self.workers, world, self.recipe.train.seed)
+            same = SameRun(self.recipe, self.source, self.workers, self.batches, found)
+            if not restart and world.from_first(lambda: is_finished(self.recipe, output, same)):
+                self.tell(Finished(output.folder))
+                return None
+            checkpoint = None if restart else newest_whole(output.checkpoints, world, self._warn)
+            with world.watchdog.patient_with_compiling():
+                stop = self._train(checkpoint, same)
+            if stop is None:
+                world.watchdog.doing("exports the model", patient=True)
+                world.from_first(self._export)
+            for folder in output.kept:
+                self._warn(_KEPT.format(folder))
+            return stop
+
+    def _train(self, checkpoint: Checkpoint | None, same: SameRun) -> Stop | None:
+        recipe, world, workers, output = self.recipe, self.world, self.workers, self.output
+        self._tell_account()
+        world.watchdog.doing("waits for its data")
+        checked = self._check_resuming(checkpoint, same) if checkpoint else None
+        self._try_sources(is_new=checkpoint is None)
+        if not workers.reader.preprocessor.ends_answers:
+            self._warn(_NO_END)
+        for text in stays_random(recipe, has_new_tokens=self.source.has_tokens_to_learn):
+            self._warn(text)
+        earlier = checkpoint.manifest.run if checkpoint else None
+        planning = self._planning(self.retreat.memory or world.memory, earlier)
+        shapes = planning.sample_shapes(workers)
+        data = mark_data(workers, self.batches, same.fingerprints)
+        model_files = world.from_first(lambda: mark_model_files(self.recipe.model))
+        progress = checkpoint.manifest.progress if checkpoint else Progress()
+        planning, recipe, plan = self._plan(planning, shapes, earlier, progress.step)
+        world.watchdog.doing("loads the model", patient=True)
+        check = MemoryCheck(
+            self.recipe, self.source.sizes, Scales(workers, self.batches, plan, world), self.retreat
+        )
+        memory = min(planning.devices.memory, world.memory_left())
+        loaded = load(recipe, self.source, plan, world, checkpoint)
+        check.run(loaded.executor, range(progress.step, self.steps), shapes, memory, self._warn)
+        run = Run(
+            redacted_recipe(recipe),
+            self.steps,
+            data,
+            loaded.base,
+            planning.devices,
+            checked,
+            loaded.base_checksums,
+            model_files,
+        )
+        saver = Saver(loaded.executor.optimizer, loaded.shapes, run, recipe.checkpoint, output, world)
+        every = recipe.checkpoint.every
+        if recipe.checkpoint.background and every and every < self.steps and not saver.make_room():
+            self._warn(_NO_ROOM)
+        resumed = progress.step if checkpoint else None
+        reported = world.from_first(
+            lambda: output.begin(recipe, progress if checkpoint else None, self.attempts)
+        )
+        recorder = Recorder(recipe, plan, planning.cluster, world, output, self.steps)
+        trainer = Trainer(recipe, loaded.executor, saver, recorder, self.tell, progress, reported)
+        watch = DataWatch(workers, world, same.fingerprints, allow_changes=recipe.data.allow_changes)
+        with deferring_signals() as stop:
+            self.tell(
+                Started(
+                    recipe,
+                    self.batches.rows,
+                    self.steps,
+                    loaded.trainable_parameters,
+                    resumed,
+                    loaded.adapted,
+                )
+            )
+            if trainer.train(workers, self.batches, watch, stop):
+                return None
+        self.tell(Stopped(trainer.progress.step))
+        return stop
+
+    def _check_resuming(self, checkpoint: Checkpoint, same: SameRun) -> int | None:
+        """Refuses what would not be the same run. Gives its `same_rows_until`."""
+        run, world, workers = checkpoint.manifest.run, self.world, self.workers
+        if is_allowed := self.recipe.data.allow_changes:
+            checked = None if run.same_rows_until is None else max(self.steps, run.same_rows_until)
+        else:
+            checked = check_earlier_rows(checkpoint, workers, self.batches, self.steps, world, self._warn)
+        world.watchdog.doing("waits for its data")
+        if change := world.from_first(lambda: same.change(checkpoint.manifest)):
+            raise refusal(checkpoint, change)
+        if checkpoint.manifest.format == 1:
+            if not is_allowed:
+                check_earlier_steps(checkpoint, self.output, workers, self.batches, world)
+            self._warn(_FEW_MARKS)
+        return checked
+
+    def _tell_account(self) -> None:
+        account = self.workers.reader.dataset.account
+        self.tell(DataRead(list(account.lines_of_read())))
+        for text in account.warnings():
+            self._warn(text)
+
+    def _try_sources(self, *, is_new: bool) -> None:
+        """A new run that fails here leaves its logs."""
+
+        def record(rejections: Sequence[Rejection]) -> None:
+            self.output.begin(self.recipe, None, self.attempts)
+            for rejection in rejections:
+                self.output.record(rejection)
+
+        try:
+            try_sources(self.workers, self.world, self.recipe.data.max_rejected)
+        except TooManyRejected as error:
+            if is_new:
+                self.world.from_first(partial(record, error.rejections))
+            raise
+
+    def _planning(self, memory: int, earlier: Run | None) -> Planning:
+        world = replace(self.world, memory=min(memory, self.world.memory))
+        return Planning(self.recipe, self.source, world, self.tell, earlier)
+
+    def _plan(
+        self, planning: Planning, shapes: list[SampleShape], earlier: Run | None, done: int
+    ) -> tuple[Planning, Recipe, Plan]:
+        """A plan's communicators take memory that it was made for, and so may call for another."""
+        world = self.world
+        while True:
+            world.watchdog.doing("plans", patient=True)
+            recipe, plan = planning.plan(shapes, self.batches.rows, self.steps, done)
+            world.connect(plan)
+            left, scales = world.memory_left(), Scales(self.workers, self.batches, plan, world)
+            if left > planning.devices.memory - _NOISE_BYTES or scales.fits_typical(shapes, left):
+                return planning, recipe, plan
+            self._warn(_PLANNING_AGAIN.format(left / 1e9))
+            planning = self._planning(left, earlier)
+
+    def _export(self) -> None:
+        output, folder = self.output, self.output.checkpoints.of(self.steps)
+        with output.writing("the model"):
+            checkpoint = Checkpoint(folder, read_manifest(folder))
+            with written(checkpoint, self.source, self.recipe, output.scratch / "model", in_run=True):
+                replace_text(output.finished, (folder / MANIFEST).read_text(), output.scratch)
+                output.publish_model(output.scratch / "model")
+
+    def _warn(self, text: str) -> None:
+        self.tell(Warned(text))

@@ -1,0 +1,128 @@
+"""Runs the heaviest step on blanks, so that a run that would run out of memory does so before it begins."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from plait.core.parts import BACKBONE, PartSize
+from plait.core.sample.preprocessor import Sample
+from plait.core.shapes import BatchShape, SampleShape
+from plait.cost.memory import usable_bytes
+from plait.devices import describe
+from plait.executor.executor import Executor
+from plait.executor.out_of_memory import OutOfMemory
+from plait.loader import tasks
+from plait.loader.collate import collate_step, weightless_sample
+from plait.loader.data_loader import PreparedStep, computed_in
+from plait.loader.heaviest_step import Heaviest, Scales
+from plait.loader.host_to_device import outline, staged
+from plait.loader.workers import Workers
+from plait.planner.settle import is_settled
+from plait.recipe import Recipe
+from plait.simulator.memory import peak_bytes
+from plait.training.oom_retry import Retreat, TooHeavy
+
+_NOTHING = BatchShape.of([])
+# Each retreat gives up this share of the memory beside the weights.
+_GIVEN_UP, _MOST_RETREATS = 1 / 3, 3
+_IF_NO_SUCH_ROWS = " If the data has no such rows, parallel.memory_check=false skips the trial."
+
+
+@dataclass(frozen=True)
+class MemoryCheck:
+    recipe: Recipe
+    """As it was given, with what it leaves to `auto`."""
+    sizes: Mapping[str, PartSize]
+    scales: Scales
+    retreat: Retreat
+
+    def run(
+        self,
+        executor: Executor,
+        steps: range,
+        typical: Sequence[SampleShape],
+        memory: int,
+        warn: Callable[[str], None],
+    ) -> None:
+        """For a run of these `steps`, with so much `memory`. Every rank must call this. Raises `TooHeavy`."""
+        workers, wanted, device = (
+            self.scales.workers,
+            self.recipe.parallel.memory_check,
+            describe(executor.world.device),
+        )
+        if not (steps and typical and (device.is_gpu if wanted == "auto" else wanted)):
+            return
+        heaviest = self.scales.heaviest(steps, typical, None if self.retreat.to_real_rows else memory, warn)
+        executor.world.watchdog.doing("tries the heaviest step")
+        step = _blank_step(heaviest, executor, workers)
+        try:
+            with _keeping_state(device.generator), _keeping_state(torch.default_generator):
+                executor.run(step, {}, seed="").read()
+        except OutOfMemory as error:
+            tried = (
+                f"made-up rows as large as data.max_length ({workers.reader.max_length:,}) allows"
+                if heaviest.step is None
+                else f"the shapes of step {heaviest.step + 1:,}"
+            )
+            remedy = _IF_NO_SUCH_ROWS if heaviest.step is None else ""
+            failure = TooHeavy(f"in a trial with {tried}, {error}{remedy}")
+            failure.retreat = self._next_retreat(heaviest, executor, memory)
+            raise failure from error
+        device.release_memory()
+        device.forget_peak()
+
+    def _next_retreat(self, heaviest: Heaviest, executor: Executor, memory: int) -> Retreat | None:
+        parallel, last, world = self.recipe.parallel, self.retreat, executor.world
+        if heaviest.step is None:
+            return replace(last, to_real_rows=True)
+        if last.count == _MOST_RETREATS or (
+            parallel.microbatch_tokens != "auto" and is_settled(parallel, self.sizes)
+        ):
+            return None
+        state = peak_bytes(world.rank, [], _NOTHING, executor.plan, describe(world.device).kind)
+        return Retreat(
+            int(memory - _GIVEN_UP * max(0.0, usable_bytes(memory) - state)),
+            to_real_rows=True,
+            count=last.count + 1,
+        )
+
+
+def _blank_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> PreparedStep:
+    """No sample counts, as where all rows have failed to decode. So no part is updated."""
+    census, batch, world, reader = heaviest.census, heaviest.census.batch, executor.world, workers.reader
+    compiled = workers.submit(tasks.compile_step, batch, executor.plan, world.rank, False).result()
+    microbatches = computed_in(compiled.actions)
+    needed = {
+        member if each.phase == BACKBONE else batch.items[each.phase].sample.item(member)
+        for each in microbatches
+        for member in each.members
+    }
+    samples = {at: _blank_sample(census.shape_of(at)) for at in needed}
+    inputs = {}
+    for each, arrays in collate_step(microbatches, census, samples, (), (0, 0)).items():
+        if each.phase != BACKBONE:
+            tokens = batch.tokens_of(each.phase)
+            arrays["items"] = [reader.preprocessor.blank(each.phase, tokens.item(at)) for at in each.members]
+        inputs[each] = staged(
+            outline(arrays) if each.phase != BACKBONE and each.stage else arrays, world.device
+        )
+
+    def place_of(sample: int) -> tuple[str, int]:
+        return reader.dataset.locate(census.rows.item(sample))
+
+    return PreparedStep(compiled, batch, _NOTHING, inputs, [], 0, None if heaviest.step is None else place_of)
+
+
+def _blank_sample(shape: SampleShape) -> Sample:
+    sample = weightless_sample(shape)
+    sample.labels[len(sample.labels) - shape.supervised :] = 0
+    return sample
+
+
+@contextmanager
+def _keeping_state(generator: torch.Generator) -> Iterator[None]:
+    state = generator.get_state()
+    yield
+    generator.set_state(state)
