@@ -22,11 +22,11 @@ from plait.executor.executor import Executor
 from plait.executor.forward_backward import Passes
 from plait.loader.data_loader import PreparedStep
 from plait.models.interface import Model, Part
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.parallel import accumulating_layers
 from plait.parallel.optimizer import ShardedOptimizer
 from plait.parallel.parallelize import place
-from plait.parallel.tensor import group as tensor_group
+from plait.parallel.tensor import group as tp_group
 from plait.planner.build import fill_in, make_plan
 from plait.schedule.compiler import CompiledStep, compile_all
 from plait.simulator.play import play
@@ -161,7 +161,7 @@ class SlowCluster:
                 if name in plan.phases
                 else Through([nn.LayerNorm(1)])
             )
-        skeleton = Skeleton.of_loaded(nn.ModuleDict({name: part.modules for name, part in parts.items()}))
+        skeleton = LazyModel.of_loaded(nn.ModuleDict({name: part.modules for name, part in parts.items()}))
         return place(skeleton, Model(parts, head), plan, (), torch.float32, world)
 
     def _slowing(self):
@@ -169,9 +169,9 @@ class SlowCluster:
             return len(out) * sum(right.numel() for _, right in pairs)
 
         changes = [
-            (tensor_group, "gather_rows", self._delayed),
-            (tensor_group, "start_reducing_rows", self._delayed),
-            (tensor_group, "_multiply", partial(self._lasting, split_product)),
+            (tp_group, "gather_rows", self._delayed),
+            (tp_group, "start_reducing_rows", self._delayed),
+            (tp_group, "_multiply", partial(self._lasting, split_product)),
             (
                 accumulating_layers,
                 "add_product",

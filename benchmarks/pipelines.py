@@ -17,7 +17,7 @@ from benchmarks import workload
 from benchmarks.figures import spread
 from benchmarks.ranks import run_ranks
 from plait.core.sampler.batches import Batches
-from plait.loader.data_loader import Feeder
+from plait.loader.data_loader import DataLoader
 from plait.training.loading import load
 from plait.training.planning import Planning
 from plait.training.setup import set_up
@@ -40,7 +40,7 @@ class Contender:
         self.recipe, plan = Planning(recipe, source, world, lambda _: None).plan(shapes, len(shapes))
         self.executor = load(self.recipe, source, plan, world).executor
         batches = Batches(len(shapes), workload.BATCH, 0, shuffle=False)
-        feeder = Feeder(workers, batches, plan, world, STEPS)
+        feeder = DataLoader(workers, batches, plan, world, STEPS)
         self.steps = [feeder.begin(step)() for step in range(STEPS)]
         self.rates = dict.fromkeys(source.sizes, recipe.train.lr)
 

@@ -28,10 +28,10 @@ from plait.distributed.collectives import wait_for
 from plait.distributed.world import join
 from plait.executor.executor import Executor
 from plait.loader.data_loader import PreparedStep
-from plait.parallel.optimizer import Lot, ShardedOptimizer
+from plait.parallel.optimizer import ParameterGroup, ShardedOptimizer
 from plait.parallel.parallelize import PlacedModel
-from plait.parallel.stage_module import Runner
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.stage_module import StageModule
+from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.layers import Spread
 from plait.parallel.zero1 import STEM_PLACE, FlatParameters
 from plait.planner.build import fill_in, make_plan
@@ -115,7 +115,7 @@ class Sleep(torch.autograd.Function):
         Sleep.slept += time.perf_counter() - began - stalled
 
 
-class Sleeper(Runner):
+class Sleeper(StageModule):
     """Gives rows of the right number, one number wide. A projector's time is its encoder's."""
 
     def __init__(self, sleeps, ranks):
@@ -136,8 +136,8 @@ def sleepers(plan, world):
     for part in SIZES:
         phase = plan.phases[phase_of(part)]
         if phase.stages_on(world.rank):
-            group = world.group(phase.tensor_group(world.rank)) if phase.tp > 1 else None
-            runners[part] = Sleeper(part in plan.phases, TensorGroup(group))
+            group = world.group(phase.tp_group(world.rank)) if phase.tp > 1 else None
+            runners[part] = Sleeper(part in plan.phases, TensorParallelGroup(group))
             replicas = world.group(phase.copies(world.rank))
             store = FlatParameters(
                 {runners[part].weight: STEM_PLACE},
@@ -147,7 +147,7 @@ def sleepers(plan, world):
                 replicas.rank(),
                 replicas.size(),
             )
-            lots.append(Lot(part, [], store, False, True, replicas, group))
+            lots.append(ParameterGroup(part, [], store, False, True, replicas, group))
     head = torch.nn.Linear(1, 2 * plan.backbone.tp)
     head.weight = torch.nn.Parameter(torch.ones(2, 1))
     return PlacedModel(runners, lots, head, torch.empty(0, 1), 0.0)

@@ -17,7 +17,7 @@ from statistics import median
 from benchmarks.figures import spread
 from benchmarks.settings import SETTINGS, WORKLOADS_HELP, shapes_of
 from plait.core.sampler.batches import Batches
-from plait.core.shape_table import Census, tabulate
+from plait.core.shape_table import ShapeTable, tabulate
 from plait.cost.cluster import named_cluster
 from plait.planner.prediction import predict
 from plait.reporting.subject import sizes_of
@@ -49,12 +49,12 @@ class Step:
         measured = [[shapes[row % len(shapes)]] for row in self.rows]
         self.own = dict(enumerate(measured[: -(-len(measured) // devices)]))
         self.table = tabulate(dict(enumerate(measured)))
-        recipe, batch = setting.recipe(keys), Census.of(self.table, self.rows).batch
+        recipe, batch = setting.recipe(keys), ShapeTable.of(self.table, self.rows).batch
         self.predicted = predict(recipe, sizes_of(recipe.model), self.cluster, [batch])
 
     def exchange(self):
         tabulate(self.own)
-        batch = Census.of(self.table, self.batches.indices(0)).batch
+        batch = ShapeTable.of(self.table, self.batches.indices(0)).batch
         # On its way to the worker that compiles.
         self.task = pickle.loads(pickle.dumps((batch, self.predicted.plan)))
 

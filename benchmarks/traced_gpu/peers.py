@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from plait.core.program import Action, GatherWeights, ReduceGradients, SumShared, Wait
+from plait.core.program import Action, AllGatherWeights, AllReduceTensorParallel, ReduceScatterGradients, Wait
 from plait.simulator.play import Span, Timeline
 
-_AMONG_EQUALS = (GatherWeights, ReduceGradients, SumShared)
+_AMONG_EQUALS = (AllGatherWeights, ReduceScatterGradients, AllReduceTensorParallel)
 """The busiest rank is the last to come to these, so they take only their time on the links."""
 
 

@@ -69,7 +69,7 @@ def trace(recipe: Recipe, step: int = 1) -> Traced:
         ):
             with placing_unread():
                 rank_executor = load(recipe, source, plan, world).executor
-            steps = data_loader.Feeder(workers, batches, plan, world, recipe.train.steps)
+            steps = data_loader.DataLoader(workers, batches, plan, world, recipe.train.steps)
             rates = {part: 1e-5 for phase in plan.phases.values() for part in phase.trainable}
             for index in range(step):
                 with _disable_current_modes():

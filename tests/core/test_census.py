@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.core.shape_table import Census, tabulate
+from plait.core.shape_table import ShapeTable, tabulate
 from plait.core.shapes import BatchShape, SampleShape
 
 ITEMS = st.lists(st.tuples(st.integers(1, 10**6), st.integers(0, 999)), min_size=1, max_size=3)
@@ -35,7 +35,7 @@ def plain(batch):
 def test_two_ranks_tables_give_back_the_shapes(rows, cut, failed):
     turns = list(enumerate(shapes for _, shapes in rows))
     table = tabulate(dict(turns[:cut])) + tabulate(dict(turns[cut:]))
-    census = Census.of(table, [row for row, _ in rows])
+    census = ShapeTable.of(table, [row for row, _ in rows])
     origins = [(row, place, shape) for row, shapes in rows for place, shape in enumerate(shapes)]
 
     assert plain(census.batch) == plain(BatchShape.of([shape for *_, shape in origins]))

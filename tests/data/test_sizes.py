@@ -110,7 +110,7 @@ def test_a_model_with_sizes_of_its_own_only_scales_down(seen, name):
 def test_a_videos_frames_are_obeyed(seen, name, settings, count):
     rows = places("video", "a.mp4", settings)
     for row in rows if name == "qwen3_vl" else rows[:1]:
-        assert len(seen(name, row)[0].items["vision"][0].footage.frames) == count, row
+        assert len(seen(name, row)[0].items["vision"][0].video_info.frames) == count, row
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
@@ -132,8 +132,8 @@ def test_a_frames_size_is_obeyed(seen, name, settings, size):
 
 def test_settings_go_with_a_segment(seen):
     row = asking("Q", videos=[{"path": "a.mp4", "nframes": 6}], video_start=1, video_end=3)
-    footage = seen("internvl", row)[0].items["vision"][0].footage
-    assert (len(footage.frames), footage.length) == (6, 16)
+    video_info = seen("internvl", row)[0].items["vision"][0].video_info
+    assert (len(video_info.frames), video_info.length) == (6, 16)
 
 
 def test_columns_that_describe_the_file_set_nothing(seen):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from plait.core.errors import RowError
 from plait.core.sample.media_source import Segment, Stills
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.data import limits
 from plait.data.media.video import load_frames, read_footage
 from plait.data.media.video_containers import Track
@@ -50,18 +50,18 @@ CLIPS = {
 
 
 def frames_of(source, numbers=None, settings=USUAL):
-    footage = read_footage(source, settings)
-    numbers = range(footage.length) if numbers is None else numbers
-    return [np.asarray(frame) for frame in load_frames(source, footage.size, numbers)]
+    video_info = read_footage(source, settings)
+    numbers = range(video_info.length) if numbers is None else numbers
+    return [np.asarray(frame) for frame in load_frames(source, video_info.size, numbers)]
 
 
 def assert_as_decoded_in_order(path, times=None):
     """With uneven `times`, in eighths of a second, each frame is the one that is on the screen."""
-    expected, footage = decoded(path), read_footage(path, USUAL)
+    expected, video_info = decoded(path), read_footage(path, USUAL)
     count = len(expected)
-    assert len({frame.tobytes() for frame in expected}) == count == footage.length
+    assert len({frame.tobytes() for frame in expected}) == count == video_info.length
     if times is UNEVEN:
-        expected = [expected[bisect(times, 8 * at / footage.rate + 1e-6) - 1] for at in range(count)]
+        expected = [expected[bisect(times, 8 * at / video_info.rate + 1e-6) - 1] for at in range(count)]
     strides = [range(first, count, step) for first, step in ((0, 1), (1, 3), (2, 7), (0, 9), (5, 17))]
     for numbers in [*strides, *([number] for number in range(count))]:
         assert np.array_equal(frames_of(path, numbers), [expected[number] for number in numbers]), numbers
@@ -131,7 +131,7 @@ def test_only_what_follows_a_keyframe_is_decoded(tmp_path, decodes, name):
 )
 def test_length_and_rate_are_those_of_the_frames(tmp_path, name, settings, length, rate):
     path = save_video(tmp_path / name, 40, **settings)
-    assert read_footage(path.read_bytes(), USUAL) == Footage((32, 24), length, rate)
+    assert read_footage(path.read_bytes(), USUAL) == VideoInfo((32, 24), length, rate)
 
 
 def test_metadata_need_not_be_utf8(tmp_path):
@@ -193,7 +193,7 @@ def test_stills_are_frames(tmp_path):
     paths = tuple(tmp_path / f"{grey}.png" for grey in range(3))
     for grey, path in enumerate(paths):
         Image.new("L", (4, 3 + grey // 2), grey).save(path)
-    assert read_footage(Stills(paths), VideoSettings(fps=5)) == Footage((4, 3), 3, 5, presampled=True)
+    assert read_footage(Stills(paths), VideoSettings(fps=5)) == VideoInfo((4, 3), 3, 5, presampled=True)
     assert read_footage(Stills(paths, 0.5), USUAL).rate == 0.5
     assert [frame.max() for frame in frames_of(Stills(paths), [0, 1])] == [0, 1]
     with pytest.raises(RowError, match=r"2\.png' is not of the size"):

@@ -77,10 +77,10 @@ def test_a_long_video_keeps_the_most_frames_that_fit(released, tmp_path, name):
     reader, lengths = reader_of(released / name, tmp_path, row), {}
     for most in range(1, 41):
         (sample,) = replace(reader, video=VideoSettings(max_frames=most)).samples(0)
-        lengths[len(sample.items["vision"][0].footage.frames)] = len(sample.input_ids)
+        lengths[len(sample.items["vision"][0].video_info.frames)] = len(sample.input_ids)
     for limit in range(min(lengths.values()), max(lengths.values()) + 1, 23):
         (sample,) = replace(reader, max_length=limit).samples(0)
-        frames = sample.items["vision"][0].footage.frames
+        frames = sample.items["vision"][0].video_info.frames
         assert len(frames) == max(count for count, length in lengths.items() if length <= limit)
         assert frames[-1] >= 20 or len(frames) == 1
     with pytest.raises(RowError, match="video at its fewest frames"):

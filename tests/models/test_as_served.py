@@ -42,10 +42,12 @@ class Stock:
     def __init__(self, model, template, folder):
         self.processor, self.folder = transformers.AutoProcessor.from_pretrained(model), folder
         self.tokenizer, self.template = self.processor.tokenizer, template or self.processor.chat_template
-        self.footage = None
+        self.video_info = None
 
     def take_sizes_from(self, sample):
-        self.footage = next((item.footage for item in sample.items.get("vision", ()) if item.footage), None)
+        self.video_info = next(
+            (item.video_info for item in sample.items.get("vision", ()) if item.video_info), None
+        )
 
     def text(self, messages, tools, prompt=False):
         options = {"tools": tools or None, "add_generation_prompt": prompt}
@@ -59,7 +61,7 @@ class Stock:
             media["audio"] = [soundfile.read(self.folder / name)[0] for name in files("audio")]
             media["sampling_rate"] = 16_000
         if count := len(files("video")):
-            film = self.footage
+            film = self.video_info
             frames = np.zeros((len(film.frames), *film.size[::-1], 3), np.uint8)
             facts = {"duration": film.seconds, "frames_indices": list(film.frames)}
             metadata = [transformers.video_utils.VideoMetadata(film.length, film.rate, **facts)] * count

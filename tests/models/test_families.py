@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from plait.core.errors import PlaitError
 from plait.core.sample.conversation import AudioSlot, ImageSlot, Turn, VideoSlot
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.data.overlong import split
 from plait.distributed.events import Warned
 from plait.families import check_family
@@ -123,20 +123,21 @@ def test_images_from_their_sizes_equal_the_processors(released, name, backend, m
 )
 def test_videos_from_their_headers_equal_the_processors(released, name, size, length, rate):
     source, processor = opened(released / name), stock_processor(released / name)
-    preprocessor, footage = source.preprocessor(), Footage(size, length, rate)
-    footage = replace(footage, frames=tuple(preprocessor.choose_frames(footage, 2, 14)))
-    metadata = transformers.video_utils.VideoMetadata(length, rate, duration=footage.seconds)
+    preprocessor, video_info = source.preprocessor(), VideoInfo(size, length, rate)
+    video_info = replace(video_info, frames=tuple(preprocessor.choose_frames(video_info, 2, 14)))
+    metadata = transformers.video_utils.VideoMetadata(length, rate, duration=video_info.seconds)
     if name.startswith(("qwen", "smol")):
         processor.video_processor.max_frames = 14
         most = {"num_frames": 14} if name == "smolvlm" else {}
         assert (
-            list(footage.frames) == processor.video_processor.sample_frames(metadata, fps=2, **most).tolist()
+            list(video_info.frames)
+            == processor.video_processor.sample_frames(metadata, fps=2, **most).tolist()
         )
-    metadata.frames_indices = list(footage.frames)
-    frames = {number: picture(size, number) for number in footage.frames}
-    sample = preprocessor.tokenize([Turn("user", (VideoSlot(), "goat")), ANSWER], (), (), [footage])
-    groups = footage.groups(preprocessor.frames_per_item)
-    payloads = [preprocessor.cut_frames(footage, [frames[number] for number in group]) for group in groups]
+    metadata.frames_indices = list(video_info.frames)
+    frames = {number: picture(size, number) for number in video_info.frames}
+    sample = preprocessor.tokenize([Turn("user", (VideoSlot(), "goat")), ANSWER], (), (), [video_info])
+    groups = video_info.groups(preprocessor.frames_per_item)
+    payloads = [preprocessor.cut_frames(video_info, [frames[number] for number in group]) for group in groups]
     expected = processor(
         text=prompt(processor, "video"),
         videos=[np.stack(list(frames.values()))],
@@ -153,9 +154,9 @@ def test_time_positions_follow_the_rate_that_was_really_sampled(released):
         opened(released / "qwen2_5_vl").preprocessor(),
         [Turn("user", (VideoSlot(),)), ANSWER],
     )
-    footage = Footage((16, 16), 600, 10.0)
+    video_info = VideoInfo((16, 16), 600, 10.0)
     # A minute in 4 frames, so 30 s from the one pair to the other, at 2 positions a second.
-    thinned = replace(footage, frames=tuple(preprocessor.choose_frames(footage, 2, 4)))
+    thinned = replace(video_info, frames=tuple(preprocessor.choose_frames(video_info, 2, 4)))
     sample = preprocessor.tokenize(turns, (), (), [thinned])
     first, second = (sample.positions[0, item.start] for item in sample.items["vision"])
     assert second - first == 60

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 from plait.core.errors import PlaitError
 from plait.models.registry import open_model
 from plait.models.weights import saving, tensor_files
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.recipe import ModelSettings
 from tests.support.encoders import opened
 
@@ -120,7 +120,7 @@ def test_a_tensor_that_loading_rearranges_is_not_taken_for_the_stored_one(tmp_pa
     def load(state):
         return torch.nn.ParameterList([state["weight"].T])
 
-    traced = Skeleton.trace(tensor_files.list_tensors(str(tmp_path / "file")), torch.float32, load)
+    traced = LazyModel.trace(tensor_files.list_tensors(str(tmp_path / "file")), torch.float32, load)
     assert torch.equal(traced.filled()[0], matrix.T)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata, load_video
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.sample.video_metadata import USUAL_SAMPLING
+from plait.core.sample.video_info import USUAL_SAMPLING
 from plait.models.processing.processor_files import save_sampling
 from plait.recipe import VideoSettings, load_recipe
 from tests.models.test_families import OTHER_RESIZER, assert_same_arguments, prompt, stock_processor
@@ -69,7 +69,7 @@ def test_a_list_of_frames_is_shown_whole(released, tmp_path, name, count, rate):
 def test_a_long_list_is_thinned_over_its_whole_length(released, tmp_path, name):
     row = about("video", save_stills(tmp_path, 15))
     sample, _ = read(opened(released / name)[1], tmp_path, row, video=VideoSettings(max_frames=4))
-    frames = sample.items["vision"][0].footage.frames
+    frames = sample.items["vision"][0].video_info.frames
     assert len(frames) == 4 and frames[0] < 4 and frames[-1] > 10
 
 
@@ -198,7 +198,7 @@ def test_a_setting_that_cannot_be_obeyed_is_refused(released, name, settings, re
 
 def frames_shown(model, folder, **video):
     sample, _ = read(opened(model)[1], folder, about("video", "a.mp4"), video=VideoSettings(**video))
-    return list(sample.items["vision"][0].footage.frames)
+    return list(sample.items["vision"][0].video_info.frames)
 
 
 @pytest.mark.parametrize(

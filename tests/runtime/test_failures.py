@@ -12,7 +12,7 @@ from plait.core.errors import PlaitError, RankError
 from plait.distributed.stalls import Status, verdict
 from plait.parallel import parallelize
 from plait.parallel.optimizer import ShardedOptimizer
-from plait.parallel.stage_module import Runner
+from plait.parallel.stage_module import StageModule
 from plait.recipe import load_recipe
 from plait.training.output.folder import Output
 from tests.support import tiny as support
@@ -119,12 +119,12 @@ def too_much(*_, **__):
 def test_running_out_of_memory_names_the_part_the_item_and_the_setting(
     tiny, tmp_path, monkeypatch, part, tokens, pattern
 ):
-    run = Runner.__call__
+    run = StageModule.__call__
 
     def greedy(runner, inputs, *rest):
         return too_much() if ("packing" in inputs) == (part == "Backbone") else run(runner, inputs, *rest)
 
-    monkeypatch.setattr(Runner, "__call__", greedy)
+    monkeypatch.setattr(StageModule, "__call__", greedy)
     with pytest.raises(RankError, match=f"rank 0 ran out of memory in {pattern}"):
         train_here(
             load_recipe(support.recipe(tiny, tmp_path, "one_row"), [f"parallel.microbatch_tokens={tokens}"])

@@ -5,7 +5,7 @@ import random
 import pytest
 from hypothesis import given, settings
 
-from plait.core.program import Exchange, Forward, Message, Post, Slices, SumTotals, Update, Wait
+from plait.core.program import AllReduceTotals, AllToAll, Forward, Post, SendRecv, Slices, Update, Wait
 from plait.schedule.compiler import compile_all
 from plait.schedule.validation import catching_up, forward_only
 from plait.schedule.verify import verify
@@ -22,7 +22,7 @@ def check(plan, rng):
         match action:
             case Forward(keep=False) | Slices(Forward(keep=False)) | Update(()) | Wait():
                 pass
-            case Post(Exchange(gradients=False) | Message(gradients=False) | SumTotals(())):
+            case Post(AllToAll(gradients=False) | SendRecv(gradients=False) | AllReduceTotals(())):
                 pass
             case _:
                 pytest.fail(f"validation would {action}")

@@ -11,7 +11,7 @@ from plait.executor import loss
 from plait.kernels.gelu import use_sigmoid_gelu
 from plait.parallel import zero1
 from plait.parallel.accumulating_layers import MatrixGradients, accumulate_in_place
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.group import TensorParallelGroup
 
 
 def flat(parameters, dtype, rank, ranks):
@@ -65,7 +65,7 @@ def test_chunked_loss_equals_cross_entropy(monkeypatch, tokens, scale, weighted)
     gradients = torch.autograd.grad(expected, [hidden, vocabulary])
     vocabulary.grad = torch.ones_like(vocabulary)
     total, gradient = loss.summed_cross_entropy(
-        hidden, head, targets, TensorGroup(), differentiate=True, weights=weights
+        hidden, head, targets, TensorParallelGroup(), differentiate=True, weights=weights
     )
     torch.testing.assert_close(
         (total, gradient, vocabulary.grad - 1), (expected, *gradients), rtol=1e-5, atol=1e-5 * scale

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plait.core.program import Exchange, Forward, Message, Microbatch, Post, Wait
+from plait.core.program import AllToAll, Forward, Microbatch, Post, SendRecv, Wait
 from plait.devices import Description
 from plait.distributed import hardware, warmup, watchdog
 from plait.distributed.flight_recorder import FlightRecord
@@ -88,12 +88,12 @@ def test_the_pairs_to_warm_are_mutual_and_carry_every_message(plans):
         assert pairs == {pair[::-1] for pair in pairs}
         program = compile_all(test_pipeline.random_batch(rng, plan), plan)
         posted = (action.transfer for actions in program for action in actions if isinstance(action, Post))
-        assert {(each.source, each.target) for each in posted if isinstance(each, Message)} <= pairs
+        assert {(each.source, each.target) for each in posted if isinstance(each, SendRecv)} <= pairs
 
 
 def test_an_exchange_waits_for_its_own_peers_alone():
     def exchange(sends=(), receives=()):
-        side = Exchange(
+        side = AllToAll(
             "vision", False, *(tuple((peer, (0,)) for peer in each) for each in (sends, receives))
         )
         return [Post(side), Wait(side)]

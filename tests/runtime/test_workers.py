@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from plait.core.garbage_collection import uncollected
+from plait.core.garbage_collection import without_gc
 from plait.loader.shared_memory import Handover
 from plait.loader.workers import Workers
 from tests.support.spies import spy
@@ -22,7 +22,7 @@ class Cycle:
 
 def test_a_worker_leaves_its_parents_garbage_alone(tmp_path):
     """Collecting an earlier run's gloo group there is a segmentation fault."""
-    with uncollected():
+    with without_gc():
         weakref.finalize(Cycle(), lambda: (tmp_path / str(os.getpid())).touch())
         workers = Workers([None], 1)
     try:

@@ -10,12 +10,12 @@ from plait.core.parts import PHASE_NAMES
 from plait.core.phases import Cost, Phase, Stage
 from plait.core.plan import Plan
 from plait.core.program import (
+    AllToAll,
     Backward,
-    Exchange,
     Forward,
     Post,
     Recompute,
-    ReduceGradients,
+    ReduceScatterGradients,
     Wait,
     format_program,
 )
@@ -238,7 +238,7 @@ def test_the_verifier_rejects_a_wrong_order(text, before, ranks, message):
 
 def test_the_verifier_rejects_rows_in_the_wrong_order():
     program = compile_all(BATCH, plan_of())
-    right = Exchange("vision", False, ((0, (2, 3)),), ())
+    right = AllToAll("vision", False, ((0, (2, 3)),), ())
     wrong = replace(right, sends=((0, (3, 2)),))
     program[1] = [
         type(action)(wrong) if action in (Post(right), Wait(right)) else action for action in program[1]
@@ -248,7 +248,7 @@ def test_the_verifier_rejects_rows_in_the_wrong_order():
 
 
 def test_the_verifier_rejects_a_gradient_that_no_rank_reduces():
-    skipped = (Post(ReduceGradients("vision")), Wait(ReduceGradients("vision")))
+    skipped = (Post(ReduceScatterGradients("vision")), Wait(ReduceScatterGradients("vision")))
     program = [
         [action for action in actions if action not in skipped] for actions in compile_all(BATCH, plan_of())
     ]

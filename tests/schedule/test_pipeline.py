@@ -14,7 +14,16 @@ from benchmarks.checkout import ROOT
 from plait.core.errors import ProgramError
 from plait.core.phases import Cost, Phase, Stage
 from plait.core.plan import Pipeline, Plan
-from plait.core.program import Backward, Forward, Message, Post, ReduceGradients, SumTied, Update, Wait
+from plait.core.program import (
+    AllReduceEmbedding,
+    Backward,
+    Forward,
+    Post,
+    ReduceScatterGradients,
+    SendRecv,
+    Update,
+    Wait,
+)
 from plait.core.shapes import BatchShape, SampleShape
 from plait.schedule.compiler import compile_all, compile_rank
 from plait.schedule.order.disttrain import fill_intervals
@@ -49,7 +58,7 @@ class Fixed(Timing):
         return self.times[type(action)]
 
     def moving(self, sides, group):
-        return 0.0, self.hop * isinstance(next(iter(sides.values())), Message)
+        return 0.0, self.hop * isinstance(next(iter(sides.values())), SendRecv)
 
 
 def random_plan(rng, most_ranks):
@@ -170,7 +179,7 @@ def test_the_verifier_rejects_two_ranks_that_each_send_first():
     """gloo would run this."""
     plan, batch = plain(2), alike(2)
     program = compile_all(batch, plan)
-    forward, backward = Message(0, 1, "backbone", (1,), False, 1), Message(1, 0, "backbone", (0,), True, 1)
+    forward, backward = SendRecv(0, 1, "backbone", (1,), False, 1), SendRecv(1, 0, "backbone", (0,), True, 1)
     last = [action for action in program[1] if action not in (Post(forward), Wait(forward))]
     after = last.index(Post(backward)) + 1
     program[1] = [
@@ -187,13 +196,17 @@ def test_the_verifier_rejects_two_ranks_that_each_send_first():
 
 
 def test_the_verifier_rejects_tied_gradients_that_are_summed_early_or_never():
-    plan, batch, summing = plain(2, tied=True), alike(2), [Post(SumTied()), Wait(SumTied())]
+    plan, batch, summing = (
+        plain(2, tied=True),
+        alike(2),
+        [Post(AllReduceEmbedding()), Wait(AllReduceEmbedding())],
+    )
     without = [
         [action for action in actions if action not in summing] for actions in compile_all(batch, plan)
     ]
     with pytest.raises(ProgramError, match="needs the summed tied gradients"):
         verify(without, batch, plan)
-    reduction = Post(ReduceGradients("backbone"))
+    reduction = Post(ReduceScatterGradients("backbone"))
     for actions in without:
         actions[actions.index(reduction) : actions.index(reduction)] = summing
     with pytest.raises(ProgramError, match="needs reduced gradients of backbone"):

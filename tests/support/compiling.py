@@ -23,7 +23,7 @@ def every_block_compiled(kernels):
     """Fails unless each part of this rank that ran had blocks compiled, whole, and none that ran eagerly."""
     from torch._dynamo.utils import counters
 
-    from plait.parallel.stage_module import Runner
+    from plait.parallel.stage_module import StageModule
 
     counters.clear()
     with ExitStack() as stack:
@@ -33,7 +33,7 @@ def every_block_compiled(kernels):
             stack.enter_context(
                 mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
             )
-            for owner, name in [(CompiledBlocks, "__call__"), (Runner, "_call")]
+            for owner, name in [(CompiledBlocks, "__call__"), (StageModule, "_call")]
         )
         yield
     used = {call.args[0] for call in blocks.call_args_list}

@@ -10,7 +10,7 @@ from plait.core.parts import BACKBONE
 from plait.data.samples import SampleReader
 from plait.distributed.world import World, gather_over
 from plait.loader import heaviest_step
-from plait.loader.data_loader import Feeder
+from plait.loader.data_loader import DataLoader
 from plait.training import memory_check
 
 
@@ -41,13 +41,13 @@ def tried(what):
 @contextmanager
 def outlined():
     """A rank decodes the items of its first stages alone, and has no pixels for its later ones."""
-    prepare, steps = Feeder._prepare, []
+    prepare, steps = DataLoader._prepare, []
 
     def noted(*arguments):
         steps.append(prepare(*arguments))
         return steps[-1]
 
-    with mock.patch.object(Feeder, "_prepare", noted), spy(SampleReader, "payloads") as decode:
+    with mock.patch.object(DataLoader, "_prepare", noted), spy(SampleReader, "payloads") as decode:
         yield
     items = [
         (each.stage, item)

@@ -13,7 +13,7 @@ from plait.checkpoint.manifest import Run
 from plait.core.parts import BACKBONE, GENERATORS
 from plait.data.fingerprints import checksum_of
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import FileTensor, Stored, whole
 from plait.recipe import PIECE_KEYS, ModelSettings
 
@@ -75,7 +75,7 @@ def mark_weights(stored: Mapping[str, Stored]) -> dict[str, int]:
     return {name: _checksum(each) for name, each in stored.items() if isinstance(each, FileTensor)}
 
 
-def base_change(run: Run, skeleton: Skeleton) -> str | None:
+def base_change(run: Run, skeleton: LazyModel) -> str | None:
     parameters = dict(skeleton.module.named_parameters())
     for name in run.base | run.base_checksums:
         if name not in parameters:

@@ -14,7 +14,7 @@ from torch import Tensor
 from plait.checkpoint.chunks import chunks_of, file_of, key_of, region_at
 from plait.checkpoint.manifest import INDEX, WEIGHTS, Manifest
 from plait.core.errors import PlaitError, cause_of
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import FileTensor, Region, read_into, shape_of
 from plait.parallel.optimizer import ShardedOptimizer
 
@@ -56,7 +56,7 @@ class Checkpoint:
     folder: Path
     manifest: Manifest
 
-    def over(self, skeleton: Skeleton) -> Skeleton:
+    def over(self, skeleton: LazyModel) -> LazyModel:
         """The model with the saved weights in place of those that it began with."""
         parameters = dict(skeleton.module.named_parameters())
         for name, entry in self._index.items():

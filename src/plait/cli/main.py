@@ -15,7 +15,7 @@ import typer
 
 from plait import api
 from plait.core.errors import Failure, PlaitError
-from plait.distributed.launchers import Seat, find_seat
+from plait.distributed.launchers import RankInfo, find_seat
 from plait.reporting.text import printable
 
 app = typer.Typer(
@@ -241,7 +241,7 @@ def main() -> None:
         _fail(error, seat)
 
 
-def _fail(error: Failure, seat: Seat | None) -> NoReturn:
+def _fail(error: Failure, seat: RankInfo | None) -> NoReturn:
     status = 2 if isinstance(error, PlaitError) else 1
     if not seat or (seat.local_rank == 0 if error.is_to_report is None else error.is_to_report):
         print(f"plait: {printable(str(error))}", file=sys.stderr, flush=True)

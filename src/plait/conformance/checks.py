@@ -22,7 +22,7 @@ from plait.models.registry import open_model
 from plait.models.sublayers import find_sublayers
 from plait.models.weights.saving import ShardWriter
 from plait.models.weights.tensor_files import find_tensors
-from plait.parallel.stage_module import Runner
+from plait.parallel.stage_module import StageModule
 from plait.recipe import ModelSettings
 
 _TOLERANCE = 1e-4
@@ -77,7 +77,7 @@ def _check_sizes(sizes: Mapping[str, PartSize], model: Model) -> None:
 
 def _in_stages(name: str, size: PartSize, model: Model, inputs: Bundle) -> Bundle:
     """With a stage for each block."""
-    runner, carried = Runner(model.parts[name], width=size.width), dict[str, Tensor]()
+    runner, carried = StageModule(model.parts[name], width=size.width), dict[str, Tensor]()
     for block in range(size.blocks - 1):
         rows = runner(inputs | carried, slice(block, block + 1))["hidden"]
         shape = sum(inputs["lengths"]), size.width * (1 + sum(block + 1 in each for each in size.beside))

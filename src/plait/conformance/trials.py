@@ -10,7 +10,7 @@ from PIL import Image
 from plait.core.parts import AUDIO
 from plait.core.sample.conversation import AudioSlot, ImageSlot, Slot, Turn, VideoSlot
 from plait.core.sample.preprocessor import Payload, Preprocessor, Sample
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 
 _SIZES = [(64, 48), (37, 90), (120, 31)]
 _SECONDS = [0.83, 0.37, 2.6]
@@ -31,17 +31,17 @@ def trials(preprocessor: Preprocessor, seed: int) -> list[Trial]:
 
     def trial(media: Sequence[Any], video_length: int = 0) -> Trial:
         slots: list[Slot] = [AudioSlot() if phase == AUDIO else ImageSlot() for _ in media]
-        footage = Footage((56, 40), max(1, video_length), 3.0)
-        footage = replace(footage, frames=tuple(preprocessor.choose_frames(footage, 2, 8)))
+        video_info = VideoInfo((56, 40), max(1, video_length), 3.0)
+        video_info = replace(video_info, frames=tuple(preprocessor.choose_frames(video_info, 2, 8)))
         question = (*[VideoSlot()] * bool(video_length), "What is this?", *slots)
         turns = [Turn("user", question), Turn("assistant", ("It is only noise, " * (1 + len(media)),))]
         extents: Any = [each.size for each in media]
         sizes, lengths = ((), extents) if phase == AUDIO else (extents, ())
-        sample = preprocessor.tokenize(turns, sizes, lengths, [footage])
-        groups = footage.groups(preprocessor.frames_per_item)
+        sample = preprocessor.tokenize(turns, sizes, lengths, [video_info])
+        groups = video_info.groups(preprocessor.frames_per_item)
         payloads = [
-            preprocessor.cut_frames(footage, [picture(footage.size) for _ in groups[item.piece]])
-            if item.footage
+            preprocessor.cut_frames(video_info, [picture(video_info.size) for _ in groups[item.piece]])
+            if item.video_info
             else preprocessor.cut(phase, media[item.source])[item.piece]
             for item in sample.items[phase]
         ]

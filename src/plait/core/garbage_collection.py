@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def without_gc() -> Iterator[None]:
     """For work that makes a million objects and hardly a cycle."""
     enabled = gc.isenabled()
     gc.disable()
@@ -20,6 +20,6 @@ def uncollected() -> Iterator[None]:
 @contextmanager
 def kept_for_good() -> Iterator[None]:
     """Takes a quarter off importing torch and transformers. Only for processes of our own."""
-    with uncollected():
+    with without_gc():
         yield
         gc.freeze()

@@ -200,18 +200,18 @@ class Phase:
         first = self.stages[self.stages_on(rank)[0]].first_rank
         return range(first + (rank - first) % self.tp, first + self.dp * self.tp, self.tp)
 
-    def tensor_group(self, rank: int) -> range:
+    def tp_group(self, rank: int) -> range:
         return self.ranks(self.stages_on(rank)[0], self.replica_of(rank) or 0)
 
     def key_sharers(self, rank: int) -> range:
         """The ranks of its tensor group that hold the same key and value heads."""
-        count, group = max(1, self.tp // self.key_heads), self.tensor_group(rank)
+        count, group = max(1, self.tp // self.key_heads), self.tp_group(rank)
         return group[group.index(rank) // count * count :][:count]
 
     def companions(self, rank: int) -> range:
         """The ranks that start each pass together."""
         first = self.stages[self.stages_on(rank)[0]].first_rank
-        return range(first, first + self.dp * self.tp) if self.sharded else self.tensor_group(rank)
+        return range(first, first + self.dp * self.tp) if self.sharded else self.tp_group(rank)
 
     def tied_pair(self, rank: int) -> tuple[int, ...]:
         """This rank and the one at the pipeline's other end, if each holds a copy of a tied matrix."""

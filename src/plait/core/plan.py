@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from plait.core.parts import BACKBONE, ENCODERS, phase_of
 from plait.core.phases import Execution, Phase
 from plait.core.program import (
-    GatherWeights,
-    Message,
+    AllGatherWeights,
+    AllReduceEmbedding,
+    AllReduceTensorParallel,
     Microbatch,
-    ReduceGradients,
-    SumShared,
-    SumTied,
+    ReduceScatterGradients,
+    SendRecv,
     Transfer,
 )
 from plait.core.shapes import BatchShape, Ints, ItemKey
@@ -98,7 +98,7 @@ class Plan:
         least = min(phase.held_tokens, phase.microbatch_tokens)
         return max(least, phase.held_tokens - int(beyond * phase.displaced_tokens))
 
-    def deal_in_turn(self, samples: int) -> Ints:
+    def round_robin(self, samples: int) -> Ints:
         """Each one's backbone replica, before any balancing."""
         return np.arange(samples, dtype=np.int64) % self.backbone.dp
 
@@ -154,7 +154,7 @@ class Plan:
             if phase.stages_on(rank)
         ]
         others = [
-            *(group(rank) for phase, rank in held for group in (phase.tensor_group, phase.key_sharers)),
+            *(group(rank) for phase, rank in held for group in (phase.tp_group, phase.key_sharers)),
             *map(self.backbone.tied_pair, range(self.ranks)),
         ]
         return {*(phase.copies(rank) for phase, rank in held), *(group for group in others if len(group) > 1)}
@@ -162,13 +162,13 @@ class Plan:
     def group(self, transfer: Transfer, rank: int) -> Sequence[int]:
         """The ranks that take part in a transfer of this one's."""
         match transfer:
-            case Message():
+            case SendRecv():
                 return transfer.source, transfer.target
-            case ReduceGradients(part) | GatherWeights(part):
+            case ReduceScatterGradients(part) | AllGatherWeights(part):
                 return self.phases[phase_of(part)].copies(rank)
-            case SumShared(part):
-                return self.phases[phase_of(part)].tensor_group(rank)
-            case SumTied():
+            case AllReduceTensorParallel(part):
+                return self.phases[phase_of(part)].tp_group(rank)
+            case AllReduceEmbedding():
                 return self.backbone.tied_pair(rank)
         return range(self.ranks)
 

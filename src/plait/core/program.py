@@ -88,7 +88,7 @@ class Slices:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class AllToAll:
     """An all-to-all of the rows that a phase trades with the backbone, or of their gradients.
 
     Those are an encoder's outputs, and a generator's conditions.
@@ -112,7 +112,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Message:
+class SendRecv:
     """Rows from one rank to another, or their gradients. Both ranks post the same message."""
 
     source: int
@@ -131,7 +131,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class SumTied:
+class AllReduceEmbedding:
     """Sum the reduced gradients of the two copies of a tied embedding, at the pipeline's ends."""
 
     def __str__(self) -> str:
@@ -139,7 +139,7 @@ class SumTied:
 
 
 @dataclass(frozen=True)
-class SumShared:
+class AllReduceTensorParallel:
     """Sum the gradients of the weights that several ranks of a tensor group hold, such as norms."""
 
     part: str
@@ -149,7 +149,7 @@ class SumShared:
 
 
 @dataclass(frozen=True)
-class ReduceGradients:
+class ReduceScatterGradients:
     """Sum a part's gradients over its replicas, leaving each rank the sum for its own shard."""
 
     part: str
@@ -159,7 +159,7 @@ class ReduceGradients:
 
 
 @dataclass(frozen=True)
-class SumTotals:
+class AllReduceTotals:
     """Sum the losses, and these parts' squared gradient norm, over the ranks."""
 
     parts: tuple[str, ...]
@@ -169,14 +169,22 @@ class SumTotals:
 
 
 @dataclass(frozen=True)
-class GatherWeights:
+class AllGatherWeights:
     part: str
 
     def __str__(self) -> str:
         return f"gather {self.part} weights"
 
 
-Transfer = Exchange | Message | SumTied | SumShared | ReduceGradients | SumTotals | GatherWeights
+Transfer = (
+    AllToAll
+    | SendRecv
+    | AllReduceEmbedding
+    | AllReduceTensorParallel
+    | ReduceScatterGradients
+    | AllReduceTotals
+    | AllGatherWeights
+)
 
 
 @dataclass(frozen=True)

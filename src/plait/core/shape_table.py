@@ -31,7 +31,7 @@ def tabulate(shapes: Mapping[int, Sequence[SampleShape]]) -> bytes:
 
 
 @dataclass(frozen=True, eq=False)
-class Census:
+class ShapeTable:
     batch: BatchShape
     rows: Ints
     """Each sample's."""

@@ -15,7 +15,7 @@ from plait.core.sample.conversation import Conversation
 from plait.core.sample.media_source import MediaSource
 from plait.core.sample.preprocessor import Item, Payload, Preprocessor, Sample
 from plait.core.sample.token_limit import token_limit
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.core.sampler.batches import Batches
 from plait.core.sampler.mix import Mix
 from plait.core.sampler.row_order import Blocks
@@ -53,7 +53,7 @@ def lay_out(
     lengths = [clip_length(source, preprocessor.sampling_rate) for source in conversation.audios]
     videos = [fitted_footage(source, preprocessor, video) for source in conversation.videos]
 
-    def tokenize(shown: Sequence[Footage]) -> Sample:
+    def tokenize(shown: Sequence[VideoInfo]) -> Sample:
         return preprocessor.tokenize(
             conversation.turns, sizes, lengths, shown, as_prompt=as_prompt, supervise_all=supervise_all
         )
@@ -69,15 +69,15 @@ def payloads(
     reduced: bool = False,
 ) -> list[Payload]:
     """What each (phase, item) is computed from, in that order. Raises `RowError`."""
-    uses: dict[tuple[Kind, MediaSource, Footage | None], list[int]] = {}
+    uses: dict[tuple[Kind, MediaSource, VideoInfo | None], list[int]] = {}
     for position, (phase, item) in enumerate(wanted):
-        uses.setdefault((*_origin(conversation, phase, item), item.footage), []).append(position)
+        uses.setdefault((*_origin(conversation, phase, item), item.video_info), []).append(position)
     found: dict[int, Payload] = {}
     # A file at a time, so that a row of many photographs never holds them all at full size.
-    for (kind, source, footage), positions in uses.items():
+    for (kind, source, video_info), positions in uses.items():
         own = [wanted[at] for at in positions]
-        if footage:
-            cut = _payloads_of_video(source, footage, preprocessor, [item.piece for _, item in own])
+        if video_info:
+            cut = _payloads_of_video(source, video_info, preprocessor, [item.piece for _, item in own])
         else:
             cut = _payloads_of(kind, source, preprocessor, own, reduced)
         found.update(zip(positions, cut, strict=True))
@@ -227,7 +227,7 @@ class SampleReader:
 def _origin(conversation: Conversation, phase: str, item: Item) -> tuple[Kind, MediaSource]:
     if phase == AUDIO:
         return "audio", conversation.audios[item.source]
-    if item.footage:
+    if item.video_info:
         return "video", conversation.videos[item.source]
     return "image", conversation.images[item.source]
 
@@ -253,19 +253,19 @@ def _payloads_of(
 
 
 def _payloads_of_video(
-    source: MediaSource, footage: Footage, preprocessor: Preprocessor, pieces: Sequence[int]
+    source: MediaSource, video_info: VideoInfo, preprocessor: Preprocessor, pieces: Sequence[int]
 ) -> list[Payload]:
     """Only these items' frames are decoded, and only one item's are held at a time."""
-    groups = footage.groups(preprocessor.frames_per_item)
+    groups = video_info.groups(preprocessor.frames_per_item)
     numbers = sorted({number for piece in pieces for number in groups[piece]})
     cut, held = {}, dict[int, Image]()
-    with closing(load_frames(source, footage.size, numbers)) as frames:
+    with closing(load_frames(source, video_info.size, numbers)) as frames:
         numbered = zip(numbers, frames, strict=True)
         for piece in sorted(set(pieces)):
             group = groups[piece]
             held = {number: frame for number, frame in held.items() if number in group}
             held.update(islice(numbered, len(set(group)) - len(held)))
-            cut[piece] = preprocessor.cut_frames(footage, [held[number] for number in group])
+            cut[piece] = preprocessor.cut_frames(video_info, [held[number] for number in group])
     return [cut[piece] for piece in pieces]
 
 

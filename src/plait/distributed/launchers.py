@@ -12,7 +12,7 @@ _SLURM_PORTS = range(20_000, 32_000)
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A rank's number is settled only once all have met."""
 
     rank: int
@@ -24,18 +24,18 @@ class Seat:
     """Where to meet, if no launcher has arranged that."""
 
 
-def own_seat() -> Seat:
+def own_seat() -> RankInfo:
     """Of a rank that plait has started."""
     rank = int(os.environ["RANK"])
-    return Seat(rank, int(os.environ["WORLD_SIZE"]), rank, alone=True)
+    return RankInfo(rank, int(os.environ["WORLD_SIZE"]), rank, alone=True)
 
 
-def find_seat() -> Seat | None:
+def find_seat() -> RankInfo | None:
     environment = os.environ
     if all(name in environment for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         ranks, local_rank = int(environment["WORLD_SIZE"]), int(environment.get("LOCAL_RANK", 0))
         alone = int(environment.get("LOCAL_WORLD_SIZE", 1)) == ranks
-        return Seat(int(environment["RANK"]), ranks, local_rank, alone)
+        return RankInfo(int(environment["RANK"]), ranks, local_rank, alone)
     # A batch script has no step, and a shell from `srun --pty` has no peers that would join it.
     ranks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if ranks == 1 or "SLURM_PTY_PORT" in environment:
@@ -45,7 +45,7 @@ def find_seat() -> Seat | None:
     step = 31 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])
     port = int(environment.get("MASTER_PORT") or _SLURM_PORTS[step % len(_SLURM_PORTS)])
     rank, local_rank = int(environment["SLURM_PROCID"]), int(environment["SLURM_LOCALID"])
-    return Seat(rank, ranks, local_rank, alone, ("127.0.0.1" if alone else host, port))
+    return RankInfo(rank, ranks, local_rank, alone, ("127.0.0.1" if alone else host, port))
 
 
 def first_host(hosts: str) -> str:

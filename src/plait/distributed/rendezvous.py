@@ -12,12 +12,12 @@ from uuid import uuid4
 from torch.distributed import DistError, FileStore, PrefixStore, Store, TCPStore, rendezvous
 
 from plait.core.errors import RankError, cause_of
-from plait.distributed.launchers import Seat, node_name
+from plait.distributed.launchers import RankInfo, node_name
 
 _LONGEST_PAUSE_S = 1.0
 
 
-def meet(seat: Seat, file: Path | None, seconds: float) -> tuple[Store, int]:
+def meet(seat: RankInfo, file: Path | None, seconds: float) -> tuple[Store, int]:
     """A store that no earlier attempt has used, and this rank's number."""
     if seat.alone:
         _keep_to_loopback()
@@ -44,7 +44,7 @@ def _keep_to_loopback() -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
-def _open_store(seat: Seat, file: Path | None, timeout: timedelta) -> Store:
+def _open_store(seat: RankInfo, file: Path | None, timeout: timedelta) -> Store:
     if file:
         store = FileStore(str(file))
         store.set_timeout(timeout)
@@ -56,7 +56,7 @@ def _open_store(seat: Seat, file: Path | None, timeout: timedelta) -> Store:
     return TCPStore(*seat.address, seat.ranks, seat.rank == 0, timeout, master_listen_fd=listening)
 
 
-def _shake_hands(store: Store, seat: Seat, seconds: float) -> tuple[Store, int]:
+def _shake_hands(store: Store, seat: RankInfo, seconds: float) -> tuple[Store, int]:
     """torchrun keeps its store over restarts, so a rank trusts only the answer to a word of its own."""
     word, deadline, pause = uuid4().hex, time.monotonic() + seconds, 0.01
     greeting = f"{word} {node_name()}"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from plait.core.plan import Plan
-from plait.core.program import Action, Exchange, Post, Update, Wait
+from plait.core.program import Action, AllToAll, Post, Update, Wait
 from plait.devices import describe
 from plait.distributed.world import World
 from plait.simulator.play import Span
@@ -14,7 +14,7 @@ from plait.simulator.play import Span
 _LONGEST_ACTION = 120
 
 
-class Whereabouts:
+class ActionTimer:
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
         self.begun: list[Action] = []
@@ -47,7 +47,7 @@ class Whereabouts:
 
     def _peers(self, action: Action) -> Sequence[int]:
         match action:
-            case Wait(Exchange() as exchange):
+            case Wait(AllToAll() as exchange):
                 return exchange.peers
             case Wait(transfer):
                 return self.plan.group(transfer, self.world.rank)

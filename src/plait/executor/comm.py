@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plait.core.plan import Plan, traded_items
-from plait.core.program import Exchange, Forward, Message, Microbatch, Post, RankProgram
+from plait.core.program import AllToAll, Forward, Microbatch, Post, RankProgram, SendRecv
 from plait.core.shapes import BatchShape, ItemKey
 from plait.distributed.collectives import Pending, start_exchange, waiting
 
@@ -65,12 +65,12 @@ class Boundary:
                         shelves, traded_items(self.plan, self.batch, microbatch), strict=True
                     ):
                         shelf.uses.update(items)
-                case Post(Exchange(phase, gradients, sends)):
+                case Post(AllToAll(phase, gradients, sends)):
                     shelves[gradients].uses.update((phase, item) for _, items in sends for item in items)
-                case Post(Message(source, _, phase, items, gradients, None)) if source == self.group.rank():
+                case Post(SendRecv(source, _, phase, items, gradients, None)) if source == self.group.rank():
                     shelves[gradients].uses.update((phase, item) for item in items)
 
-    def post_message(self, message: Message) -> Pending:
+    def post_message(self, message: SendRecv) -> Pending:
         phase, members, sending = message.phase, message.members, message.source == self.group.rank()
         shelf = self.gradients if message.gradients else self.outputs
         key = Microbatch(phase, members, message.stage or 0), message.gradients
@@ -86,7 +86,7 @@ class Boundary:
             )
         return waiting(dist.irecv(rows, message.source, self.group))
 
-    def post(self, exchange: Exchange) -> Pending:
+    def post(self, exchange: AllToAll) -> Pending:
         """The incoming rows are shelved at once; the program waits before it takes them."""
         shelf, phase = self.gradients if exchange.gradients else self.outputs, exchange.phase
         sent = {peer: shelf.take(phase, items) for peer, items in exchange.sends}

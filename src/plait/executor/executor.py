@@ -14,18 +14,18 @@ from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.program import (
     Action,
+    AllGatherWeights,
+    AllReduceEmbedding,
+    AllReduceTensorParallel,
+    AllReduceTotals,
+    AllToAll,
     Backward,
-    Exchange,
     Forward,
-    GatherWeights,
-    Message,
     Post,
     Recompute,
-    ReduceGradients,
+    ReduceScatterGradients,
+    SendRecv,
     Slices,
-    SumShared,
-    SumTied,
-    SumTotals,
     Transfer,
     Update,
     Wait,
@@ -33,7 +33,7 @@ from plait.core.program import (
 )
 from plait.distributed.collectives import Pending, wait_for
 from plait.distributed.world import World
-from plait.executor.action_timer import Whereabouts
+from plait.executor.action_timer import ActionTimer
 from plait.executor.comm import Boundary
 from plait.executor.forward_backward import Passes
 from plait.executor.nonfinite import LossTrail
@@ -64,7 +64,7 @@ class Totals(NamedTuple):
 class Outcome:
     totals: Tensor
     trail: LossTrail
-    whereabouts: Whereabouts
+    action_timer: ActionTimer
 
     def read(self) -> Totals:
         text, generator, norm, wishes, eager_calls = self.totals.tolist()
@@ -123,9 +123,9 @@ class _Step:
         """The two losses, the squared norm, the wishes to stop, and the eager calls."""
 
     def run(self) -> Outcome:
-        whereabouts = Whereabouts(self.plan, self.world)
+        action_timer = ActionTimer(self.plan, self.world)
         for action in self.step.compiled.actions:
-            whereabouts.begin(action)
+            action_timer.begin(action)
             try:
                 with torch.profiler.record_function(f"plait::{type(action).__name__}"):
                     self._perform(action)
@@ -133,10 +133,10 @@ class _Step:
                 if is_out_of_memory(error):
                     raise in_action(self.world.rank, action, self.step) from error
                 raise
-        whereabouts.mark()
+        action_timer.mark()
         (text, generator, squared_norm, *counts), divisor = self.totals, self.step.supervised_tokens
         means = [text / divisor, generator / self.step.generated_images, squared_norm.sqrt() / divisor]
-        return Outcome(torch.stack([*means, *counts]), self.passes.trail, whereabouts)
+        return Outcome(torch.stack([*means, *counts]), self.passes.trail, action_timer)
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -174,26 +174,26 @@ class _Step:
 
     def _post(self, transfer: Transfer) -> Pending:
         match transfer:
-            case Exchange():
+            case AllToAll():
                 return self.boundary.post(transfer)
-            case Message():
+            case SendRecv():
                 return self.boundary.post_message(transfer)
-            case SumTied():
+            case AllReduceEmbedding():
                 pair = self.world.group(self.plan.group(transfer, self.world.rank))
                 return [
                     dist.all_reduce(bucket.own_gradients, group=pair, async_op=True).wait
                     for lot, bucket in self.optimizer.buckets([BACKBONE])
                     if lot.tied
                 ]
-            case SumShared(part):
+            case AllReduceTensorParallel(part):
                 return [
                     dist.all_reduce(bucket.gradients, group=lot.sharers, async_op=True).wait
                     for lot, bucket in self.optimizer.buckets([part])
                     if lot.sharers
                 ]
-            case ReduceGradients(part):
+            case ReduceScatterGradients(part):
                 return self.replicas.reduce(part)
-            case SumTotals(parts):
+            case AllReduceTotals(parts):
                 losses = self.passes.text_loss, self.passes.generator_loss
                 counts = bool(self.stop), sum(each.eager_calls for each in self.compiled)
                 on_device = [losses[0].new_full((), count) for count in counts]
@@ -201,5 +201,5 @@ class _Step:
                 if self.world.size == 1:
                     return []
                 return [dist.all_reduce(self.totals, group=self.world.tensors, async_op=True).wait]
-            case GatherWeights(part):
+            case AllGatherWeights(part):
                 return self.replicas.gather(part)

@@ -10,7 +10,7 @@ from plait.devices import describe
 from plait.models.lora.new_tokens import HeadWithNewRows
 from plait.parallel.accumulating_layers import add_product
 from plait.parallel.compiled_blocks import CompiledBlocks
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.operators import all_reduce
 
 
@@ -19,7 +19,7 @@ def summed_cross_entropy(
     hidden: Tensor,
     head: nn.Linear | HeadWithNewRows,
     targets: Tensor,
-    ranks: TensorGroup,
+    ranks: TensorParallelGroup,
     *,
     differentiate: bool,
     weights: Tensor | None = None,
@@ -64,7 +64,7 @@ def _scaled(rows: Tensor, scale: Tensor | None) -> Tensor:
     return rows if scale is None else (rows * scale).to(rows.dtype)
 
 
-def _softmax_(logits: Tensor, labels: Tensor, ranks: TensorGroup | None) -> tuple[Tensor, Tensor]:
+def _softmax_(logits: Tensor, labels: Tensor, ranks: TensorParallelGroup | None) -> tuple[Tensor, Tensor]:
     """Over all the `ranks`' logits: the probabilities, and in fp32 the logarithms of those at `labels`."""
     scores = logits.float()
     top, chosen = scores.amax(dim=1, keepdim=True), scores.gather(1, labels)

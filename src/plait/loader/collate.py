@@ -9,7 +9,7 @@ import torch
 from plait.core.parts import BACKBONE, GENERATORS
 from plait.core.program import Microbatch
 from plait.core.sample.preprocessor import UNSUPERVISED, Item, Payload, Sample, Weights
-from plait.core.shape_table import Census
+from plait.core.shape_table import ShapeTable
 from plait.core.shapes import Ints, SampleShape
 from plait.models.interface import Bundle
 
@@ -19,7 +19,7 @@ Arrays = dict[str, Any]
 
 def collate_step(
     microbatches: Iterable[Microbatch],
-    census: Census,
+    census: ShapeTable,
     samples: Mapping[int, Sample],
     failed: Collection[int],
     noise: tuple[int, int],

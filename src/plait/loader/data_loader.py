@@ -14,7 +14,7 @@ from plait.core.plan import Plan
 from plait.core.program import Forward, Microbatch, RankProgram
 from plait.core.sample.preprocessor import Payload
 from plait.core.sampler.batches import Batches
-from plait.core.shape_table import Census
+from plait.core.shape_table import ShapeTable
 from plait.core.shapes import BatchShape, ItemKey
 from plait.data.samples import Rejection
 from plait.distributed.world import World
@@ -64,7 +64,7 @@ class PreparedStep:
 
 
 @dataclass(frozen=True)
-class Feeder:
+class DataLoader:
     """The work is the workers'; this only hands it out, and exchanges the results with the other ranks."""
 
     workers: Workers
@@ -92,7 +92,7 @@ class Feeder:
                 self.workers.read(block.start, tasks.fetch_early, block.start)
 
     def _prepare(
-        self, step: int, rows: Sequence[int], measuring: Callable[[], tuple[Census, list[Rejection]]]
+        self, step: int, rows: Sequence[int], measuring: Callable[[], tuple[ShapeTable, list[Rejection]]]
     ) -> PreparedStep:
         census, rejections = measuring()
         batch = census.batch
@@ -145,7 +145,7 @@ class Feeder:
         own = {
             (each.phase, each.members[0]): pickle.dumps(outline(arrays))
             for each, arrays in collated.items()
-            if each.phase in cut and cut[each.phase].tensor_group(rank)[0] == rank
+            if each.phase in cut and cut[each.phase].tp_group(rank)[0] == rank
         }
         return {key: value for each in self.world.news(own) for key, value in each.items()}
 
@@ -158,7 +158,7 @@ class Feeder:
             )
 
     def _decode(
-        self, microbatches: Sequence[Microbatch], census: Census, measured_here: Sequence[int]
+        self, microbatches: Sequence[Microbatch], census: ShapeTable, measured_here: Sequence[int]
     ) -> tuple[list[bytes], dict[ItemKey, Payload], dict[int, Rejection]]:
         """Only what this rank will compute. Failures are listed by row."""
         batch = census.batch

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.core.errors import PlaitError
-from plait.core.shape_table import Census
+from plait.core.shape_table import ShapeTable
 from plait.data.data_files import explaining
 from plait.data.discovery.row_splits import SomeRows
 from plait.data.files.folder_rows import FolderRows
@@ -104,7 +104,7 @@ class DataWatch:
         now = object_checksum(url, PATIENCE_SECONDS)
         return self.files.setdefault(url, FileFingerprint(now)).checksum != now
 
-    def vanished(self, census: Census, rejected: Mapping[int, Rejection]) -> Vanished | None:
+    def vanished(self, census: ShapeTable, rejected: Mapping[int, Rejection]) -> Vanished | None:
         """Every rank must tell this of every step. `census` also has the rows that then failed to decode."""
         if self.allow_changes:
             return None

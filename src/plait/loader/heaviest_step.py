@@ -9,7 +9,7 @@ import numpy as np
 
 from plait.core.plan import Plan
 from plait.core.sampler.batches import Batches
-from plait.core.shape_table import Census, tabulate
+from plait.core.shape_table import ShapeTable, tabulate
 from plait.core.shapes import BatchShape, SampleShape, count_samples
 from plait.cost.memory import usable_bytes
 from plait.data.largest import largest_shapes
@@ -30,7 +30,7 @@ _UNBOUNDED = (
 
 
 class Heaviest(NamedTuple):
-    census: Census
+    census: ShapeTable
     step: int | None
     """From 0. None for made-up rows, as large as the limits allow."""
 
@@ -93,7 +93,7 @@ class Scales:
                 break
         return _Measured(heaviest, longest, range(steps.start, step + 1), step == steps[-1])
 
-    def _bound(self, typical: Sequence[SampleShape]) -> Census:
+    def _bound(self, typical: Sequence[SampleShape]) -> ShapeTable:
         """Each replica gets enough of each kind of sample to fill its pipeline with full microbatches."""
         reader, backbone, pipeline = self.workers.reader, self.plan.backbone, self.plan.pipeline
         budget, own = backbone.microbatch_tokens, -(-self.batches.size // backbone.dp)
@@ -102,7 +102,7 @@ class Scales:
         in_flight = pipeline.depth * min(pipeline.chunks, 2) + 1 if pipeline else 1
         kinds = largest_shapes(reader.preprocessor, length, budget, typical)
         shapes = [shape for shape in kinds for _ in range(backbone.dp * min(own, together * in_flight))]
-        return Census.of(tabulate({at: [shape] for at, shape in enumerate(shapes)}), range(len(shapes)))
+        return ShapeTable.of(tabulate({at: [shape] for at, shape in enumerate(shapes)}), range(len(shapes)))
 
     def _peak(self, batch: BatchShape) -> float:
         """Of the rank that needs the most."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 from plait.distributed.watchdog import Watchdog
-from plait.loader.data_loader import Feeder, PreparedStep
+from plait.loader.data_loader import DataLoader, PreparedStep
 
 
-class Feeding:
+class Prefetcher:
     """These feeders' steps. One thread prepares them all, so that the ranks' exchanges keep one order."""
 
-    def __init__(self, order: Iterable[tuple[Feeder, int]], lookahead: int, watchdog: Watchdog) -> None:
+    def __init__(self, order: Iterable[tuple[DataLoader, int]], lookahead: int, watchdog: Watchdog) -> None:
         self._watchdog, self._thread = watchdog, None
         self._ready: queue.SimpleQueue[PreparedStep | Exception] = queue.SimpleQueue()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-from plait.core.shape_table import Census, tabulate
+from plait.core.shape_table import ShapeTable, tabulate
 from plait.data.samples import Rejection, SampleReader
 from plait.distributed.world import World
 from plait.loader import tasks
@@ -47,15 +47,15 @@ def begin_reading(
 
 def begin_census(
     workers: Workers, rows: Sequence[int], world: World
-) -> Callable[[], tuple[Census, list[Rejection]]]:
+) -> Callable[[], tuple[ShapeTable, list[Rejection]]]:
     """Each rank measures its share, and gets them all."""
     measuring = _begin_share(workers, rows, world)
 
-    def joined() -> tuple[Census, list[Rejection]]:
+    def joined() -> tuple[ShapeTable, list[Rejection]]:
         own = measuring()
         table = world.join(tabulate({turn: each for turn, each in own.items() if isinstance(each, list)}))
         rejections = world.news([each for each in own.values() if isinstance(each, Rejection)])
-        return Census.of(table, rows), list(chain.from_iterable(rejections))
+        return ShapeTable.of(table, rows), list(chain.from_iterable(rejections))
 
     return joined
 

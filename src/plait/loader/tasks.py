@@ -14,7 +14,7 @@ from plait.core.plan import Plan
 from plait.core.program import Microbatch
 from plait.core.sample.media_source import Url
 from plait.core.sample.preprocessor import Payload
-from plait.core.shape_table import Census
+from plait.core.shape_table import ShapeTable
 from plait.core.shapes import BatchShape, ItemKey, SampleShape
 from plait.data.fingerprints import RowFingerprint, row_fingerprint, stored_media
 from plait.data.media.opening import describe, open_media, unreadable
@@ -138,7 +138,7 @@ def decode(
 def collate(
     _: SampleReader,
     microbatches: Sequence[Microbatch],
-    census: Census,
+    census: ShapeTable,
     decoded: Sequence[bytes],
     failed: Collection[int],
     noise: tuple[int, int],

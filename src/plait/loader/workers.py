@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 import torch
 
 from plait.core.errors import PlaitError
-from plait.core.garbage_collection import uncollected
+from plait.core.garbage_collection import without_gc
 from plait.data.samples import SampleReader
 from plait.loader.shared_memory import Handover, Parcel
 
@@ -51,7 +51,7 @@ class Workers:
             others = set(multiprocessing.active_children())
             self.pool = ProcessPoolExecutor(count, context, _start_worker, (self._readers, self._handover))
             # The first task starts them: now, before this process has a model, devices or sockets.
-            with uncollected():
+            with without_gc():
                 self.pool.submit(os.getpid).result()
             self._processes = set(multiprocessing.active_children()) - others
             threading.Thread(target=self._kill_with_first, daemon=True).start()

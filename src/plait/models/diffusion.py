@@ -19,7 +19,7 @@ from plait.kernels.host_to_device import uploaded
 from plait.models.encoders import Spec
 from plait.models.interface import Bundle, Part
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.pipeline_files import CLASSES, diffusers, open_component, read_pipeline
 from plait.recipe import PIECE_KEYS
 
@@ -79,10 +79,10 @@ class Diffusion:
             {name: getattr(library, CLASSES[name]).from_config(self.spec[name]) for name in CLASSES}
         )
 
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         components = {name: open_component(origin, name, self.spec[name], dtype) for name in CLASSES}
         stored = {weight: each.stored[weight] for each in components.values() for weight in each.stored}
-        return Skeleton(nn.ModuleDict({name: each.module for name, each in components.items()}), stored)
+        return LazyModel(nn.ModuleDict({name: each.module for name, each in components.items()}), stored)
 
     def part(self, module: Any) -> Part:
         return _Denoiser(self, module)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Preprocessor, Sample
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.recipe import ModelSettings
 
 # Named tensors, and the few plain values that describe them.
@@ -131,7 +131,7 @@ class Source(Protocol):
 
     def preprocessor(self) -> Preprocessor: ...
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         """The unmodified model, on the CPU. `seed` decides the weights that are new."""
 
     def split(self, module: Any) -> Model: ...

@@ -21,7 +21,7 @@ from plait.models.interface import Model
 from plait.models.processing.processor_files import ProcessorFiles
 from plait.models.tiled import TilePreprocessor
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.recipe import PIECE_KEYS, ModelSettings
 
 
@@ -108,7 +108,7 @@ class Family(ABC):
             )
         return made
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         return self._origin.weights(self.model_class(), self.config, dtype)
 
     def save_processor(self, folder: Path) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Payload
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.interface import Bundle, Part
 from plait.models.processing.pixels import Normalisation, PatchProduct, as_bytes, processed
 from plait.models.processing.placeholders import SpellingPreprocessor
@@ -122,5 +122,5 @@ class TilePreprocessor(SpellingPreprocessor):
     def blank(self, phase: str, tokens: int) -> Payload:
         return np.zeros((3, self.tile, self.tile), np.uint8)
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Any]) -> Payload:
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Any]) -> Payload:
         return as_bytes(frames[0].resize((self.tile, self.tile), int(self.processor.medium.resample)))

@@ -24,7 +24,7 @@ class Store(Protocol):
 
 
 @dataclass(frozen=True)
-class Lot:
+class ParameterGroup:
     """Weights of one part that learn, and are treated alike."""
 
     part: str
@@ -42,7 +42,7 @@ class Lot:
 
 
 class ShardedOptimizer:
-    def __init__(self, lots: Sequence[Lot], settings: TrainSettings, device: torch.device) -> None:
+    def __init__(self, lots: Sequence[ParameterGroup], settings: TrainSettings, device: torch.device) -> None:
         self.lots, self.device, self.grad_clip = lots, device, settings.grad_clip
         groups: list[dict[str, Any]] = [{"params": [], "part": None}]  # A rank may have nothing to step.
         for lot in lots:
@@ -60,7 +60,7 @@ class ShardedOptimizer:
         else:
             self.inner = torch.optim.SGD(groups, fused=True)
 
-    def buckets(self, parts: Iterable[str]) -> list[tuple[Lot, Bucket]]:
+    def buckets(self, parts: Iterable[str]) -> list[tuple[ParameterGroup, Bucket]]:
         return [
             (lot, bucket)
             for part in parts

@@ -12,10 +12,18 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from plait.core.parts import BACKBONE
-from plait.core.program import Backward, Forward, GatherWeights, Post, RankProgram, ReduceGradients, Wait
+from plait.core.program import (
+    AllGatherWeights,
+    Backward,
+    Forward,
+    Post,
+    RankProgram,
+    ReduceScatterGradients,
+    Wait,
+)
 from plait.distributed.collectives import Pending, gather_rows, reduce_rows
 from plait.models.interface import Part
-from plait.parallel.optimizer import Lot, ShardedOptimizer
+from plait.parallel.optimizer import ParameterGroup, ShardedOptimizer
 from plait.parallel.zero1 import STEM_PLACE, Bucket
 
 Due = deque[tuple[int, Callable[[], object]]]
@@ -61,7 +69,7 @@ class Replicas:
 
     def __init__(self, optimizer: ShardedOptimizer, milestones: Milestones, actions: RankProgram) -> None:
         self.optimizer, self.milestones, self.actions = optimizer, milestones, actions
-        post = Post(ReduceGradients(BACKBONE))
+        post = Post(ReduceScatterGradients(BACKBONE))
         self.before_reduction = next((one for one, other in pairwise(actions) if other == post), None)
         self.early: Pending | None = None
 
@@ -90,17 +98,17 @@ class Replicas:
         return pending
 
     def _reductions(self, part: str, pending: Pending) -> list[tuple[int, Callable[[], object]]]:
-        def start(lot: Lot, bucket: Bucket) -> None:
+        def start(lot: ParameterGroup, bucket: Bucket) -> None:
             pending.extend(reduce_rows(bucket.gradients, lot.replicas))
 
         return [
             (bucket.first_place, partial(start, lot, bucket)) for lot, bucket in self._buckets(part)[::-1]
         ]
 
-    def _buckets(self, part: str) -> list[tuple[Lot, Bucket]]:
+    def _buckets(self, part: str) -> list[tuple[ParameterGroup, Bucket]]:
         return sorted(self.optimizer.buckets([part]), key=lambda each: each[1].first_place)
 
     def _opens_with_the_backbone(self) -> bool:
-        following = self.actions[self.actions.index(Wait(GatherWeights(BACKBONE))) :]
+        following = self.actions[self.actions.index(Wait(AllGatherWeights(BACKBONE))) :]
         first = next((each for each in following if not isinstance(each, Post | Wait)), None)
         return isinstance(first, Forward) and first.microbatch.phase == BACKBONE

@@ -14,17 +14,17 @@ from plait.distributed.world import World
 from plait.kernels.gelu import use_sigmoid_gelu
 from plait.models.interface import Model, Part
 from plait.models.lora.linear import make_adapters_plain
-from plait.models.weights.lazy_model import Skeleton, stand_in
+from plait.models.weights.lazy_model import LazyModel, stand_in
 from plait.models.weights.tensor_files import Region, read_into, shape_of, whole
 from plait.parallel.accumulating_layers import accumulate_in_place
 from plait.parallel.allocation import making_room
 from plait.parallel.compiled_blocks import CompiledBlocks
 from plait.parallel.fsdp import HEAD, STEM, ShardedParameters, ShardedPart
 from plait.parallel.fused_projections import fuse_projections
-from plait.parallel.optimizer import Lot
+from plait.parallel.optimizer import ParameterGroup
 from plait.parallel.overlap import first_places
-from plait.parallel.stage_module import Runner
-from plait.parallel.tensor.group import SymmetricGroup, TensorGroup, has_symmetric_memory
+from plait.parallel.stage_module import StageModule
+from plait.parallel.tensor.group import SymmetricGroup, TensorParallelGroup, has_symmetric_memory
 from plait.parallel.tensor.layers import Spread
 from plait.parallel.tensor.sharding import Cut, split_layers, split_vocabulary
 from plait.parallel.zero1 import FlatParameters
@@ -32,9 +32,9 @@ from plait.parallel.zero1 import FlatParameters
 
 @dataclass(frozen=True)
 class PlacedModel:
-    runners: Mapping[str, Runner]
+    runners: Mapping[str, StageModule]
     """For the parts that the rank has any of."""
-    lots: Sequence[Lot]
+    lots: Sequence[ParameterGroup]
     vocabulary: nn.Linear
     no_rows: Tensor
     """Empty, with the width, type and device of the rows that the backbone trades."""
@@ -49,7 +49,7 @@ def parts_at(name: str, phase: Phase, stage: int) -> dict[str, slice]:
 
 
 def place(
-    skeleton: Skeleton,
+    skeleton: LazyModel,
     model: Model,
     plan: Plan,
     frozen: Collection[str],
@@ -77,7 +77,7 @@ def place(
 
 class _Placer:
     def __init__(
-        self, skeleton: Skeleton, model: Model, plan: Plan, dtype: torch.dtype, world: World
+        self, skeleton: LazyModel, model: Model, plan: Plan, dtype: torch.dtype, world: World
     ) -> None:
         self.stored = skeleton.stored
         self.model = model
@@ -92,16 +92,18 @@ class _Placer:
         self.sharded: dict[Tensor, nn.Parameter] = {}
         """What FSDP2 has put in each weight's place."""
 
-    def runner(self, name: str, compiling: bool) -> Runner:
+    def runner(self, name: str, compiling: bool) -> StageModule:
         part, phase = self.model.parts[name], self.plan.phases.get(name)
         if phase is None:
-            return Runner(part)
-        spread = Spread(self.tensor_groups.get(name) or TensorGroup())
+            return StageModule(part)
+        spread = Spread(self.tensor_groups.get(name) or TensorParallelGroup())
         if phase.tp > 1:
             self.cuts |= split_layers(part, phase.key_heads, spread)
             if name == BACKBONE:
                 self.cuts |= split_vocabulary(part, self.model.vocabulary, spread.ranks)
-        runner = Runner(part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width)
+        runner = StageModule(
+            part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width
+        )
         if self.plan.slices(name):
             runner.allow_slices()
         if compiling:
@@ -110,7 +112,9 @@ class _Placer:
         runner.wrap_inner_layers()
         return runner
 
-    def load(self, name: str, runner: Runner, stages: Sequence[slice], frozen: bool) -> list[Lot]:
+    def load(
+        self, name: str, runner: StageModule, stages: Sequence[slice], frozen: bool
+    ) -> list[ParameterGroup]:
         """Read the stages' weights, freeze, cast, and swap in faster layers. Gives what learns."""
         part, device, places = runner.part, self.world.device, first_places(runner.part)
         held = list(dict.fromkeys(weight for blocks in stages for weight in part.parameters(blocks)))
@@ -147,7 +151,7 @@ class _Placer:
                 weight.grad_dtype = None
         return lots
 
-    def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[Lot]:
+    def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[ParameterGroup]:
         """Each weight comes with the place where it is first read."""
         phase, rank = self.plan.phases[phase_of(name)], self.world.rank
         replicas = self.world.group(phase.copies(rank))
@@ -158,7 +162,7 @@ class _Placer:
             tied = bool(pair) and weight in self.vocabulary
             kinds.setdefault((is_matrix, sharers, tied), []).append(weight)
         return [
-            Lot(
+            ParameterGroup(
                 part=name,
                 weights=[(self.names[weight], self._region(weight)) for weight in members],
                 store=ShardedParameters([self.sharded[weight] for weight in members], replicas)
@@ -183,7 +187,7 @@ class _Placer:
     def _sharers(self, weight: nn.Parameter, phase: Phase) -> range:
         rank = self.world.rank
         if weight not in self.cuts:
-            return phase.tensor_group(rank)
+            return phase.tp_group(rank)
         return phase.key_sharers(rank) if self.cuts[weight].by_key_heads else range(rank, rank + 1)
 
     def _region(self, weight: nn.Parameter) -> Region:
@@ -198,12 +202,12 @@ class _Placer:
         return read_into(target, self.stored[weight], region)
 
 
-def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorGroup]:
+def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorParallelGroup]:
     """A phase's are all of one kind, since the kinds differ in which rows a rank hands to the next stage."""
     groups, able = {}, {}
     for name, phase in plan.phases.items():
         if phase.tp > 1 and phase.stages_on(world.rank):
-            ranks = phase.tensor_group(world.rank)
+            ranks = phase.tp_group(world.rank)
             groups[name], nodes = world.group(ranks), {plan.node_of_rank[rank] for rank in ranks}
             # Symmetric memory's operations are those of sequence parallelism.
             wanted = plan.overlap and phase.sequence_parallel and len(nodes) == 1
@@ -215,7 +219,7 @@ def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorGroup]:
     return {
         name: SymmetricGroup(group)
         if all(each.get(name, True) for each in everywhere)
-        else TensorGroup(group, chunks=plan.chunks)
+        else TensorParallelGroup(group, chunks=plan.chunks)
         for name, group in groups.items()
     }
 

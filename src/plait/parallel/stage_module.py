@@ -17,7 +17,7 @@ from plait.parallel.compiled_blocks import CompiledBlocks
 from plait.parallel.fsdp import HEAD, STEM, ShardedPart, Step
 from plait.parallel.overlap import Milestones
 from plait.parallel.slices import PausableAttention, first_half, second_half
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.layers import Spread
 from plait.parallel.tensor.operators import PRODUCTS, all_gather
 from plait.parallel.zero1 import STEM_PLACE
@@ -38,11 +38,11 @@ _RECOMPUTING: dict[str, Callable[..., Tensor]] = {
 
 
 @dataclass
-class Runner:
+class StageModule:
     """In a tensor group every rank runs the stem and the head whole. Only its own rows go between stages."""
 
     part: Part
-    spread: Spread = field(default_factory=lambda: Spread(TensorGroup()))
+    spread: Spread = field(default_factory=lambda: Spread(TensorParallelGroup()))
     sequence_parallel: bool = False
     recompute: Recomputation = "none"
     width: int = 0

@@ -114,7 +114,7 @@ def make_plan(
 def _links(backbone: Phase, cluster: Cluster, number_bytes: int) -> Links:
     rank = backbone.stages[0].first_rank
     latency, token = (
-        cluster.ring_seconds(size, backbone.tensor_group(rank)) for size in (0, backbone.width * number_bytes)
+        cluster.ring_seconds(size, backbone.tp_group(rank)) for size in (0, backbone.width * number_bytes)
     )
     weights = backbone.parameters_on(rank, learning=True)[BACKBONE] * bool(backbone.trainable)
     gather, reduce = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from plait.core.errors import PlaitError
-from plait.core.garbage_collection import uncollected
+from plait.core.garbage_collection import without_gc
 from plait.core.parts import PartSize
 from plait.core.plan import Plan
 from plait.core.program import RankProgram
@@ -40,7 +40,7 @@ class Prediction:
     actions: int
     """How many were played, which is what a prediction costs."""
 
-    @uncollected()
+    @without_gc()
     def with_room_for(self, heavy: BatchShape, cluster: Cluster) -> "Prediction":
         programs, _ = compile_busiest(heavy, self.plan, PLAYED_RANKS, for_memory=True)
         return replace(self, peak_bytes=max(self.peak_bytes, _fullest(programs, heavy, self.plan, cluster)))
@@ -88,7 +88,7 @@ def _fullest(programs: Mapping[int, RankProgram], batch: BatchShape, plan: Plan,
     return max(peak_bytes(rank, actions, batch, plan, cluster.gpu.kind) for rank, actions in programs.items())
 
 
-@uncollected()
+@without_gc()
 def predict(
     recipe: Recipe,
     sizes: Mapping[str, PartSize],

@@ -1,6 +1,6 @@
 """Whether a step has too little work to keep its devices busy."""
 
-from plait.core.garbage_collection import uncollected
+from plait.core.garbage_collection import without_gc
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
@@ -11,7 +11,7 @@ from plait.schedule.assign.prices import Prices
 _LARGER, _FASTER = 4, 1.25
 
 
-@uncollected()
+@without_gc()
 def small_batch_warning(batch: BatchShape, plan: Plan, cluster: Cluster) -> str | None:
     """The larger batch has the same samples over again, and the same plan."""
     # What a small step loses on a CPU is too uncertain to warn of, unless some rank has no sample.

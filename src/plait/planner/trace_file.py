@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from plait.core.garbage_collection import uncollected
+from plait.core.garbage_collection import without_gc
 from plait.core.plan import Plan
 from plait.core.program import Post, Update, Wait
 from plait.core.shapes import BatchShape
@@ -60,7 +60,7 @@ def lane_events(rank: int, lane: str, spans: Iterable[Span]) -> list[Json]:
     return events
 
 
-@uncollected()
+@without_gc()
 def predicted_trace(batch: BatchShape, plan: Plan, cluster: Cluster, parallel: ParallelSettings) -> Trace:
     """Of a large cluster, the lanes are those of the busiest ranks, and the loads those of all."""
     programs, _ = compile_busiest(batch, plan, PLAYED_RANKS)

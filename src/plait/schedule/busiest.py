@@ -10,7 +10,7 @@ from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import Ints
 from plait.schedule.assign.by_phase import Assignment
-from plait.schedule.assign.pipeline import count_teams, team_of
+from plait.schedule.assign.pipeline import count_replica_groups, replica_group_of
 from plait.schedule.assign.prices import Prices, Seconds
 
 # Up to so many ranks all are played, even those that do the same.
@@ -34,10 +34,10 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
         count, group_of = plan.ranks // size, {name: ranks // size for name, ranks in shares.rank_of.items()}
         group_of_rank = np.arange(plan.ranks) // size
     else:
-        count = count_teams(plan)
+        count = count_replica_groups(plan)
         teams = shares * count // plan.backbone.dp
         group_of = {BACKBONE: teams} | {name: teams[items.sample] for name, items in batch.items.items()}
-        group_of_rank = np.array([team_of(plan, rank) for rank in range(plan.ranks)])
+        group_of_rank = np.array([replica_group_of(plan, rank) for rank in range(plan.ranks)])
     loads, longest = np.zeros((2, len(group_of), count))
     for at, (name, groups) in enumerate(group_of.items()):
         loads[at] = np.bincount(groups, prices.both(name) * plan.phases[name].tp, count)
@@ -57,6 +57,6 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
 
 def _standing_for(rank: int, plan: Plan) -> int:
     """Ranks that share all their tensor groups do the same, so the first stands for them all."""
-    groups = [each.tensor_group(rank) for each in plan.phases.values() if each.stages_on(rank)]
+    groups = [each.tp_group(rank) for each in plan.phases.values() if each.stages_on(rank)]
     alike = math.gcd(*map(len, groups)) or 1
     return 0 if groups and groups[0].index(rank) % alike else alike

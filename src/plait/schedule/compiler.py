@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.core.garbage_collection import uncollected
+from plait.core.garbage_collection import without_gc
 from plait.core.plan import Plan
 from plait.core.program import Program, RankProgram
 from plait.core.shapes import BatchShape, Ints
 from plait.schedule.assign.by_phase import Assignment, assign, by_phase, deal
-from plait.schedule.assign.pipeline import Team, assign_samples, team_of
+from plait.schedule.assign.pipeline import ReplicaGroup, assign_samples, replica_group_of
 from plait.schedule.assign.prices import Prices
 from plait.schedule.assign.replicas import share_samples
 from plait.schedule.assign.span import idle_share, span
@@ -34,7 +34,7 @@ class CompiledStep:
     """By the cost model. None where ranks wait inside a phase, which takes the simulator."""
 
 
-@uncollected()
+@without_gc()
 def compile_rank(batch: BatchShape, plan: Plan, rank: int, *, verify_all: bool = False) -> CompiledStep:
     steps = _compile(batch, plan, share_out(batch, plan), range(plan.ranks) if verify_all else [rank])
     if verify_all:
@@ -83,10 +83,10 @@ def _compile(
         return _compile_flat(shares, ranks)
     teams: dict[int, list[int]] = {}
     for rank in ranks:
-        teams.setdefault(team_of(plan, rank), []).append(rank)
+        teams.setdefault(replica_group_of(plan, rank), []).append(rank)
     programs: dict[int, RankProgram] = {}
     for number, members in teams.items():
-        team = Team(batch, plan, number)
+        team = ReplicaGroup(batch, plan, number)
         programs |= lower_team(_order_team(team, shares), team, members, only=only)
     digest = hashlib.sha256(shares.tobytes()).hexdigest()
     return {rank: CompiledStep(programs[rank], digest) for rank in ranks}
@@ -106,7 +106,7 @@ def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> dict[int, Com
     }
 
 
-def _order_team(team: Team, replica_of: Ints) -> list[tasks.Task]:
+def _order_team(team: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
     if team.pipeline.weaving == "auto":
         return auto.order(team, replica_of)
     queues = team.pack(replica_of)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from plait.core.parts import BACKBONE
 from plait.core.phases import Cost
 from plait.core.plan import Plan
-from plait.core.program import GatherWeights, RankProgram
+from plait.core.program import AllGatherWeights, RankProgram
 from plait.schedule.lower.flat import complete
 
 
@@ -25,4 +25,4 @@ def forward_only(plan: Plan) -> Plan:
 def catching_up(plan: Plan, rank: int) -> RankProgram:
     """Gathers the weights that a step leaves for the next one to gather, which may then do so again."""
     behind = plan.overlaps_replicas and plan.backbone.stages_on(rank)
-    return complete([GatherWeights(BACKBONE)] if behind else [])
+    return complete([AllGatherWeights(BACKBONE)] if behind else [])

@@ -2,14 +2,22 @@
 
 from collections.abc import Mapping
 
-from plait.core.program import Exchange, GatherWeights, Message, Post, ReduceGradients, Transfer, Wait
+from plait.core.program import (
+    AllGatherWeights,
+    AllToAll,
+    Post,
+    ReduceScatterGradients,
+    SendRecv,
+    Transfer,
+    Wait,
+)
 from plait.simulator.play import Timeline
 
 CAUSES = ("pipeline", "imbalance", "transfers", "tensor", "gradients", "weights")
 _CAUSE_WHILE_MOVING: dict[type[Transfer], str] = {
-    Message: "transfers",
-    Exchange: "transfers",
-    GatherWeights: "weights",
+    SendRecv: "transfers",
+    AllToAll: "transfers",
+    AllGatherWeights: "weights",
 }
 
 
@@ -36,7 +44,7 @@ def idle_shares(
                 transfer = span.action.transfer
                 start = min(max(started[Post(transfer)], span.start), span.end)
                 # Replicas meet to reduce, where the stages of a pipeline meet in all else.
-                along_pipeline = pipelined and not isinstance(transfer, ReduceGradients)
+                along_pipeline = pipelined and not isinstance(transfer, ReduceScatterGradients)
                 own["pipeline" if along_pipeline else "imbalance"] += start - span.start
                 own[cause_of(transfer)] += span.end - start
         own["weights"] += length - (computing[-1].end if computing else 0.0)

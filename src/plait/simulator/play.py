@@ -13,14 +13,14 @@ from plait.core.errors import ProgramError
 from plait.core.plan import Plan
 from plait.core.program import (
     Action,
+    AllReduceTotals,
+    AllToAll,
     Computation,
-    Exchange,
     Microbatch,
     Post,
     Program,
     RankProgram,
     Slices,
-    SumTotals,
     Transfer,
     Update,
     Wait,
@@ -178,7 +178,7 @@ class _Player:
         if self.one_queue and rank.queue:
             return False
         phase = self.plan.phases[action.microbatch.phase]
-        group, own = self._played(phase.companions(number)), self._played(phase.tensor_group(number))
+        group, own = self._played(phase.companions(number)), self._played(phase.tp_group(number))
         rank.at_meeting = True
         if not self._all_here(action, own):
             return False
@@ -200,13 +200,13 @@ class _Player:
         self.runnable.extend(group)
         return True
 
-    def _lengths(self, tensor_group: Sequence[int]) -> dict[int, tuple[float, Mapping[str, float]]]:
+    def _lengths(self, tp_group: Sequence[int]) -> dict[int, tuple[float, Mapping[str, float]]]:
         """How long each rank computes in the pass that it has come to, and how long it stalls."""
-        action, timing = self.ranks[tensor_group[0]].actions[0], self.timing
+        action, timing = self.ranks[tp_group[0]].actions[0], self.timing
         lengths: dict[int, tuple[float, Mapping[str, float]]] = {}
         assert isinstance(action, Computation)
-        busy, stalls = timing.computing(action, tensor_group[0]), timing.stalls(action, tensor_group[0])
-        for member in tensor_group:
+        busy, stalls = timing.computing(action, tp_group[0]), timing.stalls(action, tp_group[0])
+        for member in tp_group:
             lengths[member] = busy, stalls
             if fillers := self.ranks[member].fillers:
                 hidden = sum(timing.hidden(filler, action, member) for filler in fillers)
@@ -220,7 +220,7 @@ class _Player:
         while offering:
             number = offering.pop()
             head = self.ranks[number].queue[0][0].transfer
-            if isinstance(head, Exchange) and not self.one_queue:
+            if isinstance(head, AllToAll) and not self.one_queue:
                 offering += [each for each in self._exchange(number, head) if self.ranks[each].queue]
                 continue
             group = self.plan.group(head, number)
@@ -231,7 +231,7 @@ class _Player:
                 self._move(group, played)
                 offering += [member for member in played if self.ranks[member].queue]
 
-    def _exchange(self, number: int, side: Exchange) -> list[int]:
+    def _exchange(self, number: int, side: AllToAll) -> list[int]:
         """Moves the side of each rank whose peers have now all come, and gives those ranks."""
         rank, name = self.ranks[number], _signature(side)
         self.exchanging[name, number] = max(rank.queue[0][1], rank.lane_free)
@@ -245,7 +245,7 @@ class _Player:
         complete = [each for each in (number, *awaiting) if not self.ranks[each].absent_peers]
         for each in complete:
             post, _ = self.ranks[each].queue.popleft()
-            assert isinstance(post.transfer, Exchange)
+            assert isinstance(post.transfer, AllToAll)
             group = tuple(sorted({each, *post.transfer.peers}))
             start = max(self.exchanging.get((name, member), 0.0) for member in group)
             self.ranks[each].carry(post, start, *self.timing.moving({each: post.transfer}, group))
@@ -286,6 +286,6 @@ class _Player:
 
 def _signature(transfer: Transfer) -> Hashable:
     """What must be the same on all of its ranks."""
-    if isinstance(transfer, Exchange):
+    if isinstance(transfer, AllToAll):
         return transfer.phase, transfer.gradients
-    return SumTotals if isinstance(transfer, SumTotals) else transfer
+    return AllReduceTotals if isinstance(transfer, AllReduceTotals) else transfer

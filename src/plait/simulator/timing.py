@@ -7,16 +7,16 @@ from plait.core.parts import BACKBONE, ENCODERS, phase_of
 from plait.core.phases import Phase
 from plait.core.plan import Plan
 from plait.core.program import (
+    AllGatherWeights,
+    AllReduceEmbedding,
+    AllToAll,
     Backward,
     Computation,
-    Exchange,
     Forward,
-    GatherWeights,
-    Message,
     Microbatch,
-    ReduceGradients,
+    ReduceScatterGradients,
+    SendRecv,
     Slices,
-    SumTied,
     Transfer,
     Update,
     WeightGradients,
@@ -111,7 +111,7 @@ class ClusterTiming(Timing):
             return 0.0
         tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
         return count * self.cluster.ring_seconds(
-            tokens * phase.width * self.number_bytes, phase.tensor_group(rank)
+            tokens * phase.width * self.number_bytes, phase.tp_group(rank)
         )
 
     def _tensor_stall(self, action: Computation, phase: Phase, rank: int) -> float:
@@ -120,7 +120,7 @@ class ClusterTiming(Timing):
         tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
         chunks = self.plan.chunks(tokens)
         ring = self.cluster.ring_seconds(
-            tokens * phase.width * self.number_bytes / chunks, phase.tensor_group(rank)
+            tokens * phase.width * self.number_bytes / chunks, phase.tp_group(rank)
         )
         stalls = TensorStalls(
             2 * size.blocks * chunks * ring * bool(tokens),
@@ -146,18 +146,18 @@ class ClusterTiming(Timing):
     def moving(self, sides: Mapping[int, Transfer], group: Sequence[int]) -> tuple[float, float]:
         ring, transfer = self.cluster.ring_seconds, next(iter(sides.values()))
         match transfer:
-            case Message():
+            case SendRecv():
                 link = self.cluster.link(transfer.source, transfer.target)
                 return self._bytes(
                     transfer.phase, transfer.members, transfer.stage
                 ) / link.bandwidth, link.latency
-            case Exchange():
+            case AllToAll():
                 return self._all_to_all(sides), ring(0, group)
-            case ReduceGradients(part):
+            case ReduceScatterGradients(part):
                 return ring(FP32_BYTES * self._parameters(part, group[0]), group), 0.0
-            case GatherWeights(part):
+            case AllGatherWeights(part):
                 return ring(self.number_bytes * self._parameters(part, group[0]), group), 0.0
-            case SumTied():
+            case AllReduceEmbedding():
                 backbone = self.plan.backbone
                 size = backbone.stages[0].sizes[BACKBONE].vocabulary / (backbone.tp * backbone.dp)
                 return 2 * ring(FP32_BYTES * size, group), 0.0
@@ -168,7 +168,7 @@ class ClusterTiming(Timing):
         """The busiest rank's time on its slower kind of link, in or out."""
         busy: dict[tuple[int, int, float], float] = defaultdict(float)
         for rank, side in sides.items():
-            assert isinstance(side, Exchange)
+            assert isinstance(side, AllToAll)
             for outward, route in enumerate((side.receives, side.sends)):
                 for peer, items in route:
                     rate = self.cluster.link(rank, peer).bandwidth

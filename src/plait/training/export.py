@@ -21,7 +21,7 @@ from plait.models.lora.new_tokens import merge_new_rows
 from plait.models.processing.processor_files import save_sampling
 from plait.models.registry import open_model
 from plait.models.weights.generation_config import save_ends
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.saving import ShardWriter
 from plait.recipe import Recipe, load_recipe
 from plait.recipe.changes import changes
@@ -65,13 +65,13 @@ def written(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _save(skeleton: Skeleton, source: Source, folder: Path) -> None:
+def _save(skeleton: LazyModel, source: Source, folder: Path) -> None:
     ShardWriter(skeleton, folder).write()
     source.save_processor(folder)
     save_ends(folder, source.preprocessor().end_ids)
 
 
-def _merge(checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path) -> Skeleton:
+def _merge(checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path) -> LazyModel:
     from plait.models.lora import merging
 
     base, config, output = source.base.skeleton(recipe.train.seed), source.config(), Output(folder)

@@ -20,9 +20,9 @@ from plait.distributed import hardware
 from plait.distributed.events import Event, Listener, Skipped, Stepped, Tallied, Validated, Warned
 from plait.distributed.world import gather_over
 from plait.executor.executor import Executor, Outcome, Totals
-from plait.loader.data_loader import Feeder, PreparedStep
+from plait.loader.data_loader import DataLoader, PreparedStep
 from plait.loader.data_watch import DataWatch
-from plait.loader.prefetcher import Feeding
+from plait.loader.prefetcher import Prefetcher
 from plait.loader.rejections import RejectionCount, as_named_now
 from plait.loader.workers import Workers
 from plait.recipe import Recipe
@@ -61,20 +61,20 @@ class Trainer:
     def train(self, workers: Workers, batches: Batches, watch: DataWatch, stop: Stop) -> bool:
         """To the end, which gives True, or until any rank wishes to `stop`. Either is saved."""
         first, held_out = self.progress.step, workers.validating
-        feeder = Feeder(workers, batches, self.plan, self.world, self.total, first, watch=watch)
+        feeder = DataLoader(workers, batches, self.plan, self.world, self.total, first, watch=watch)
         validator = (
             Validator(self.recipe, held_out, self.executor, self.output.rejected) if held_out else None
         )
         validating = [(validator.feeder, at) for at in range(validator.steps)] if validator else []
         owed = validating if self.progress.unvalidated else []
 
-        def order() -> Iterator[tuple[Feeder, int]]:
+        def order() -> Iterator[tuple[DataLoader, int]]:
             yield from owed
             for index in range(first, self.total):
                 yield feeder, index
                 yield from validating if self._validates(index) else ()
 
-        steps = Feeding(order(), self.recipe.parallel.schedule.lookahead, self.world.watchdog)
+        steps = Prefetcher(order(), self.recipe.parallel.schedule.lookahead, self.world.watchdog)
         rejections = RejectionCount(batches.rows, self.recipe.data.max_rejected, self.output.rejected)
         done, names = self.progress, {redact(file.name) for file in workers.reader.dataset.files}
         others = [redact(file.name) for file in held_out.reader.dataset.files] if held_out else []
@@ -100,7 +100,7 @@ class Trainer:
         return self.progress.step == self.total and not self.progress.unvalidated
 
     def _advance(
-        self, steps: Feeding, rejections: RejectionCount, validator: Validator | None, stop: Stop
+        self, steps: Prefetcher, rejections: RejectionCount, validator: Validator | None, stop: Stop
     ) -> bool:
         """A step, with any validation and save that follow it. Says whether the ranks have agreed to stop."""
         index, asked = self.progress.step, time.perf_counter()
@@ -137,7 +137,7 @@ class Trainer:
             raise mistake
         return stopping
 
-    def _next_sound(self, steps: Feeding, rejections: RejectionCount) -> PreparedStep:
+    def _next_sound(self, steps: Prefetcher, rejections: RejectionCount) -> PreparedStep:
         """Where the data have failed it, the run stops before the step, and so will have skipped nothing."""
         try:
             step = next(steps)
@@ -193,7 +193,7 @@ class Trainer:
             self._tell(Warned(_RAN_EAGER.format(index + 1, totals.eager_calls)))
         skipped = None if totals.are_finite else self._skipped(step, outcome)
         metrics = self._metrics(index, step, totals, rates, time.perf_counter() - began, data_wait)
-        self.recorder.add(metrics, step.batch, outcome.whereabouts.spans(began))
+        self.recorder.add(metrics, step.batch, outcome.action_timer.spans(began))
         stepped = Stepped(
             metrics, step.compiled.idle_share, step.compiled.idle_share_if_dealt, skipped=skipped
         )

@@ -13,7 +13,7 @@ from plait.core.shapes import BatchShape
 from plait.data.samples import Rejection
 from plait.distributed.events import Validation
 from plait.executor.executor import Executor
-from plait.loader.data_loader import Feeder, PreparedStep
+from plait.loader.data_loader import DataLoader, PreparedStep
 from plait.loader.data_watch import DataWatch
 from plait.loader.fingerprinting import take_fingerprints
 from plait.loader.rejections import RejectionCount
@@ -34,7 +34,7 @@ class Validator:
         world = training.world
         found = take_fingerprints(workers, world, recipe.train.seed)
         watch = DataWatch(workers, world, found, allow_changes=recipe.data.allow_changes)
-        self.feeder = Feeder(
+        self.feeder = DataLoader(
             workers, batches, self.executor.plan, world, self.steps, fixed_noise=True, watch=watch
         )
         self.rejections = RejectionCount(batches.rows, recipe.data.max_rejected, log, "validation rows")

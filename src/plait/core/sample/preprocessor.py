@@ -13,7 +13,7 @@ from plait.core.parts import VISION
 from plait.core.sample.boxes import BoxConvention, Window
 from plait.core.sample.conversation import Turn
 from plait.core.sample.sizing import Sizing
-from plait.core.sample.video_metadata import Footage, Sampling
+from plait.core.sample.video_info import Sampling, VideoInfo
 from plait.core.shapes import Ints, SampleShape
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Item:
     tokens: int
     start: int
     backbone_tokens: int
-    footage: Footage | None = None
+    video_info: VideoInfo | None = None
     """If it comes from a video."""
     note: tuple[int, ...] = ()
     """What else its encoder must know of it, such as its image's size."""
@@ -79,7 +79,7 @@ class Sample:
         # Nothing predicts the first token, so its label never counts.
         supervised = int(np.count_nonzero(self.labels[1:] != UNSUPERVISED))
         has_video_file = any(
-            item.footage and not item.footage.presampled for item in self.items.get(VISION, ())
+            item.video_info and not item.video_info.presampled for item in self.items.get(VISION, ())
         )
         return SampleShape(len(self.input_ids) - filled, supervised, items, self.continues, has_video_file)
 
@@ -110,7 +110,7 @@ class Preprocessor(Protocol):
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int] = (),
-        videos: Sequence[Footage] = (),
+        videos: Sequence[VideoInfo] = (),
         *,
         as_prompt: bool = False,
         supervise_all: bool = False,
@@ -130,14 +130,14 @@ class Preprocessor(Protocol):
     def fit_image(self, size: tuple[int, int], sizing: Sizing) -> tuple[int, int]:
         """The (width, height) to which an image is first brought, so that its row's settings are obeyed."""
 
-    def fit_video(self, footage: Footage) -> Footage:
+    def fit_video(self, video_info: VideoInfo) -> VideoInfo:
         """Changed so that its `sizing` is obeyed."""
 
-    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
+    def choose_frames(self, video_info: VideoInfo, fps: float, most: int) -> Sequence[int]:
         """At least one, at most `most`, and otherwise about `fps` a second."""
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Image]) -> Payload:
-        """One item of a video, from its `frames_per_item` frames, which have the footage's size."""
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Image]) -> Payload:
+        """One item of a video, from its `frames_per_item` frames, which have the video's size."""
 
     def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
         """The (width, height) at which `cut` takes its items from an image of this size."""

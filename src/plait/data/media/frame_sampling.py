@@ -7,13 +7,13 @@ import numpy as np
 from plait.core.errors import RowError
 from plait.core.parts import VISION
 from plait.core.sample.preprocessor import Preprocessor, Sample
-from plait.core.sample.video_metadata import USUAL_SAMPLING, Footage, Sampling
+from plait.core.sample.video_info import USUAL_SAMPLING, Sampling, VideoInfo
 from plait.recipe import VideoSettings
 
 
 def thinned(
-    videos: Sequence[Footage],
-    tokenize: Callable[[Sequence[Footage]], Sample],
+    videos: Sequence[VideoInfo],
+    tokenize: Callable[[Sequence[VideoInfo]], Sample],
     preprocessor: Preprocessor,
     settings: VideoSettings,
     max_length: int,
@@ -27,10 +27,10 @@ def thinned(
         return tokenize(videos)
     sampling = (preprocessor.sampling or USUAL_SAMPLING).overridden(settings.fps, settings.max_frames)
 
-    def chosen(most: int) -> list[Footage]:
+    def chosen(most: int) -> list[VideoInfo]:
         return [video.showing(_frames(video, preprocessor, sampling, most)) for video in videos]
 
-    def items(shown: Sequence[Footage]) -> list[int]:
+    def items(shown: Sequence[VideoInfo]) -> list[int]:
         return [-(-len(video.frames) // preprocessor.frames_per_item) for video in shown]
 
     sample = tokenize(tried := chosen(sampling.max_frames))
@@ -50,7 +50,7 @@ def thinned(
     return sample
 
 
-def _frames(video: Footage, preprocessor: Preprocessor, sampling: Sampling, most: int) -> Sequence[int]:
+def _frames(video: VideoInfo, preprocessor: Preprocessor, sampling: Sampling, most: int) -> Sequence[int]:
     """A row's `nframes` and `min_frames` outrank `most`, so that a row is rejected rather than thinned."""
     asked = video.sizing
     if asked.fps and asked.nframes:
@@ -78,7 +78,7 @@ def _tokens_of_videos(sample: Sample, count: int) -> list[int]:
     """With those that wrap their frames."""
     owners = np.full(len(sample.input_ids), count)
     for item in sample.items[VISION]:
-        if item.footage:
+        if item.video_info:
             owners[item.start : item.start + item.backbone_tokens] = item.source
     for start, stop in sample.media:
         owners[start:stop] = owners[start:stop].min(initial=count)

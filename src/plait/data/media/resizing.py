@@ -7,7 +7,7 @@ from PIL.Image import Resampling
 from plait.core.sample.media_source import MediaSource, Sized
 from plait.core.sample.preprocessor import Payload, Preprocessor
 from plait.core.sample.sizing import UNSIZED, FinalSize, capped_size
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.data.fields.sizes import require_room
 from plait.data.media.images import cap_of, image_size, load_image
 from plait.data.media.video import read_footage
@@ -22,9 +22,9 @@ def fitted_size(source: MediaSource, preprocessor: Preprocessor) -> tuple[int, i
     return preprocessor.fit_image(capped_size(image_size(source), source.sizing.detail_pixels), source.sizing)
 
 
-def fitted_footage(source: MediaSource, preprocessor: Preprocessor, settings: VideoSettings) -> Footage:
-    footage = read_footage(source, settings)
-    return footage if footage.sizing == UNSIZED else preprocessor.fit_video(footage)
+def fitted_footage(source: MediaSource, preprocessor: Preprocessor, settings: VideoSettings) -> VideoInfo:
+    video_info = read_footage(source, settings)
+    return video_info if video_info.sizing == UNSIZED else preprocessor.fit_video(video_info)
 
 
 def cut_image(

@@ -1,4 +1,4 @@
-"""Videos as footage, without decoding them, and then the frames that are wanted of them."""
+"""A video's size and length, without decoding it, and then the frames that are wanted of it."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ from PIL import Image
 from plait.core.errors import RowError
 from plait.core.sample.media_source import MediaSource, Segment, Stills, Stored, sizing_of, stored, unsized
 from plait.core.sample.sizing import Sizing, capped_size
-from plait.core.sample.video_metadata import USUAL_SAMPLING, Footage
+from plait.core.sample.video_info import USUAL_SAMPLING, VideoInfo
 from plait.core.shapes import Ints
 from plait.data.fields.sizes import require_room
 from plait.data.media.ffmpeg import library
@@ -32,7 +32,7 @@ _ROUNDING_SECONDS = 0.001
 _ABOUT = 0.95
 
 
-def read_footage(source: MediaSource, settings: VideoSettings) -> Footage:
+def read_footage(source: MediaSource, settings: VideoSettings) -> VideoInfo:
     """With no frames chosen yet."""
     source, sizing, taken = unsized(source), sizing_of(source), {}
     if isinstance(source, Stills):
@@ -53,7 +53,7 @@ def read_footage(source: MediaSource, settings: VideoSettings) -> Footage:
         sizing = _without_description(sizing, index.length, index.rate)
     require_room(sizing, settings.max_pixels, "data.video.max_pixels")
     size = capped_size(capped_size(size, settings.max_pixels), sizing.detail_pixels)
-    return Footage(size, length, rate, sizing=sizing, presampled=isinstance(source, Stills), taken=taken)
+    return VideoInfo(size, length, rate, sizing=sizing, presampled=isinstance(source, Stills), taken=taken)
 
 
 def _without_description(sizing: Sizing, length: int, rate: float) -> Sizing:
@@ -70,7 +70,7 @@ def _without_description(sizing: Sizing, length: int, rate: float) -> Sizing:
 def load_frames(
     source: MediaSource, size: tuple[int, int], numbers: Sequence[int]
 ) -> Generator[Image.Image, None, None]:
-    """Upright, in RGB and at the footage's `size`, one at a time. `numbers` ascend, and none repeats."""
+    """Upright, in RGB and at the video's `size`, one at a time. `numbers` ascend, and none repeats."""
     source = unsized(source)
     for frame in _stills(source, numbers) if isinstance(source, Stills) else _decoded(source, numbers):
         yield frame if frame.size == size else frame.resize(size, Image.Resampling.BICUBIC)
@@ -129,7 +129,7 @@ def _read(source: Stored) -> VideoIndex:
 
 
 def _timeline(index: VideoIndex, source: MediaSource) -> tuple[Sequence[int], float]:
-    """The file's number of each of the footage's frames, and their rate.
+    """The file's number of each of the video's frames, and their rate.
 
     Processors sample, and Qwen2.5-VL counts time, as if frame k were at k / rate. Where a file's rate varies,
     that is made true by repeating and skipping frames, as a conversion to a constant rate would.

@@ -25,7 +25,7 @@ from plait.models.encoders import Spec, describe_encoder
 from plait.models.interface import Model, Part
 from plait.models.lora.new_tokens import all_but_new_rows, separate_new_rows
 from plait.models.weights.hub import Origin, quiet_transformers
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.recipe import (
     PIECE_KEYS,
     AudioSettings,
@@ -156,7 +156,7 @@ class Composition:
     def preprocessor(self) -> ComposedPreprocessor:
         return ComposedPreprocessor(self.config, self.tokenizer)
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         children: dict[str, nn.Module]
         if isinstance(self.base_config, ComposedConfig):
             base = self.base.weights(ComposedModel, self.base_config, dtype)
@@ -166,7 +166,7 @@ class Composition:
             base = self.base.weights(model_class, self.base_config, dtype)
             children = {BACKBONE: base.module}
         stored = base.stored
-        backbone = Skeleton(children[BACKBONE], stored)
+        backbone = LazyModel(children[BACKBONE], stored)
         if self.new_tokens:
             embed_new_tokens(backbone, self.config.language_model["vocab_size"], self.new_tokens, seed)
         if self.resolved(self.settings).trains_new_tokens:
@@ -176,7 +176,7 @@ class Composition:
                 projector.initialise(seeded(seed, projector_of(phase)))
                 piece = (self.encoders | self.generators)[phase].skeleton(origin, dtype)
                 children |= {phase: piece.module, projector_of(phase): projector.to(dtype)}
-                stored |= piece.stored | Skeleton.of_loaded(projector).stored
+                stored |= piece.stored | LazyModel.of_loaded(projector).stored
         with torch.device("meta"), quiet_transformers():
             module = ComposedModel(deepcopy(self.config))
         for name, child in children.items():
@@ -185,7 +185,7 @@ class Composition:
             module.get_submodule(f"{phase}.vae").requires_grad_(False)
         # Sampling settings that came with the backbone would be lost on saving, so none are kept.
         module.backbone.generation_config = transformers.GenerationConfig()
-        return Skeleton(module.eval(), stored)
+        return LazyModel(module.eval(), stored)
 
     def split(self, module: Any) -> Model:
         backbone = module.backbone

@@ -11,7 +11,7 @@ from plait.core.errors import RowError
 from plait.core.parts import AUDIO, IMAGE_GENERATOR, VISION
 from plait.core.sample.conversation import AudioSlot, ImageSlot, Marks, Turn, VideoSlot
 from plait.core.sample.preprocessor import Item, Payload, Sample, Sound
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.core.shapes import Ints
 from plait.models.chat.tokenizer import ChatTokenizer
 from plait.models.composed.config import ComposedConfig
@@ -31,7 +31,7 @@ class _Medium:
     items: list[tuple[int, int]]
     """The tokens and backbone rows of each."""
     turn: int
-    footage: Footage | None = None
+    video_info: VideoInfo | None = None
 
 
 class ComposedPreprocessor(MediaRules):
@@ -55,7 +55,7 @@ class ComposedPreprocessor(MediaRules):
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int] = (),
-        videos: Sequence[Footage] = (),
+        videos: Sequence[VideoInfo] = (),
         *,
         as_prompt: bool = False,
         supervise_all: bool = False,
@@ -83,7 +83,7 @@ class ComposedPreprocessor(MediaRules):
     def cut(self, phase: str, medium: Image | Sound) -> Sequence[Payload]:
         return self.pieces[phase].cut(medium)
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Image]) -> Payload:
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Image]) -> Payload:
         (frame,) = frames
         return self.encoders[VISION].cut_frame(frame)
 
@@ -104,7 +104,7 @@ class ComposedPreprocessor(MediaRules):
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int],
-        videos: Sequence[Footage],
+        videos: Sequence[VideoInfo],
     ) -> Iterator[list[_Medium]]:
         """What stands in each. An image may be both a target and an input."""
         images, clips, films = enumerate(image_sizes), enumerate(clip_lengths), enumerate(videos)
@@ -118,9 +118,9 @@ class ComposedPreprocessor(MediaRules):
                     source, length = next(clips)
                     yield [_Medium(AUDIO, source, self.pieces[AUDIO].measure(length), at)]
                 elif isinstance(part, VideoSlot):
-                    source, footage = next(films)
-                    frames = [self.encoders[VISION].measure_frame(footage.size)] * len(footage.frames)
-                    yield [_Medium(VISION, source, frames, at, footage)]
+                    source, video_info = next(films)
+                    frames = [self.encoders[VISION].measure_frame(video_info.size)] * len(video_info.frames)
+                    yield [_Medium(VISION, source, frames, at, video_info)]
 
     def _prompt(self, medium: _Medium) -> str:
         if medium.phase == IMAGE_GENERATOR:
@@ -139,6 +139,6 @@ class ComposedPreprocessor(MediaRules):
         if len(slots) != firsts[-1]:
             raise RowError(f"it has {len(slots)} {phase} tokens, but its media fill {firsts[-1]}")
         return [
-            Item(medium.source, piece, tokens, int(slots[first]), rows, medium.footage)
+            Item(medium.source, piece, tokens, int(slots[first]), rows, medium.video_info)
             for (medium, piece, tokens, rows), first in zip(listed, firsts, strict=False)
         ]

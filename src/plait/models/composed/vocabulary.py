@@ -18,7 +18,7 @@ from plait.models.chat.template import one_template
 from plait.models.composed.projector import seeded
 from plait.models.encoders import Spec
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton, stand_in
+from plait.models.weights.lazy_model import LazyModel, stand_in
 from plait.models.weights.tensor_files import Region, Stored, in_strips
 
 DRAW, END = "draw", "end"
@@ -58,7 +58,7 @@ def add_tokens(tokenizer: Any, pieces: Mapping[str, Spec]) -> dict[str, list[int
     return {role: tokenizer.convert_tokens_to_ids(tokens) for role, tokens in needed.items()}
 
 
-def embed_new_tokens(backbone: Skeleton, vocabulary: int, new: range, seed: int) -> None:
+def embed_new_tokens(backbone: LazyModel, vocabulary: int, new: range, seed: int) -> None:
     """Grow the embedding and the head to `vocabulary` rows, with first values for the `new` ids."""
     module = backbone.module
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()

@@ -11,7 +11,7 @@ from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Payload
 from plait.models.interface import Part
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 
 Spec = dict[str, Any]
 """All that defines a piece but its weights, as plain JSON. It is stored in a composed model's config."""
@@ -37,7 +37,7 @@ class Encoder(ABC):
         """The stock module, for weights that are loaded later."""
 
     @abstractmethod
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         """The same module, with its weights from a checkpoint of its own."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from plait.core.parts import PartSize
 from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.configs import Json
 from plait.models.weights.hub import Origin, quiet_transformers
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.recipe.pieces import PIECE_KEYS
 
 
@@ -92,7 +92,7 @@ class StockEncoder(Encoder):
         with quiet_transformers():
             return self.module_class()(self.stock_config(), **self.module_options)
 
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         return origin.weights(self.module_class(), self.stock_config(), dtype, **self.module_options)
 
     def stock_config(self) -> Any:

@@ -20,7 +20,7 @@ from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import groups, join_runs
 from plait.models.encoders.windows import WindowEncoder
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 
 _FRAMES_PER_TOKEN = 2
 _USUAL_PREPROCESSING = {"sampling_rate": 16_000, "hop_length": 160, "n_fft": 400}
@@ -54,7 +54,7 @@ class Whisper(WindowEncoder):
     def module_class(self) -> Any:
         return WhisperEncoder
 
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         skeleton = origin.weights(
             WhisperEncoder, self.stock_config(), dtype, key_mapping={r"^(model\.)?encoder\.": ""}
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
 from plait.core.sample.preprocessor import Payload, Sample
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.decoder import LlamaBackbone, llama_size
 from plait.models.interface import Model
 from plait.models.pretrained import Family
@@ -114,32 +114,32 @@ class GridPreprocessor(TilePreprocessor):
         text = "\n".join(lines) + "\n\n" * bool(lines) + self.overview
         return Spelled(text, [self.piece] * (rows * columns + 1))
 
-    def spell_video(self, footage: Footage) -> Spelled:
+    def spell_video(self, video_info: VideoInfo) -> Spelled:
         """In the words that SmolVLM2 was trained on."""
         from num2words import num2words
 
-        count, duration = len(footage.frames), timedelta(seconds=int(footage.seconds))
+        count, duration = len(video_info.frames), timedelta(seconds=int(video_info.seconds))
         text = f"You are provided the following series of {num2words(count)} frames "
         text += f"from a {duration} [H:MM:SS] video.\n"
-        for frame in footage.frames:
-            minutes, seconds = divmod(int(footage.time_of(frame)), 60)
+        for frame in video_info.frames:
+            minutes, seconds = divmod(int(video_info.time_of(frame)), 60)
             text += f"\nFrame from {minutes:02}:{seconds:02}:{self.overview}"
         return Spelled(text + "\n\n", [self.piece] * count)
 
-    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
+    def choose_frames(self, video_info: VideoInfo, fps: float, most: int) -> Sequence[int]:
         """As its video processor does, which leaves out a long video's first and last second."""
-        first, last = 0, footage.length - 1
-        if footage.seconds - 2 > most * fps:
-            first, last = int(footage.rate), min(last, int(footage.length - footage.rate))
-        count = max(1, min(round(fps * footage.seconds), most))
+        first, last = 0, video_info.length - 1
+        if video_info.seconds - 2 > most * fps:
+            first, last = int(video_info.rate), min(last, int(video_info.length - video_info.rate))
+        count = max(1, min(round(fps * video_info.seconds), most))
         return np.unique(np.linspace(first, last, count, dtype=int)).tolist()
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Any]) -> Payload:
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Any]) -> Payload:
         settings = self.video or self.processor.medium
-        resized = frames[0].resize(_resized(*footage.size, settings.size), int(settings.resample))
+        resized = frames[0].resize(_resized(*video_info.size, settings.size), int(settings.resample))
         if self.video:
             return resized_frames(self.processor, [resized], (self.tile, self.tile))[0]
-        return super().cut_frames(footage, [resized])
+        return super().cut_frames(video_info, [resized])
 
     def cut(self, phase: str, medium: Any) -> Sequence[Payload]:
         (tiles,) = processed(self.processor.medium, [medium], do_pad=False)

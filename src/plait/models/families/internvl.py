@@ -13,7 +13,7 @@ from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of, projector_size
 from plait.core.sample.boxes import BoxConvention
 from plait.core.sample.preprocessor import Payload, Sample
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.decoder import LlamaBackbone, llama_size
 from plait.models.interface import Model
 from plait.models.pretrained import Family
@@ -128,8 +128,8 @@ class CanvasPreprocessor(VideoTilePreprocessor):
         tiles = math.prod(self._grid(extent))
         return Spelled(self._wrapped(tiles + (tiles > 1)), [self.piece] * (tiles + (tiles > 1)))
 
-    def spell_video(self, footage: Footage) -> Spelled:
-        lines = [f"Frame{number + 1}: {self._wrapped(1)}" for number in range(len(footage.frames))]
+    def spell_video(self, video_info: VideoInfo) -> Spelled:
+        lines = [f"Frame{number + 1}: {self._wrapped(1)}" for number in range(len(video_info.frames))]
         return Spelled("\n".join(lines), [self.piece] * len(lines))
 
     def cut(self, phase: str, medium: Any) -> Sequence[Payload]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of, projector_size
 from plait.core.sample.boxes import BoxConvention, Window
 from plait.core.sample.preprocessor import Payload, Sample
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.decoder import LlamaBackbone, llama_size
 from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
@@ -97,7 +97,7 @@ class OneTilePreprocessor(TilePreprocessor):
         across, down = (padded[axis] / size[axis] * self.tile / resized[axis] for axis in (0, 1))
         return centred(across, down)
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Any]) -> Payload:
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Any]) -> Payload:
         return self.cut(VISION, frames[0])[0]
 
     def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from plait.core.errors import PlaitError
 from plait.core.parts import VISION
 from plait.core.sample.boxes import WHOLE, Window
 from plait.core.sample.preprocessor import Payload, Sample
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.families.llava import LLAVA_BOXES, Llava, centred, tile_piece
 from plait.models.interface import Bundle, Part
 from plait.models.processing.pixels import Normalisation, processed
@@ -42,11 +42,11 @@ class LlavaOnevision(Llava):
     def forward_arguments(self, sample: Sample, items: Mapping[str, Sequence[Tensor]]) -> dict[str, Any]:
         pairs = list(zip(sample.items[VISION], items[VISION], strict=True))
         arguments: dict[str, Any] = {}
-        if images := [(item.note, tiles) for item, tiles in pairs if not item.footage]:
+        if images := [(item.note, tiles) for item, tiles in pairs if not item.video_info]:
             arguments = pixel_values([tiles for _, tiles in images], self.processor.medium)
             arguments["image_sizes"] = torch.tensor([size for size, _ in images])
             arguments["batch_num_images"] = torch.tensor([len(images)])
-        frames = [(item.source, frame) for item, frame in pairs if item.footage]
+        frames = [(item.source, frame) for item, frame in pairs if item.video_info]
         if videos := [
             as_tiles([frame for _, frame in run]) for _, run in groupby(frames, lambda each: each[0])
         ]:
@@ -112,9 +112,9 @@ class AnyResolutionPreprocessor(VideoTilePreprocessor):
     def window(self, size: tuple[int, int], alone: bool) -> Window:
         return WHOLE if alone else centred(max(size) / size[0], max(size) / size[1])
 
-    def spell_video(self, footage: Footage) -> Spelled:
+    def spell_video(self, video_info: VideoInfo) -> Spelled:
         rows = math.ceil(self.side / 2) ** 2
-        ends = [int(frame == footage.frames[-1]) for frame in footage.frames]
+        ends = [int(frame == video_info.frames[-1]) for frame in video_info.frames]
         pieces = [Piece(self.piece.tokens, rows + last, (last,)) for last in ends]
         return Spelled(self.video_token * (rows * len(pieces) + 1), pieces)
 

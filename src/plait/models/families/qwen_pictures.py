@@ -17,7 +17,7 @@ from plait.core.parts import VISION
 from plait.core.sample.boxes import BoxConvention
 from plait.core.sample.preprocessor import Payload, Sample
 from plait.core.sample.sizing import UNSIZED, FinalSize, Sizing
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.processing.pixels import as_bytes
 from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
 from plait.models.processing.processor_files import ProcessorFiles, bounds_whole_videos
@@ -61,11 +61,11 @@ class QwenPreprocessor(SpellingPreprocessor):
         piece = self._piece(self.scaled_size(VISION, extent))
         return Spelled(_OPENING + _IMAGE * piece.rows + _CLOSING, [piece])
 
-    def spell_video(self, footage: Footage) -> Spelled:
-        self._refuse_frames_under_min_pixels(footage)
-        piece, groups = self._piece(self._frame_size(footage)), footage.groups(self.frames_per_item)
+    def spell_video(self, video_info: VideoInfo) -> Spelled:
+        self._refuse_frames_under_min_pixels(video_info)
+        piece, groups = self._piece(self._frame_size(video_info)), video_info.groups(self.frames_per_item)
         if self.stamps_times:
-            times = [(footage.time_of(group[0]) + footage.time_of(group[-1])) / 2 for group in groups]
+            times = [(video_info.time_of(group[0]) + video_info.time_of(group[-1])) / 2 for group in groups]
             text = "".join(f"<{time:.1f} seconds>{_OPENING}{_VIDEO * piece.rows}{_CLOSING}" for time in times)
         else:
             text = _OPENING + _VIDEO * (piece.rows * len(groups)) + _CLOSING
@@ -75,23 +75,23 @@ class QwenPreprocessor(SpellingPreprocessor):
         bounds = self.processor.medium.size
         return FinalSize(*self._as_asked(size, sizing, bounds["shortest_edge"], bounds["longest_edge"]))
 
-    def fit_video(self, footage: Footage) -> Footage:
+    def fit_video(self, video_info: VideoInfo) -> VideoInfo:
         """Where only whole pairs are sampled, a row's counts become even, as in the video processor."""
-        asked, pair = footage.sizing, self.frames_per_item
+        asked, pair = video_info.sizing, self.frames_per_item
         if self._bounds_whole_videos:
-            return footage
-        if asked.nframes and asked.nframes < footage.length:
+            return video_info
+        if asked.nframes and asked.nframes < video_info.length:
             asked = replace(asked, nframes=max(1, round(asked.nframes / pair)) * pair)
         if asked.min_frames:
             asked = replace(asked, min_frames=math.ceil(asked.min_frames / pair) * pair)
-        return replace(footage, sizing=asked)
+        return replace(video_info, sizing=asked)
 
-    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
-        least = footage.sizing.min_frames or self.video.min_frames
-        count = min(max(int(footage.seconds * fps), least), most, footage.length)
+    def choose_frames(self, video_info: VideoInfo, fps: float, most: int) -> Sequence[int]:
+        least = video_info.sizing.min_frames or self.video.min_frames
+        count = min(max(int(video_info.seconds * fps), least), most, video_info.length)
         if not self._bounds_whole_videos:
             count -= count % self.frames_per_item
-        return sampled_frames(self.video, footage, count) if count else [0]
+        return sampled_frames(self.video, video_info, count) if count else [0]
 
     def scaled_size(self, phase: str, size: tuple[int, int]) -> tuple[int, int]:
         return size if isinstance(size, FinalSize) else self.fit_image(size, UNSIZED)
@@ -103,8 +103,8 @@ class QwenPreprocessor(SpellingPreprocessor):
     def cut_scaled(self, phase: str, image: Image) -> Sequence[Payload]:
         return [as_bytes(image)[None]]
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Image]) -> Payload:
-        return resized_frames(self.processor, frames, self._frame_size(footage))
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Image]) -> Payload:
+        return resized_frames(self.processor, frames, self._frame_size(video_info))
 
     def blank(self, phase: str, tokens: int) -> Payload:
         return np.zeros((1, 3, self.step, self.step * tokens // self.merged), np.uint8)
@@ -120,9 +120,9 @@ class QwenPreprocessor(SpellingPreprocessor):
         arguments = {
             "mm_token_type_ids": ((ids == config.image_token_id) + 2 * (ids == config.video_token_id))[None]
         }
-        if images := [(1, *item.note) for item in items if not item.footage]:
+        if images := [(1, *item.note) for item in items if not item.video_info]:
             arguments["image_grid_thw"] = torch.tensor(images)
-        if videos := [(item.footage, item.note) for item in items if item.footage and item.piece == 0]:
+        if videos := [(item.video_info, item.note) for item in items if item.video_info and item.piece == 0]:
             arguments["video_grid_thw"] = torch.tensor(
                 [(len(each.groups(pair)), *grid) for each, grid in videos]
             )
@@ -146,20 +146,20 @@ class QwenPreprocessor(SpellingPreprocessor):
     def _bounds_whole_videos(self) -> bool:
         return bounds_whole_videos(type(self.video))
 
-    def _refuse_frames_under_min_pixels(self, footage: Footage) -> None:
+    def _refuse_frames_under_min_pixels(self, video_info: VideoInfo) -> None:
         """Qwen3-VL's video processor has no lower bound for one frame, so no export could enlarge them."""
-        least, asked = self.processor.given.get("min_pixels"), footage.sizing
+        least, asked = self.processor.given.get("min_pixels"), video_info.sizing
         if not (least and self._bounds_whole_videos) or asked.least_pixels or asked.max_pixels:
             return
-        if max(math.prod(footage.size), math.prod(self._frame_size(footage))) < least:
+        if max(math.prod(video_info.size), math.prod(self._frame_size(video_info))) < least:
             raise RowError(
                 f"its video's frames have fewer pixels than model.processor.min_pixels ({least:,}), which "
                 "this model's video processor cannot obey; give model.processor.size.shortest_edge instead, "
                 "which bounds each image and each whole video"
             )
 
-    def _frame_size(self, footage: Footage) -> tuple[int, int]:
-        video, asked, size, count = self.video, footage.sizing, footage.size, len(footage.frames)
+    def _frame_size(self, video_info: VideoInfo) -> tuple[int, int]:
+        video, asked, size, count = self.video, video_info.sizing, video_info.size, len(video_info.frames)
         least, most = video.size["shortest_edge"], video.size["longest_edge"]
         items, floor = math.ceil(count / self.frames_per_item), int(least * 1.05)
         capped = getattr(video, "cap_pixels_per_frame", False)

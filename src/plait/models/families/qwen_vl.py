@@ -52,7 +52,7 @@ class QwenVL(Family):
         normalised = Normalisation.of(self.processor.medium)
         for name, from_video in (("pixel_values", False), ("pixel_values_videos", True)):
             pairs = zip(sample.items[VISION], items[VISION], strict=True)
-            if chosen := [frames for item, frames in pairs if bool(item.footage) == from_video]:
+            if chosen := [frames for item, frames in pairs if bool(item.video_info) == from_video]:
                 patches = [as_patches(normalised(frames), self.config.vision_config) for frames in chosen]
                 arguments[name] = torch.cat(patches)
         return arguments

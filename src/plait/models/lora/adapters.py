@@ -18,7 +18,7 @@ from plait.models.composed.projector import seeded
 from plait.models.interface import Model, Part, Source
 from plait.models.lora.linear import ADAPTER
 from plait.models.lora.new_tokens import all_but_new_rows, layers_with_new_rows
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.recipe import ModelSettings
 
 
@@ -78,7 +78,7 @@ class Adapted:
             trainable_token_indices=tokens or None,
         )
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Skeleton:
+    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         skeleton, config = self.base.skeleton(seed, dtype), self.config(seed)
         with warnings.catch_warnings(action="ignore"):
             plain = replace(config, target_modules=list(config.target_modules or ()), modules_to_save=None)

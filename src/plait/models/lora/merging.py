@@ -11,7 +11,7 @@ from torch import Tensor
 
 from plait.models.lora.adapters import adapter_names
 from plait.models.lora.new_tokens import merge_new_rows
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import Region, Stored, whole
 
 # Where a PeftModel keeps the model that it wraps.
@@ -36,7 +36,7 @@ class _Merged:
         )
 
 
-def merged(base: Skeleton, trained: Mapping[str, Stored], config: LoraConfig) -> Skeleton:
+def merged(base: LazyModel, trained: Mapping[str, Stored], config: LoraConfig) -> LazyModel:
     """`trained` has the adapters and the parts that learnt in full, by their names in the adapted model."""
     parameters = dict(base.module.named_parameters())
     stored = base.stored | {parameters[name]: trained[name] for name in trained.keys() & parameters}
@@ -46,7 +46,7 @@ def merged(base: Skeleton, trained: Mapping[str, Stored], config: LoraConfig) ->
     return merge_new_rows(replace(base, stored=stored))
 
 
-def save_adapter(model: Skeleton, trained: Mapping[str, Stored], config: LoraConfig, folder: Path) -> None:
+def save_adapter(model: LazyModel, trained: Mapping[str, Stored], config: LoraConfig, folder: Path) -> None:
     """New tokens' rows and the parts that learnt in full are taken from the merged `model`."""
     tensors = {
         f"{layer}.{matrix}.weight": trained[name][whole(trained[name].shape)]

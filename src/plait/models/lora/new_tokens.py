@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import Region, Stored
 
 
@@ -57,7 +57,7 @@ class HeadWithNewRows(nn.Module):
         return here, there
 
 
-def separate_new_rows(backbone: Skeleton, ids: range) -> None:
+def separate_new_rows(backbone: LazyModel, ids: range) -> None:
     """Give these rows of a causal language model's embedding and head parameters of their own."""
     module = backbone.module
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
@@ -69,7 +69,7 @@ def separate_new_rows(backbone: Skeleton, ids: range) -> None:
     module.set_output_embeddings(HeadWithNewRows(head, NewRows(ids, rows[head.weight])))
 
 
-def merge_new_rows(skeleton: Skeleton) -> Skeleton:
+def merge_new_rows(skeleton: LazyModel) -> LazyModel:
     """Undo `separate_new_rows`, in place, with whatever values the rows now have."""
     for name, layer in list(layers_with_new_rows(skeleton.module)):
         if isinstance(layer, EmbeddingWithNewRows):

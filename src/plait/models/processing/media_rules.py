@@ -6,7 +6,7 @@ from dataclasses import replace
 from plait.core.errors import RowError
 from plait.core.sample.boxes import WHOLE, BoxConvention, Window
 from plait.core.sample.sizing import Sizing, capped_size
-from plait.core.sample.video_metadata import Footage, Sampling, evenly
+from plait.core.sample.video_info import Sampling, VideoInfo, evenly
 
 _ENLARGING = ("min_pixels", "total_pixels", "resized_height")
 
@@ -29,8 +29,8 @@ class MediaRules:
                 )
         return capped_size(size, sizing.max_pixels)
 
-    def fit_video(self, footage: Footage) -> Footage:
-        return replace(footage, size=self.fit_image(footage.size, footage.sizing))
+    def fit_video(self, video_info: VideoInfo) -> VideoInfo:
+        return replace(video_info, size=self.fit_image(video_info.size, video_info.sizing))
 
-    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
-        return evenly(footage, fps, most)
+    def choose_frames(self, video_info: VideoInfo, fps: float, most: int) -> Sequence[int]:
+        return evenly(video_info, fps, most)

@@ -12,7 +12,7 @@ from plait.core.errors import RowError
 from plait.core.parts import VISION
 from plait.core.sample.conversation import AudioSlot, ImageSlot, Turn, VideoSlot
 from plait.core.sample.preprocessor import Item, Payload, Sample
-from plait.core.sample.video_metadata import Footage
+from plait.core.sample.video_info import VideoInfo
 from plait.models.chat.tokenizer import ChatTokenizer
 from plait.models.processing.media_rules import MediaRules
 from plait.models.processing.processor_files import ProcessorFiles
@@ -69,12 +69,12 @@ class SpellingPreprocessor(MediaRules, ABC):
     @abstractmethod
     def blank(self, phase: str, tokens: int) -> Payload: ...
 
-    def spell_video(self, footage: Footage) -> Spelled:
+    def spell_video(self, video_info: VideoInfo) -> Spelled:
         """As a run of images, for a model that knows no video and makes one item of an image."""
-        frame, count = self.spell_medium(footage.size, alone=False), len(footage.frames)
+        frame, count = self.spell_medium(video_info.size, alone=False), len(video_info.frames)
         return Spelled(frame.text * count, [*frame.pieces] * count)
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Image]) -> Payload:
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Image]) -> Payload:
         (payload,) = self.cut(VISION, frames[0])
         return payload
 
@@ -92,7 +92,7 @@ class SpellingPreprocessor(MediaRules, ABC):
         turns: Sequence[Turn],
         image_sizes: Sequence[tuple[int, int]],
         clip_lengths: Sequence[int] = (),
-        videos: Sequence[Footage] = (),
+        videos: Sequence[VideoInfo] = (),
         *,
         as_prompt: bool = False,
         supervise_all: bool = False,
@@ -105,23 +105,23 @@ class SpellingPreprocessor(MediaRules, ABC):
         if len(slots) != (filled := sum(piece.rows for *_, spelled in media for piece in spelled.pieces)):
             raise RowError(f"it has {len(slots)} tokens for media, but its media fill {filled}")
         items = []
-        for (source, footage, spelled), (start, _) in zip(media, spans, strict=True):
+        for (source, video_info, spelled), (start, _) in zip(media, spans, strict=True):
             slot = int(np.searchsorted(slots, start))
             for number, (tokens, rows, note) in enumerate(spelled.pieces, spelled.first):
-                items.append(Item(source, number, tokens, int(slots[slot]), rows, footage, note))
+                items.append(Item(source, number, tokens, int(slots[slot]), rows, video_info, note))
                 slot += rows
         (phase,) = self.phases
         items.sort(key=lambda item: item.start)
         return Sample(input_ids, labels, {phase: items}, sorted(spans), weights=weights, postponed=postponed)
 
     def _media(
-        self, turns: Sequence[Turn], extents: Sequence[Any], videos: Sequence[Footage]
-    ) -> Iterator[tuple[int, Footage | None, Spelled]]:
+        self, turns: Sequence[Turn], extents: Sequence[Any], videos: Sequence[VideoInfo]
+    ) -> Iterator[tuple[int, VideoInfo | None, Spelled]]:
         others, clips = enumerate(extents), enumerate(videos)
         for part in (part for turn in turns for part in turn.content):
             if isinstance(part, VideoSlot):
-                source, footage = next(clips)
-                yield source, footage, self.spell_video(footage)
+                source, video_info = next(clips)
+                yield source, video_info, self.spell_video(video_info)
             elif isinstance(part, ImageSlot | AudioSlot):
                 source, extent = next(others)
                 yield source, None, self.spell_medium(extent, alone=len(extents) == 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from plait.core.sample.video_metadata import Sampling
+from plait.core.sample.video_info import Sampling
 from plait.models.chat.template import one_template
 from plait.models.processing.processor_settings import Json, changed, ignored, refuse_ignored, refuse_unknown
 from plait.models.weights.hub import Origin, quiet_transformers

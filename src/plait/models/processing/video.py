@@ -8,7 +8,7 @@ from PIL.Image import Image
 from transformers.video_utils import VideoMetadata
 
 from plait.core.sample.preprocessor import Payload
-from plait.core.sample.video_metadata import USUAL_SAMPLING, Footage, Sampling
+from plait.core.sample.video_info import USUAL_SAMPLING, Sampling, VideoInfo
 from plait.models.processing.pixels import Normalisation, as_bytes
 from plait.models.processing.processor_files import ProcessorFiles
 from plait.models.tiled import TilePreprocessor
@@ -22,11 +22,11 @@ def own_sampling(video_processor: Any) -> Sampling | None:
     return Sampling(fps, next(filter(None, bounds), USUAL_SAMPLING.max_frames)) if fps else USUAL_SAMPLING
 
 
-def sampled_frames(video_processor: Any, footage: Footage, count: int) -> list[int]:
-    metadata = VideoMetadata(footage.length, footage.rate, duration=footage.seconds)
+def sampled_frames(video_processor: Any, video_info: VideoInfo, count: int) -> list[int]:
+    metadata = VideoMetadata(video_info.length, video_info.rate, duration=video_info.seconds)
     numbers = video_processor.sample_frames(metadata, num_frames=count).tolist()
     # Those that step in floating point may give one more, past the end.
-    return sorted({min(number, footage.length - 1) for number in numbers[:count]})
+    return sorted({min(number, video_info.length - 1) for number in numbers[:count]})
 
 
 def resized_frames(processor: ProcessorFiles, frames: Sequence[Image], size: tuple[int, int]) -> Payload:
@@ -46,9 +46,9 @@ class VideoTilePreprocessor(TilePreprocessor):
         self.video = processor.video
         self.sampling = own_sampling(self.video)
 
-    def choose_frames(self, footage: Footage, fps: float, most: int) -> Sequence[int]:
-        count = max(1, min(int(footage.seconds * fps), most, footage.length))
-        return sampled_frames(self.video, footage, count)
+    def choose_frames(self, video_info: VideoInfo, fps: float, most: int) -> Sequence[int]:
+        count = max(1, min(int(video_info.seconds * fps), most, video_info.length))
+        return sampled_frames(self.video, video_info, count)
 
-    def cut_frames(self, footage: Footage, frames: Sequence[Any]) -> Payload:
+    def cut_frames(self, video_info: VideoInfo, frames: Sequence[Any]) -> Payload:
         return resized_frames(self.processor, frames, (self.tile, self.tile))[0]

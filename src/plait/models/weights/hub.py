@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from plait.core.errors import PlaitError
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import find_tensors
 
 _FAULTS = (OSError, ValueError, TypeError, RuntimeError, ImportError, SafetensorError, StrictDataclassError)
@@ -74,7 +74,7 @@ class Origin:
 
     def weights(
         self, model_class: Any, config: Any, dtype: torch.dtype = torch.float32, **options: Any
-    ) -> Skeleton:
+    ) -> LazyModel:
         """A checkpoint that lacks a tensor is refused, rather than filled at random."""
 
         def load(name: str | None, **more: Any) -> Any:
@@ -86,10 +86,10 @@ class Origin:
 
         with self.reading("weights"):
             if tensors := find_tensors(self.name, self.revision, "model.safetensors"):
-                skeleton = Skeleton.trace(tensors, dtype, lambda state: load(None, state_dict=state))
+                skeleton = LazyModel.trace(tensors, dtype, lambda state: load(None, state_dict=state))
                 self._read_generation_config(skeleton.module)
             else:
-                skeleton = Skeleton.of_loaded(
+                skeleton = LazyModel.of_loaded(
                     load(self.name, revision=self.revision, trust_remote_code=False)
                 )
             self._tie(skeleton)
@@ -102,7 +102,7 @@ class Origin:
                     self.name, revision=self.revision
                 )
 
-    def _tie(self, skeleton: Skeleton) -> None:
+    def _tie(self, skeleton: LazyModel) -> None:
         """Some checkpoints store a tied matrix twice."""
         module = skeleton.module
         for names in module.get_expanded_tied_weights_keys(all_submodels=True).items():

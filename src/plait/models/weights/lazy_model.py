@@ -15,7 +15,7 @@ from plait.models.weights.tensor_files import FileTensor, Stored, in_strips, rea
 
 
 @dataclass(frozen=True)
-class Skeleton:
+class LazyModel:
     module: Any
     """Its parameters have their shapes, but not their values."""
     stored: dict[nn.Parameter, Stored]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from plait.core.errors import PlaitError
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import find_tensors
 
 CLASSES = {"unet": "UNet2DConditionModel", "vae": "AutoencoderKL"}
@@ -72,7 +72,7 @@ def _check_components(origin: Origin, index: dict[str, Any]) -> None:
         )
 
 
-def open_component(origin: Origin, name: str, config: dict[str, Any], dtype: torch.dtype) -> Skeleton:
+def open_component(origin: Origin, name: str, config: dict[str, Any], dtype: torch.dtype) -> LazyModel:
     kind = getattr(diffusers(), CLASSES[name])
     with torch.device("meta"):
         module = kind.from_config(config).eval()
@@ -85,7 +85,7 @@ def open_component(origin: Origin, name: str, config: dict[str, Any], dtype: tor
     with origin.reading(f"{name} weights", f"{_SUPPORTED}."):
         tensors = find_tensors(origin.name, origin.revision, "diffusion_pytorch_model.safetensors", name)
         if {key: tensor.shape for key, tensor in tensors.items()} == shapes:
-            return Skeleton.trace(tensors, dtype, assign)
+            return LazyModel.trace(tensors, dtype, assign)
         # Older names and other kinds of file are left to diffusers, which reads them whole.
         try:
             module, report = _load_variant(kind, origin, name, None)
@@ -98,7 +98,7 @@ def open_component(origin: Origin, name: str, config: dict[str, Any], dtype: tor
             except OSError:
                 raise error from None
     origin.require_complete(report["missing_keys"])
-    return Skeleton.of_loaded(module.to(dtype))
+    return LazyModel.of_loaded(module.to(dtype))
 
 
 def _load_variant(

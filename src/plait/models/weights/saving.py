@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from plait.models.weights.hub import quiet_transformers
-from plait.models.weights.lazy_model import Skeleton
+from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.tensor_files import list_tensors
 
 _SHARD_BYTES = 2**30
@@ -19,7 +19,7 @@ _SINGLE_FILE = "model.safetensors"
 
 
 class ShardWriter:
-    def __init__(self, skeleton: Skeleton, folder: Path) -> None:
+    def __init__(self, skeleton: LazyModel, folder: Path) -> None:
         self.skeleton, self.folder = skeleton, folder
         self.parameters = dict(skeleton.module.named_parameters())
         aliases = (

@@ -24,7 +24,7 @@ Products = Sequence[tuple[Tensor, Tensor]]
 _WORKSPACE_TOKENS = 16_384
 
 
-class TensorGroup:
+class TensorParallelGroup:
     def __init__(
         self, group: dist.ProcessGroup | None = None, *, chunks: Callable[[int], int] = lambda _: 1
     ) -> None:
@@ -137,7 +137,7 @@ class TensorGroup:
         return whole[self._in_whole(chunk)].unflatten(0, (self.size, -1))
 
 
-class SymmetricGroup(TensorGroup):
+class SymmetricGroup(TensorParallelGroup):
     """PyTorch's symmetric-memory operations move rows with the copy engines, which leaves the cores free.
 
     They take a chunk from each rank in turn, so here a rank's own rows are one run.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from plait.parallel.accumulating_layers import AccumulatingLinear, Matrix, MatrixGradients, embed, linear
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.operators import all_gather_matmul, all_reduce, matmul_reduce
 
 
@@ -20,13 +20,13 @@ from plait.parallel.tensor.operators import all_gather_matmul, all_reduce, matmu
 class Spread:
     """What a part's split layers need to know of the call in progress."""
 
-    ranks: TensorGroup
+    ranks: TensorParallelGroup
     shape: torch.Size | None = None
     """Of the block's whole input, while each rank has only its own rows."""
     gradients: MatrixGradients = field(default_factory=MatrixGradients)
 
 
-class WideningLinear(AccumulatingLinear):
+class ColumnParallelLinear(AccumulatingLinear):
     """Has some of the outputs, and so some of an adapter's `up` and all of its `down`."""
 
     def __init__(self, stock: nn.Linear, spread: Spread) -> None:
@@ -74,7 +74,7 @@ class FusedHeads(AccumulatingLinear):
         return outputs if self.bias is None else outputs + torch.cat([self.bias[run] for run in self.runs])
 
 
-class NarrowingLinear(AccumulatingLinear):
+class RowParallelLinear(AccumulatingLinear):
     """Has some of the inputs, and so a term of every output. So has an adapter, with all of its `up`."""
 
     def __init__(self, stock: nn.Linear, spread: Spread) -> None:
@@ -92,10 +92,10 @@ class NarrowingLinear(AccumulatingLinear):
         return rows if self.bias is None else rows + self.bias
 
 
-class SplitEmbedding(nn.Module):
+class VocabParallelEmbedding(nn.Module):
     """Has some of the vocabulary."""
 
-    def __init__(self, stock: nn.Embedding, ranks: TensorGroup) -> None:
+    def __init__(self, stock: nn.Embedding, ranks: TensorParallelGroup) -> None:
         super().__init__()
         self.weight, self.ranks, self.own = stock.weight, ranks, ranks.share(stock.num_embeddings)
         # One that is another rank's then matches no id here.
@@ -108,7 +108,7 @@ class SplitEmbedding(nn.Module):
 
 
 def gather_on_entry(
-    entry: nn.Module, widening: Sequence[WideningLinear | FusedHeads], spread: Spread
+    entry: nn.Module, widening: Sequence[ColumnParallelLinear | FusedHeads], spread: Spread
 ) -> None:
     """Attention reshapes by its input, so the gathering cannot wait for the Linears inside it.
 

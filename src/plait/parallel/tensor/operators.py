@@ -10,10 +10,12 @@ from torch import Tensor
 from plait.distributed.collectives import Pending, wait_for
 from plait.kernels.operators import ordered_operator, owner_of
 from plait.parallel.accumulating_layers import Matrix
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.group import TensorParallelGroup
 
 
-def all_gather_matmul(own: Tensor, matrices: Sequence[Matrix], ranks: TensorGroup, tokens: int) -> Any:
+def all_gather_matmul(
+    own: Tensor, matrices: Sequence[Matrix], ranks: TensorParallelGroup, tokens: int
+) -> Any:
     """All ranks' rows, times each matrix's transpose."""
     handles, weights = [each.handle for each in matrices], [each.weight for each in matrices]
     if not _needs_gradient(own, *weights):
@@ -22,7 +24,7 @@ def all_gather_matmul(own: Tensor, matrices: Sequence[Matrix], ranks: TensorGrou
 
 
 def matmul_reduce(
-    factors: Sequence[Tensor], matrices: Sequence[Matrix], ranks: TensorGroup, *, scatter: bool
+    factors: Sequence[Tensor], matrices: Sequence[Matrix], ranks: TensorParallelGroup, *, scatter: bool
 ) -> Tensor:
     """The sum of each factor times its matrix's transpose, over the ranks: all rows, or this rank's own."""
     own = (factors[0].shape[0] + ranks.size - 1) // ranks.size if scatter else None
@@ -37,12 +39,12 @@ def _needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
-def all_gather(own: Tensor, ranks: TensorGroup, tokens: int) -> Tensor:
+def all_gather(own: Tensor, ranks: TensorParallelGroup, tokens: int) -> Tensor:
     """For use outside the blocks."""
     return own if ranks.size == 1 else _AllGather.apply(own, ranks, tokens)
 
 
-def all_reduce(term: Tensor, ranks: TensorGroup) -> Tensor:
+def all_reduce(term: Tensor, ranks: TensorParallelGroup) -> Tensor:
     return _AllReduce.apply(term, ranks.handle)
 
 
@@ -152,7 +154,7 @@ class _MatmulReduce(torch.autograd.Function):
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, own: Tensor, ranks: TensorGroup, tokens: int) -> Tensor:
+    def forward(context: Any, own: Tensor, ranks: TensorParallelGroup, tokens: int) -> Tensor:
         context.ranks = ranks
         whole, arriving = ranks.start_gathering(own, tokens)
         wait_for([wait for _, pending in arriving for wait in pending])

@@ -9,13 +9,13 @@ from plait.models.interface import Part
 from plait.models.lora.linear import adapter_of
 from plait.models.sublayers import FUSED, divide_heads, find_sublayers
 from plait.models.weights.tensor_files import Region, whole
-from plait.parallel.tensor.group import TensorGroup
+from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.layers import (
+    ColumnParallelLinear,
     FusedHeads,
-    NarrowingLinear,
-    SplitEmbedding,
+    RowParallelLinear,
     Spread,
-    WideningLinear,
+    VocabParallelEmbedding,
     gather_on_entry,
 )
 
@@ -33,7 +33,7 @@ def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Paramete
     cuts: dict[nn.Parameter, Cut] = {}
     for block in part.layers:
         for sublayer in find_sublayers(block):
-            widening: list[WideningLinear | FusedHeads] = []
+            widening: list[ColumnParallelLinear | FusedHeads] = []
             for name in sublayer.widening:
                 stock: Any = block.get_submodule(name)
                 if name.endswith(FUSED):
@@ -49,29 +49,29 @@ def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Paramete
                 adapter = adapter_of(stock)
                 outputs = [*stock.parameters(recurse=False), *([adapter.up] if adapter else [])]
                 cuts |= {weight: Cut(_along(0, own, weight), grouped) for weight in outputs}
-                widening.append(WideningLinear(stock, spread))
+                widening.append(ColumnParallelLinear(stock, spread))
                 block.set_submodule(name, widening[-1])
             stock = block.get_submodule(sublayer.narrowing)
             adapter, own = adapter_of(stock), ranks.share(stock.in_features)
             inputs = [stock.weight, *([adapter.down] if adapter else [])]
             cuts |= {weight: Cut(_along(1, own, weight)) for weight in inputs}
-            block.set_submodule(sublayer.narrowing, NarrowingLinear(stock, spread))
+            block.set_submodule(sublayer.narrowing, RowParallelLinear(stock, spread))
             entry = block.get_submodule(sublayer.entry)
             divide_heads(entry, ranks.size)
             gather_on_entry(entry, widening, spread)
     return cuts
 
 
-def split_vocabulary(backbone: Part, head: nn.Linear, ranks: TensorGroup) -> dict[nn.Parameter, Cut]:
+def split_vocabulary(backbone: Part, head: nn.Linear, ranks: TensorParallelGroup) -> dict[nn.Parameter, Cut]:
     weights: list[Any] = [head.weight]
     for name, module in list(backbone.modules.named_modules()):
         if type(module) is nn.Embedding:
-            backbone.modules.set_submodule(name, SplitEmbedding(module, ranks))
+            backbone.modules.set_submodule(name, VocabParallelEmbedding(module, ranks))
             weights.append(module.weight)
     return {weight: Cut(_along(0, ranks.share(len(weight)), weight)) for weight in weights}
 
 
-def _key_rows(rows: int, heads: int, ranks: TensorGroup) -> range:
+def _key_rows(rows: int, heads: int, ranks: TensorParallelGroup) -> range:
     first, width = heads * ranks.index // ranks.size, rows // heads
     return range(first * width, (first + max(1, heads // ranks.size)) * width)
 

@@ -50,7 +50,7 @@ class Assignment:
 
 def deal(batch: BatchShape, plan: Plan) -> Assignment:
     """The baseline: samples are dealt in turn, and items stay with their sample."""
-    samples = plan.deal_in_turn(len(batch)) * plan.backbone.tp
+    samples = plan.round_robin(len(batch)) * plan.backbone.tp
     followers = {phase: _beside(samples, phase, batch, plan) * plan.phases[phase].tp for phase in batch.items}
     return Assignment(batch, plan, {BACKBONE: samples, **followers})
 
@@ -77,7 +77,7 @@ def by_phase(batch: BatchShape, plan: Plan) -> Assignment:
         cost = cost_of(name, batch, plan)
         return balance(cost, start, plan.phases[name].dp, local_search=plan.local_search)
 
-    rank_of = {BACKBONE: rebalanced(BACKBONE, plan.deal_in_turn(len(batch))) * plan.backbone.tp}
+    rank_of = {BACKBONE: rebalanced(BACKBONE, plan.round_robin(len(batch))) * plan.backbone.tp}
     for phase, items in batch.items.items():
         home, tp = _beside(rank_of[BACKBONE], phase, batch, plan), plan.phases[phase].tp
         replicas = rebalanced(phase, home)

@@ -26,4 +26,4 @@ def dealt_and_balanced(batch: BatchShape, plan: Plan) -> tuple[Seconds, Seconds]
 
     if isinstance(shares, Assignment):
         return of_ranks(deal(batch, plan)), of_ranks(shares)
-    return of_replicas(plan.deal_in_turn(len(batch))), of_replicas(shares)
+    return of_replicas(plan.round_robin(len(batch))), of_replicas(shares)

@@ -23,17 +23,17 @@ Turn = Mapping[int, Microbatch]
 Round = Mapping[str, Sequence[Turn]]
 
 
-def count_teams(plan: Plan) -> int:
+def count_replica_groups(plan: Plan) -> int:
     if any(phase.sharded for phase in plan.phases.values()):
         return 1
     return math.gcd(*(phase.dp for phase in plan.phases.values()))
 
 
-def team_of(plan: Plan, rank: int) -> int:
+def replica_group_of(plan: Plan, rank: int) -> int:
     """A rank that no part uses goes with the first."""
     for phase in (plan.backbone, *plan.phases.values()):
         if (replica := phase.replica_of(rank)) is not None:
-            return replica * count_teams(plan) // phase.dp
+            return replica * count_replica_groups(plan) // phase.dp
     return 0
 
 
@@ -41,11 +41,11 @@ def assign_samples(batch: BatchShape, plan: Plan) -> Ints:
     """Each sample's backbone replica: in turn, or by DistTrain's intra-microbatch reordering."""
     assert plan.pipeline
     if not plan.pipeline.intra:
-        return plan.deal_in_turn(len(batch))
+        return plan.round_robin(len(batch))
     return balance_seconds(Prices.of(batch, plan).of_samples(), plan)
 
 
-class Team:
+class ReplicaGroup:
     """The replicas of every phase that work on the same samples."""
 
     def __init__(self, batch: BatchShape, plan: Plan, number: int) -> None:
@@ -66,7 +66,7 @@ class Team:
                 for device in range(self.pipeline.depth // len(phase.stages))
                 for rank in backbone.ranks(device, self.number)[:: phase.tp]
             ]
-        size = phase.dp // count_teams(self.plan)
+        size = phase.dp // count_replica_groups(self.plan)
         return range(self.number * size, (self.number + 1) * size)
 
     def learns(self, microbatch: Microbatch) -> bool:

@@ -64,7 +64,7 @@ class Prices:
 def balance_seconds(seconds: Seconds, plan: Plan) -> Ints:
     """A backbone replica for each. In turn, unless that is beaten."""
     units = np.ceil(seconds * (_COST_STEPS / (seconds.max(initial=0) or 1.0))).astype(np.int64)
-    in_turn = plan.deal_in_turn(len(seconds))
+    in_turn = plan.round_robin(len(seconds))
     return balance(
         PhaseCost(units, np.zeros_like(units)), in_turn, plan.backbone.dp, local_search=plan.local_search
     )

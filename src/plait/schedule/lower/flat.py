@@ -11,17 +11,17 @@ from plait.core.parts import BACKBONE, phase_of
 from plait.core.plan import Plan
 from plait.core.program import (
     Action,
+    AllGatherWeights,
+    AllReduceEmbedding,
+    AllReduceTensorParallel,
+    AllReduceTotals,
+    AllToAll,
     Backward,
     Computation,
-    Exchange,
-    GatherWeights,
     Post,
     Recompute,
-    ReduceGradients,
+    ReduceScatterGradients,
     Route,
-    SumShared,
-    SumTied,
-    SumTotals,
     Transfer,
     Update,
     Wait,
@@ -54,18 +54,18 @@ def ending(batch: BatchShape, plan: Plan, rank: int, reduced: Collection[str] = 
     learning = plan.learning_parts(batch, rank)
     parts = [part for part in learning if part not in reduced]
     return [
-        *complete([SumShared(part) for part in parts if plan.phases[phase_of(part)].tp > 1]),
+        *complete([AllReduceTensorParallel(part) for part in parts if plan.phases[phase_of(part)].tp > 1]),
         # Sharded weights' gradients are reduced inside each backward pass.
-        *complete([ReduceGradients(part) for part in parts if not plan.shards(part)]),
+        *complete([ReduceScatterGradients(part) for part in parts if not plan.shards(part)]),
         # Last, since a sum of two is the same at both ends, and NCCL's sums over replicas need not be.
-        *complete([SumTied()] if plan.backbone.tied_pair(rank) else []),
+        *complete([AllReduceEmbedding()] if plan.backbone.tied_pair(rank) else []),
         *_update(learning, plan),
     ]
 
 
 def _update(parts: tuple[str, ...], plan: Plan) -> list[Action]:
-    gathers = [GatherWeights(part) for part in parts if plan.gathers_last(part)]
-    return [*complete([SumTotals(parts)]), Update(parts), *complete(gathers)]
+    gathers = [AllGatherWeights(part) for part in parts if plan.gathers_last(part)]
+    return [*complete([AllReduceTotals(parts)]), Update(parts), *complete(gathers)]
 
 
 def complete(transfers: Sequence[Transfer]) -> list[Action]:
@@ -99,9 +99,9 @@ class _Places:
 
     def of_gather(self) -> Window:
         passes = (at for (_, phase, _), at in self.at.items() if phase == BACKBONE)
-        return GatherWeights(BACKBONE), 0, min(passes, default=self.end)
+        return AllGatherWeights(BACKBONE), 0, min(passes, default=self.end)
 
-    def of_exchange(self, exchange: Exchange) -> Window:
+    def of_exchange(self, exchange: AllToAll) -> Window:
         phase, backward = exchange.phase, exchange.gradients
         sample_of = self.batch.items[phase].sample
 
@@ -117,4 +117,4 @@ class _Places:
 
     def of_reduction(self, part: str, phase: str) -> Window:
         backwards = (at for (backward, name, _), at in self.at.items() if backward and name == phase)
-        return ReduceGradients(part), max(backwards, default=-1) + 1, self.end
+        return ReduceScatterGradients(part), max(backwards, default=-1) + 1, self.end

@@ -6,18 +6,18 @@ from itertools import pairwise, product
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape, SampleShape
-from plait.schedule.assign.pipeline import Team, team_of
+from plait.schedule.assign.pipeline import ReplicaGroup, replica_group_of
 
 
 def message_peers(plan: Plan, rank: int) -> list[int]:
     """In ascending order."""
-    pairs = _pairs(plan, team_of(plan, rank)) if plan.pipeline else ()
+    pairs = _pairs(plan, replica_group_of(plan, rank)) if plan.pipeline else ()
     return sorted({peer for pair in pairs if rank in pair for peer in pair} - {rank})
 
 
 def _pairs(plan: Plan, number: int) -> Iterator[tuple[int, int]]:
     with_every_item = SampleShape(1, 0, {name: [(1, 1)] for name in plan.phases if name != BACKBONE})
-    replicas = Team(BatchShape.of([with_every_item]), plan, number).replicas
+    replicas = ReplicaGroup(BatchShape.of([with_every_item]), plan, number).replicas
 
     def groups(name: str, stage: int) -> list[range]:
         return [plan.phases[name].ranks(stage, replica) for replica in replicas[name]]

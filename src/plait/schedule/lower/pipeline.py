@@ -13,16 +13,16 @@ from typing import NamedTuple
 from plait.core.parts import BACKBONE
 from plait.core.program import (
     Action,
-    GatherWeights,
-    Message,
+    AllGatherWeights,
+    AllReduceTensorParallel,
     Post,
     RankProgram,
-    ReduceGradients,
-    SumShared,
+    ReduceScatterGradients,
+    SendRecv,
     Transfer,
     Wait,
 )
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.lower.flat import ending
 from plait.schedule.order.tasks import Task
 
@@ -35,7 +35,7 @@ class _Letter(NamedTuple):
 
 
 def lower_team(
-    tasks: Sequence[Task], team: Team, ranks: Iterable[int], *, only: bool = False
+    tasks: Sequence[Task], team: ReplicaGroup, ranks: Iterable[int], *, only: bool = False
 ) -> Mapping[int, RankProgram]:
     """The programs of these of the team's ranks. If `only` they are played, a first sends for its group."""
     own: dict[int, list[Task]] = {rank: [] for rank in ranks}
@@ -49,7 +49,7 @@ def lower_team(
                 if only and sender not in own:
                     sender = source.ranks[0]
                 if rank not in source.ranks and (ends := [end for end in (sender, rank) if end in own]):
-                    letter = _Letter(source.end, Message(sender, rank, *cargo), source, task)
+                    letter = _Letter(source.end, SendRecv(sender, rank, *cargo), source, task)
                     for end in ends:
                         mail[end].append(letter)
     reduced = (
@@ -67,7 +67,10 @@ def lower_team(
 
 
 def _add_replicas_transfers(
-    tasks: Sequence[Task], own: Mapping[int, Sequence[Task]], mail: Mapping[int, list[_Letter]], team: Team
+    tasks: Sequence[Task],
+    own: Mapping[int, Sequence[Task]],
+    mail: Mapping[int, list[_Letter]],
+    team: ReplicaGroup,
 ) -> set[int]:
     """The backbone's weights come beside the first encoding, and its gradients go beside the last.
 
@@ -79,21 +82,21 @@ def _add_replicas_transfers(
     time = max([0.0, *ends, *(source.end for task in tasks for source, _ in task.needs)])
     for rank, letters in mail.items():
         passes = [task for task in own[rank] if task.microbatch.phase == BACKBONE]
-        letters.append(_Letter(-1.0, GatherWeights(BACKBONE), taker=next(iter(passes), None)))
+        letters.append(_Letter(-1.0, AllGatherWeights(BACKBONE), taker=next(iter(passes), None)))
         if backbone.tied_pair(rank):
             continue
         last = next(reversed(passes), None)
         if backbone.tp > 1:
-            letters.append(_Letter(last.end if last else 0.0, SumShared(BACKBONE), last))
+            letters.append(_Letter(last.end if last else 0.0, AllReduceTensorParallel(BACKBONE), last))
         # Passes with collectives inside must stand on the same side of it on all their ranks.
         joint = (task for task in own[rank] if task.start < time and _holds_collectives(task, team))
         earlier = [*passes[-1:], *joint]
-        letters.append(_Letter(time, ReduceGradients(BACKBONE), max(earlier, key=_end, default=None)))
+        letters.append(_Letter(time, ReduceScatterGradients(BACKBONE), max(earlier, key=_end, default=None)))
         reduced.add(rank)
     return reduced
 
 
-def _holds_collectives(task: Task, team: Team) -> bool:
+def _holds_collectives(task: Task, team: ReplicaGroup) -> bool:
     return team.phases[task.microbatch.phase].computes_jointly
 
 
@@ -102,7 +105,7 @@ def _end(task: Task) -> float:
 
 
 class _Outbox:
-    def __init__(self, rank: int, mail: Sequence[_Letter], team: Team) -> None:
+    def __init__(self, rank: int, mail: Sequence[_Letter], team: ReplicaGroup) -> None:
         # A stable sort of a part of one list, so that ties too fall alike on both ranks of a message.
         self.unposted = deque(sorted(mail, key=lambda letter: letter.time))
         self.posted: deque[Transfer] = deque()
@@ -133,14 +136,14 @@ class _Outbox:
         transfer = letter.transfer
         return (
             transfer.source == self.rank
-            if isinstance(transfer, Message)
-            else not isinstance(transfer, GatherWeights)
+            if isinstance(transfer, SendRecv)
+            else not isinstance(transfer, AllGatherWeights)
         )
 
     def _post_next(self) -> None:
         transfer = self.unposted.popleft().transfer
-        if isinstance(transfer, ReduceGradients):
-            self._wait_for(SumShared(BACKBONE))
+        if isinstance(transfer, ReduceScatterGradients):
+            self._wait_for(AllReduceTensorParallel(BACKBONE))
         self.posted.append(transfer)
         self.actions.append(Post(transfer))
 

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from plait.core.parts import BACKBONE, ENCODERS
-from plait.core.program import Exchange, Route
+from plait.core.program import AllToAll, Route
 from plait.core.shapes import Ints
 from plait.schedule.assign.by_phase import Assignment
 
@@ -16,11 +16,11 @@ def enters_backbone(phase: str, gradients: bool) -> bool:
     return (phase in ENCODERS) != gradients
 
 
-def exchanges(assignment: Assignment, rank: int) -> Iterator[Exchange]:
+def exchanges(assignment: Assignment, rank: int) -> Iterator[AllToAll]:
     """A rank's side of each exchange in which anything moves, in the order of the step."""
     for phase, gradients, items, sources, targets in _hops(assignment):
         sends, receives = sources == rank, targets == rank
-        yield Exchange(
+        yield AllToAll(
             phase, gradients, _route(targets[sends], items[sends]), _route(sources[receives], items[receives])
         )
 

@@ -10,7 +10,7 @@ from plait.core.parts import BACKBONE
 from plait.core.program import Microbatch
 from plait.core.shapes import Ints
 from plait.schedule.assign.pack import pack
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.assign.prices import Prices
 from plait.schedule.assign.replicas import longest_items
 from plait.schedule.order.bubble_filling import Pattern, Woven, weave
@@ -28,16 +28,16 @@ def beats(prices: Prices, replica_of: Ints, seconds: float) -> bool:
     """Whether weaving takes less, judged by the replicas with the longest items."""
     batch, plan = prices.batch, prices.plan
     suspects = dict.fromkeys(replica_of[np.argsort(-longest_items(prices), kind="stable")].tolist())
-    teams = (Team(batch, plan, number) for number in islice(suspects, _PROBES))
+    teams = (ReplicaGroup(batch, plan, number) for number in islice(suspects, _PROBES))
     doubt = _DOUBT if len(suspects) > _PROBES else 1.0
     return all(doubt * _woven(team, replica_of).seconds <= seconds for team in teams)
 
 
-def order(team: Team, replica_of: Ints) -> list[Task]:
+def order(team: ReplicaGroup, replica_of: Ints) -> list[Task]:
     return _woven(team, replica_of).connected()
 
 
-def _woven(team: Team, replica_of: Ints) -> Woven:
+def _woven(team: ReplicaGroup, replica_of: Ints) -> Woven:
     samples, backbone = np.flatnonzero(replica_of == team.number).tolist(), team.plan.backbone
     queues, depth = list(_queues(team, samples)), team.pipeline.depth
     pattern = Pattern(
@@ -52,7 +52,7 @@ def _woven(team: Team, replica_of: Ints) -> Woven:
     return woven
 
 
-def _window(team: Team, rounds: int, samples: Sequence[int]) -> int:
+def _window(team: ReplicaGroup, rounds: int, samples: Sequence[int]) -> int:
     """Twice the pipeline's length, or the rounds with two items a replica. Neither grows with a batch."""
     wanted = [
         2 * len(team.replicas[name]) * rounds // len(items)
@@ -61,7 +61,7 @@ def _window(team: Team, rounds: int, samples: Sequence[int]) -> int:
     return max(2 * team.pipeline.depth + 2, min(wanted, default=0))
 
 
-def _queues(team: Team, samples: Sequence[int]) -> Iterator[list[Microbatch]]:
+def _queues(team: ReplicaGroup, samples: Sequence[int]) -> Iterator[list[Microbatch]]:
     """Even microbatches. Nothing hides the first's encoding or the last's, so they have the least."""
     tokens, budget = team.batch.tokens, team.plan.backbone.microbatch_tokens
     # Interleaving leaves no gaps only in whole sets of rounds.
@@ -85,7 +85,7 @@ def _queues(team: Team, samples: Sequence[int]) -> Iterator[list[Microbatch]]:
         yield [*outer[:1], *ordered, *outer[1:]]
 
 
-def _orders(team: Team, queue: list[Microbatch]) -> list[list[Microbatch]]:
+def _orders(team: ReplicaGroup, queue: list[Microbatch]) -> list[list[Microbatch]]:
     """Items that outlast a round run side by side if their microbatches are neighbours: early, or late."""
     if len(queue) < 2 or len(queue) > _SHORT_QUEUE * team.pipeline.depth:
         return [queue]
@@ -96,7 +96,7 @@ def _orders(team: Team, queue: list[Microbatch]) -> list[list[Microbatch]]:
     return [sorted(queue, key=longest.__getitem__, reverse=way) for way in (True, False)]
 
 
-def _longest_item(team: Team, microbatch: Microbatch) -> float:
+def _longest_item(team: ReplicaGroup, microbatch: Microbatch) -> float:
     passes = (
         Microbatch(name, (max(items, key=team.batch.tokens_of(name).item),))
         for name, items in team.batch.items_of(microbatch.members, team.batch.encoders).items()

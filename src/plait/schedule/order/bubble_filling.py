@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.program import Backward, Forward, Microbatch, WeightGradients
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.jobs import Job, JobMaker
 from plait.schedule.order.one_f_one_b import Slot, in_time_order, one_f_one_b
 from plait.schedule.order.ready_queues import Board, Lane
@@ -43,18 +43,18 @@ class Woven:
     seconds: float
     tasks: Sequence[Task] = field(compare=False)
     """In the order in which they were placed."""
-    team: Team = field(compare=False)
+    team: ReplicaGroup = field(compare=False)
 
     def connected(self) -> list[Task]:
         return connect([[task] for task in self.tasks], self.team)
 
 
-def weave(team: Team, queue: Sequence[Microbatch], pattern: Pattern) -> Woven:
+def weave(team: ReplicaGroup, queue: Sequence[Microbatch], pattern: Pattern) -> Woven:
     return _Loom(team, queue, pattern).run()
 
 
 class _Loom:
-    def __init__(self, team: Team, queue: Sequence[Microbatch], pattern: Pattern) -> None:
+    def __init__(self, team: ReplicaGroup, queue: Sequence[Microbatch], pattern: Pattern) -> None:
         self.team, self.queue, self.pattern, self.depth = team, queue, pattern, team.pipeline.depth
         self.window = len(queue) if pattern.window is None else pattern.window
         self.devices = [team.plan.backbone.ranks(device, team.number) for device in range(self.depth)]

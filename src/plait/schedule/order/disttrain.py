@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from plait.core.parts import BACKBONE
 from plait.core.program import Microbatch
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 
 Times = NDArray[np.float64]
 
 
-def reordered(queue: Sequence[Microbatch], team: Team) -> list[Microbatch]:
+def reordered(queue: Sequence[Microbatch], team: ReplicaGroup) -> list[Microbatch]:
     if len(queue) < 2:
         return list(queue)
     forward, backward = (
@@ -64,7 +64,7 @@ def fill_intervals(forward: Times, backward: Times) -> list[int]:
     return chosen + tail[::-1]
 
 
-def _times(microbatch: Microbatch, team: Team, backward: bool) -> list[float]:
+def _times(microbatch: Microbatch, team: ReplicaGroup, backward: bool) -> list[float]:
     """A microbatch's time on each device along the pipeline, with its items spread over their replicas."""
     depth, batch = team.pipeline.depth, team.batch
     members = {BACKBONE: microbatch.members} | {

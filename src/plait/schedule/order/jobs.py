@@ -7,7 +7,7 @@ from plait.core.parts import ENCODERS
 from plait.core.program import Backward, Computation, Forward, Microbatch, Recompute, Slices
 from plait.cost.slices import Slicing
 from plait.schedule.assign.pack import pack
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.tasks import Task
 
 
@@ -71,7 +71,7 @@ class Job:
 
 @dataclass(frozen=True)
 class JobMaker:
-    team: Team
+    team: ReplicaGroup
     patience: int
     """The rounds from an encoder's forward pass being due until its backward pass is."""
 

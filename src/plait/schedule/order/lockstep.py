@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from plait.core.parts import BACKBONE
 from plait.core.program import (
     Action,
-    GatherWeights,
+    AllGatherWeights,
+    AllReduceTensorParallel,
     Microbatch,
     Post,
-    ReduceGradients,
-    SumShared,
+    ReduceScatterGradients,
     Transfer,
     Wait,
 )
@@ -53,9 +53,9 @@ class Lockstep:
         rest = own([BACKBONE])
         # The backbone's weights may come beside the encoders' work, and its gradients go beside it.
         plan = self.plan
-        gather = [GatherWeights(BACKBONE)] if plan.overlaps_replicas and len(batch) else []
+        gather = [AllGatherWeights(BACKBONE)] if plan.overlaps_replicas and len(batch) else []
         early = [BACKBONE] if plan.backbone.trainable and not plan.backbone.sharded and len(batch) else []
-        reduction = [ReduceGradients(part) for part in early]
+        reduction = [ReduceScatterGradients(part) for part in early]
         return [
             *map(Post, gather),
             *encoded,
@@ -71,7 +71,7 @@ class Lockstep:
             *map(Wait, returning),
             *passes.release(drawing),
             *complete(moving(batch.encoders, True)),
-            *complete([SumShared(part) for part in early if plan.backbone.tp > 1]),
+            *complete([AllReduceTensorParallel(part) for part in early if plan.backbone.tp > 1]),
             *map(Post, reduction),
             *passes.release(encoded),
             *map(Wait, reduction),

@@ -13,7 +13,7 @@ from itertools import accumulate, combinations, pairwise
 from statistics import fmean
 
 from plait.core.program import Backward, Forward, Microbatch
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.bubble_filling import Pattern, weave
 from plait.schedule.order.one_f_one_b import Slot, in_time_order, one_f_one_b
 from plait.schedule.order.tasks import Task
@@ -21,7 +21,7 @@ from plait.schedule.order.tasks import Task
 _MOST_SPLITS, _MOST_MOVES = 64, 12
 
 
-def order(team: Team, queue: Sequence[Microbatch]) -> list[Task]:
+def order(team: ReplicaGroup, queue: Sequence[Microbatch]) -> list[Task]:
     def pattern(short_warm_up: bool) -> Pattern:
         pinned = [(0, True)] * len(queue)
         if any(team.batch.items_of(each.members, team.batch.encoders) for each in queue):
@@ -69,7 +69,7 @@ class Bubbles:
 class Search:
     """Times count from the backbone's first pass."""
 
-    def __init__(self, team: Team, queue: Sequence[Microbatch], short_warm_up: bool) -> None:
+    def __init__(self, team: ReplicaGroup, queue: Sequence[Microbatch], short_warm_up: bool) -> None:
         self.team, self.queue, self.rounds = team, queue, len(queue)
         # Several encoders have one layout, and are scheduled as one.
         first = team.batch.encoders[0]

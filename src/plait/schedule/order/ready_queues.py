@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 
 from plait.core.parts import ENCODERS
 from plait.core.program import Backward, Forward
-from plait.schedule.assign.pipeline import Team
+from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.jobs import Job
 
 # A wait that none of so many jobs fits is left, or filling would be quadratic in the batch.
@@ -36,7 +36,7 @@ class Lane:
 
 
 class Board:
-    def __init__(self, team: Team, takers: range | None) -> None:
+    def __init__(self, team: ReplicaGroup, takers: range | None) -> None:
         """Only lanes within `takers`, if given, take offered jobs."""
         self.team = team
         devices = [team.plan.backbone.ranks(device, team.number) for device in range(team.pipeline.depth)]

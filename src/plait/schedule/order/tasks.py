@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.program import Backward, Computation, Forward, Microbatch
-from plait.schedule.assign.pipeline import Round, Team
+from plait.schedule.assign.pipeline import ReplicaGroup, Round
 from plait.schedule.order.one_f_one_b import Slot, ahead_of, behind, one_f_one_b
 
 # Of the shortest task. 1F1B is full of ties, which any delay on the links breaks one way.
@@ -16,7 +16,7 @@ _HOP_SHARE = 1e-4
 
 
 class Cargo(NamedTuple):
-    """As a `Message` names it."""
+    """As a `SendRecv` names it."""
 
     phase: str
     members: tuple[int, ...]
@@ -44,7 +44,7 @@ class Task:
         return isinstance(self.action, Backward)
 
 
-def order(rounds: Sequence[Round], team: Team) -> list[Task]:
+def order(rounds: Sequence[Round], team: ReplicaGroup) -> list[Task]:
     """Timed by their costs. Each rank's tasks are listed in the order in which it runs them."""
     stages_at: dict[int, list[tuple[str, int]]] = {}
     for name, phase in team.phases.items():
@@ -70,7 +70,7 @@ def order(rounds: Sequence[Round], team: Team) -> list[Task]:
     return connect(joint, team)
 
 
-def connect(joint: Sequence[Sequence[Task]], team: Team) -> list[Task]:
+def connect(joint: Sequence[Sequence[Task]], team: ReplicaGroup) -> list[Task]:
     """Link ordered tasks to what they need, and time them. Those listed together run in step."""
     tasks = [task for each in joint for task in each]
     _link(
@@ -85,7 +85,7 @@ def finish(tasks: Sequence[Task]) -> float:
     return max((task.end for task in tasks), default=0.0)
 
 
-def _slots(rounds: int, team: Team) -> Iterator[Slot]:
+def _slots(rounds: int, team: ReplicaGroup) -> Iterator[Slot]:
     depth, chunks = team.pipeline.depth, team.pipeline.chunks
     positions = {stage.position for phase in team.phases.values() for stage in phase.stages}
     beyond = [position for position in positions if position >= depth * chunks]
@@ -99,7 +99,7 @@ def _slots(rounds: int, team: Team) -> Iterator[Slot]:
             yield from behind(position, rounds)
 
 
-def _link(tasks: Sequence[Task], team: Team) -> None:
+def _link(tasks: Sequence[Task], team: ReplicaGroup) -> None:
     batch = team.batch
     last = {name: len(phase.stages) - 1 for name, phase in team.phases.items()}
     task_of = {

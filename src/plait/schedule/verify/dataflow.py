@@ -16,22 +16,22 @@ from plait.core.parts import BACKBONE, phase_of
 from plait.core.plan import Plan, differentiates, traded_items
 from plait.core.program import (
     Action,
+    AllGatherWeights,
+    AllReduceEmbedding,
+    AllReduceTensorParallel,
+    AllReduceTotals,
+    AllToAll,
     Backward,
     Computation,
-    Exchange,
     Forward,
-    GatherWeights,
-    Message,
     Microbatch,
     Post,
     RankProgram,
     Recompute,
-    ReduceGradients,
+    ReduceScatterGradients,
     Route,
+    SendRecv,
     Slices,
-    SumShared,
-    SumTied,
-    SumTotals,
     Transfer,
     Update,
     Wait,
@@ -176,25 +176,25 @@ class _Ledger:
     def _carried(self, transfer: Transfer) -> tuple[list[Token], list[Token]]:
         """What a transfer takes when it is posted, and what it gives once it is waited for."""
         match transfer:
-            case Exchange():
+            case AllToAll():
                 return _cargo(transfer, transfer.sends), _cargo(transfer, transfer.receives)
-            case Message():
+            case SendRecv():
                 return (_load(transfer), []) if transfer.source == self.rank else ([], _load(transfer))
-            case SumTied():
+            case AllReduceEmbedding():
                 return [self._gradients(BACKBONE)[-1]], self.tied
-            case SumShared(part):
+            case AllReduceTensorParallel(part):
                 growing, summed, _ = self._gradients(part)
                 return [growing], [summed]
-            case ReduceGradients(part):
+            case ReduceScatterGradients(part):
                 _, summed, reduced = self._gradients(part)
                 return [summed], [reduced]
-            case SumTotals(parts):
+            case AllReduceTotals(parts):
                 whole = [self._gradients(part)[-1] for part in parts if not (part == BACKBONE and self.tied)]
                 return (
                     [("the unsummed loss",), *whole, *self.tied],
                     [("the totals",), *(("measured gradients of", part) for part in parts)],
                 )
-            case GatherWeights(part):
+            case AllGatherWeights(part):
                 return [("the updated shard of", part)], self.weights * (part == BACKBONE)
 
     def _gradients(self, part: str) -> tuple[Token, Token, Token]:
@@ -224,11 +224,11 @@ class _Ledger:
             self.tokens.add(token)
 
 
-def _cargo(exchange: Exchange, route: Route) -> list[Token]:
+def _cargo(exchange: AllToAll, route: Route) -> list[Token]:
     return [(_ROWS[exchange.gradients], exchange.phase, item) for _, items in route for item in items]
 
 
-def _load(message: Message) -> list[Token]:
+def _load(message: SendRecv) -> list[Token]:
     if message.stage is None:
         return [(_ROWS[message.gradients], message.phase, item) for item in message.members]
     kind = "the input gradient of" if message.gradients else "the input of"

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 from plait.core.errors import ProgramError
 from plait.core.plan import Plan
-from plait.core.program import Exchange, Post, Program
+from plait.core.program import AllToAll, Post, Program
 from plait.simulator.play import play
 
 
 def check_queues(program: Program, plan: Plan) -> None:
     play(program, plan, one_queue=True)
     posted = [[action.transfer for action in actions if isinstance(action, Post)] for actions in program]
-    exchanges = [[transfer for transfer in each if isinstance(transfer, Exchange)] for each in posted]
+    exchanges = [[transfer for transfer in each if isinstance(transfer, AllToAll)] for each in posted]
     for sides in zip(*exchanges, strict=True):
         _check_routes(sides)
 
 
-def _check_routes(exchanges: Sequence[Exchange]) -> None:
+def _check_routes(exchanges: Sequence[AllToAll]) -> None:
     sent, expected = {}, {}
     for rank, exchange in enumerate(exchanges):
         for route in (exchange.sends, exchange.receives):

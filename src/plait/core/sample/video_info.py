@@ -21,7 +21,7 @@ USUAL_SAMPLING = Sampling(fps=2.0, max_frames=64)
 
 
 @dataclass(frozen=True)
-class Footage:
+class VideoInfo:
     size: tuple[int, int]
     """A frame's upright (width, height), within `data.video.max_pixels`."""
     length: int
@@ -60,7 +60,7 @@ class Footage:
         return [padded[first : first + size] for first in range(0, len(padded), size)]
 
 
-def evenly(footage: Footage, fps: float, most: int) -> list[int]:
+def evenly(video_info: VideoInfo, fps: float, most: int) -> list[int]:
     """From the first frame to the last."""
-    count = max(1, min(round(fps * footage.seconds), most, footage.length))
-    return [(footage.length - 1) * at // max(1, count - 1) for at in range(count)]
+    count = max(1, min(round(fps * video_info.seconds), most, video_info.length))
+    return [(video_info.length - 1) * at // max(1, count - 1) for at in range(count)]
