@@ -20,7 +20,7 @@ demo: $(READY)
 	$(BIN)/plait demo
 
 reference: $(READY)
-	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/reference/generate_recipe.py
 
 test: $(READY)
 	$(PYTEST) -m 'not slow'

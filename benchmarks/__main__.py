@@ -1,4 +1,4 @@
-"""Runs the benchmarks of docs/benchmarks.md in turn, and keeps each one's figures in a file."""
+"""Runs the benchmarks of docs/design/benchmarks.md in turn, and keeps each one's figures in a file."""
 
 import argparse
 import shlex

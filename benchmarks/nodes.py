@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.running import Running, prepare
 
 STEPS, BATCH, WIDTH = 20, 32, 256
-# docs/nodes.md says why the last is needed.
+# docs/guides/nodes.md says why the last is needed.
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "wire",
     "OMP_NUM_THREADS": "1",

@@ -1,4 +1,4 @@
-"""Predicts published runs with plait's compiler and simulator. docs/simulation.md says how rows are read."""
+"""Predicts published runs with plait's simulator. docs/design/simulation.md says how rows are read."""
 
 import argparse
 import json

@@ -6,7 +6,7 @@ model:
   processor: {do_image_splitting: false}  # one tile a picture instead of up to 17
   freeze: [vision]
 data:
-  path: ../train.jsonl  # a file, a folder or a hub name, in any layout of docs/data.md
+  path: ../train.jsonl  # a file, a folder or a hub name, in any layout of docs/reference/data.md
 train:
   steps: 20
   global_batch: 8

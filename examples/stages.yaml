@@ -10,7 +10,7 @@ model:
     audio: openai/whisper-tiny
   freeze: [vision, audio, backbone]
 data:
-  path: ../train.jsonl  # a file, a folder or a hub name, in any layout of docs/data.md
+  path: ../train.jsonl  # a file, a folder or a hub name, in any layout of docs/reference/data.md
 train:
   steps: 20
   global_batch: 8

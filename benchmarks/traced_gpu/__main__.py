@@ -1,4 +1,4 @@
-"""One rank's step of a full-size Qwen2-VL on a traced H100. docs/traced-gpu.md says how."""
+"""One rank's step of a full-size Qwen2-VL on a traced H100. docs/design/traced-gpu.md says how."""
 
 import argparse
 import json

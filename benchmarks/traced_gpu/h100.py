@@ -1,4 +1,4 @@
-"""The seconds that kernels take on an H100 SXM, and on its host. docs/traced-gpu.md gives each source."""
+"""Kernel and launch times on an H100 SXM and its host. docs/design/traced-gpu.md gives each source."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -1,4 +1,4 @@
-# One model that reads, hears and draws digits. Run prepare.py first: docs/models.md has the commands.
+# One model that reads, hears and draws digits. Run prepare.py first: docs/guides/models.md has the commands.
 model:
   backbone: ../../runs/digits-input/backbone
   encoders:

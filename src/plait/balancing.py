@@ -1,4 +1,4 @@
-"""OrchMLLM's post-balancing for any training loop. docs/own-loop.md has examples."""
+"""OrchMLLM's post-balancing for any training loop. docs/guides/own-loop.md has examples."""
 
 import math
 import operator

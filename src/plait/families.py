@@ -1,4 +1,4 @@
-"""What a package needs to add a model family of its own. docs/families.md walks through one."""
+"""What a package needs to add a model family of its own. docs/reference/families.md walks through one."""
 
 from plait.conformance.checks import check_family
 from plait.core.parts import PartSize, projector_size

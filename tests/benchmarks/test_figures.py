@@ -28,7 +28,7 @@ def test_outputs_of_different_shapes_are_all_kept():
 
 
 def test_the_docs_cite_exactly_the_benchmarks_that_are_run():
-    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
     cited = {name for names in re.findall(r"make bench ONLY='?([\w ]+)", text) for name in names.split()}
     assert cited == set(BENCHMARKS)
     for benchmark in BENCHMARKS.values():

@@ -14,7 +14,8 @@ from plait.recipe import load_recipe, plain_recipe
 from tests.support.encoders import noise
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+GUIDES = DOCS / "guides"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def blocks(page):
@@ -31,7 +32,9 @@ def test_the_guides_run_from_top_to_bottom(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     noise((40, 30), 0).save("goat.png")
     listed = [
-        block for name in ("fine-tuning", "scaling-out", "watching") for block in blocks(DOCS / f"{name}.md")
+        block
+        for name in ("fine-tuning", "scaling-out", "watching")
+        for block in blocks(GUIDES / f"{name}.md")
     ]
     names, said = {}, ""
     for language, text in listed:
@@ -70,7 +73,7 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
 
 
 def test_the_reference_is_what_the_settings_give():
-    spec = importlib.util.spec_from_file_location("reference", DOCS / "reference.py")
+    spec = importlib.util.spec_from_file_location("reference", DOCS / "reference" / "generate_recipe.py")
     spec.loader.exec_module(reference := importlib.util.module_from_spec(spec))
     assert reference.page() == reference.PAGE.read_text("utf-8"), "run make reference"
 
@@ -78,7 +81,7 @@ def test_the_reference_is_what_the_settings_give():
 def test_the_keys_that_newcomers_are_sent_to_exist():
     model, layout = {"pretrained": "a/b", "lora": {}}, {"backbone": {}}
     recipe = {"model": model, "data": {"path": "a/b"}, "parallel": {"layout": layout}, "output": "."}
-    keys = re.findall(r"`(\w+(?:\.\w+)+)[`=]", (DOCS / "coming-from.md").read_text("utf-8"))
+    keys = re.findall(r"`(\w+(?:\.\w+)+)[`=]", (GUIDES / "coming-from.md").read_text("utf-8"))
     for key in set(keys) - {"dataset_info.json"}:
         section = plain_recipe(load_recipe(recipe))
         for name in key.split("."):

@@ -1,1 +1,1 @@
-"""Saving a run's state, and going on from it. docs/checkpoints.md has the format and the guarantees."""
+"""Saving and resuming a run's state. docs/reference/checkpoints.md has the format and the guarantees."""

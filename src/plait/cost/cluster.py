@@ -1,4 +1,4 @@
-"""Devices and their links, and the built-in clusters. docs/simulation.md gives each constant's source."""
+"""Devices and their links, and the built-in clusters. docs/design/simulation.md gives the sources."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Cluster files, as `plait profile` writes them and as users may. docs/planning.md has the format."""
+"""Cluster files, written by `plait profile` or by hand. docs/reference/planning.md has the format."""
 
 import json
 import os

@@ -10,7 +10,7 @@ from plait.planner.search.best_first import Trial
 from plait.planner.workload import Workload
 from plait.recipe import Recipe
 
-# For a graph, forward and backward, with a cold cache. docs/planning.md gives the source.
+# For a graph, forward and backward, with a cold cache. docs/reference/planning.md gives the source.
 _GRAPH_SECONDS = 20.0
 # A transformer's blocks share a graph, but its first or last may need another. A UNet's differ.
 _GRAPHS_OF_A_TRANSFORMER, _GRAPHS_OF_A_GENERATOR = 2, 20

@@ -1,4 +1,4 @@
-"""The recipe's keys. Their type hints are the schema, and their docstrings the rows of docs/recipe.md."""
+"""The recipe's keys. Type hints are the schema, and docstrings the rows of docs/reference/recipe.md."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -35,7 +35,8 @@ _TIMEOUT_S = 180.0
 # Of the first contender's time, what another must save, so that noise does not decide.
 _MARGIN = 0.05
 _NO_FA3 = (
-    "FlashAttention-3 is not installed. It is made for this GPU, and docs/attention.md says how to get it."
+    "FlashAttention-3 is not installed. It is made for this GPU, "
+    "and docs/reference/attention.md says how to get it."
 )
 
 
