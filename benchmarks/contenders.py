@@ -59,7 +59,7 @@ def run_plait(
         if device == "cuda" or profile:
             # A 2B model's last checkpoint and export are 30 GB, and take longer than the steps.
             stack.enter_context(mock.patch.object(Saver, "save"))
-            stack.enter_context(mock.patch.object(main._Life, "_export", return_value=None))
+            stack.enter_context(mock.patch.object(main._RankRun, "_export", return_value=None))
         plait.train(recipe, [f"parallel.{key}" for key in keys.split()], restart=True)
     lines = (folder / "plait" / "metrics.jsonl").read_text().splitlines()[warm_up:end]
     timed = list(map(json.loads, lines))

@@ -169,8 +169,8 @@ class SlowCluster:
             return len(out) * sum(right.numel() for _, right in pairs)
 
         changes = [
-            (tp_group, "gather_rows", self._delayed),
-            (tp_group, "start_reducing_rows", self._delayed),
+            (tp_group, "all_gather", self._delayed),
+            (tp_group, "start_reduce_scatter", self._delayed),
             (tp_group, "_multiply", partial(self._lasting, split_product)),
             (
                 accumulating_layers,

@@ -16,7 +16,7 @@ from benchmarks import workload
 from benchmarks.ranks import run_ranks
 from plait.executor.action_timer import ActionTimer
 from plait.recipe import plain_recipe
-from plait.training.output.trace import Recorder
+from plait.training.output.trace import TraceRecorder
 
 STEPS = 6
 
@@ -33,7 +33,7 @@ def main() -> None:
 
         return call
 
-    for owner, name in ((ActionTimer, "mark"), (ActionTimer, "spans"), (Recorder, "add")):
+    for owner, name in ((ActionTimer, "mark"), (ActionTimer, "spans"), (TraceRecorder, "add")):
         setattr(owner, name, timed(getattr(owner, name)))
     recipe = plain_recipe(workload.recipe_of(folder, STEPS, workload.BATCH, "strategy=orchmllm"))
     with redirect_stdout(sys.stderr):

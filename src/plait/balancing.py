@@ -15,7 +15,7 @@ from torch import Tensor
 from plait.core.errors import PlaitError
 from plait.core.shapes import Ints
 from plait.cost.phase import phase_cost
-from plait.distributed.all_to_all import ship
+from plait.distributed.all_to_all import all_to_all_objects
 from plait.distributed.launchers import node_name
 from plait.distributed.world import gather_over
 from plait.schedule.assign.nodewise import place_near
@@ -68,7 +68,7 @@ class Balanced(Generic[Item]):
         for number, value in zip(np.flatnonzero(sources == rank).tolist(), values, strict=True):
             parcels[int(targets[number])][number] = value
         held = parcels.pop(rank, {})
-        arrived, buffers = ship(parcels, self._group)
+        arrived, buffers = all_to_all_objects(parcels, self._group)
         self._buffers += buffers
         for parcel in arrived.values():
             held |= parcel

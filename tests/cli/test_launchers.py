@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.nodes import TwoNodes
 from benchmarks.running import Running, prepare, saved_steps
-from plait.distributed.launchers import find_seat, first_host
+from plait.distributed.launchers import find_rank_info, first_host
 from plait.distributed.rendezvous import number_by_node
 from plait.recipe import load_recipe
 from tests.support.runs import assert_close_history, history, train_here
@@ -89,15 +89,15 @@ def test_only_a_step_of_several_tasks_is_joined(monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("MASTER_PORT")
     monkeypatch.setenv("SLURM_STEP_NODELIST", "gpu[07-09,12],spare")
-    seat = find_seat()
-    assert (seat.rank, seat.ranks, seat.alone, seat.address[0]) == (1, 2, False, "gpu07")
+    rank_info = find_rank_info()
+    assert (rank_info.rank, rank_info.ranks, rank_info.alone, rank_info.address[0]) == (1, 2, False, "gpu07")
     monkeypatch.setenv("SLURM_STEP_ID", "1")
-    assert find_seat().address != seat.address
+    assert find_rank_info().address != rank_info.address
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
-    assert find_seat() is None
+    assert find_rank_info() is None
     monkeypatch.delenv("SLURM_PTY_PORT")
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
-    assert find_seat() is None
+    assert find_rank_info() is None
     assert [first_host(each) for each in ("a", "a,b[1-2]", "r[1-2]n[03,05]-ib")] == ["a", "a", "r1n03-ib"]
 
 

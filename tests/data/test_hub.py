@@ -9,7 +9,7 @@ import pytest
 
 from plait.core.errors import PlaitError
 from plait.data.discovery.find import find_files
-from plait.data.discovery.splits import Wanted
+from plait.data.discovery.splits import Selection
 from tests.data.reading import outcomes
 from tests.data.saving import as_bytes, as_csv, as_jsonl, as_parquet, as_tar, picture
 from tests.support.data import open_path
@@ -117,7 +117,7 @@ def publish(server, tmp_path, monkeypatch):
 
 
 def found(name, split=None, subset=None):
-    files = find_files(name, Wanted("data.path", subset, split, for_validation=False))
+    files = find_files(name, Selection("data.path", subset, split, for_validation=False))
     return " ".join(each.path.as_posix().partition("/snapshots/")[2].partition("/")[2] for each in files)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plait.distributed.tree_gather import join_bytes, join_news
+from plait.distributed.tree_gather import all_gather_bytes, gather_nonempty
 
 
 def on_ranks(count, call):
@@ -32,9 +32,9 @@ def test_every_rank_gets_all_in_order(ranks, monkeypatch):
     results = on_ranks(
         ranks,
         lambda rank, group: (
-            join_bytes(shares[rank], group),
-            join_news(None, group),
-            join_news(news[rank], group),
+            all_gather_bytes(shares[rank], group),
+            gather_nonempty(None, group),
+            gather_nonempty(news[rank], group),
         ),
     )
     assert results == [(b"".join(shares), [], list(filter(None, news)))] * ranks

@@ -22,7 +22,7 @@ from plait.parallel.allocation import is_out_of_memory
 from plait.parallel.compiled_blocks import CompiledBlocks
 from plait.recipe import load_recipe
 from plait.training import main
-from plait.training.oom_retry import TooHeavy
+from plait.training.oom_retry import StepTooLarge
 from plait.training.output.folder import Output
 from tests.support import spies
 from tests.support import tiny as support
@@ -119,7 +119,7 @@ def warnings(events):
 
 def test_a_late_row_that_does_not_fit_stops_the_run_at_once(late, tmp_path):
     pattern = r"shapes of step 10, rank 0 ran out of memory .*rows.jsonl, row 900.*data.max_length"
-    with with_room_for(100), pytest.raises(TooHeavy, match=pattern):
+    with with_room_for(100), pytest.raises(StepTooLarge, match=pattern):
         train_here(recipe_of(late, tmp_path, "parallel.microbatch_tokens=50"))
     assert not Output(tmp_path).metrics.exists()
 
@@ -174,7 +174,7 @@ def test_an_open_plan_gives_way_to_a_lighter_one(late, tmp_path):
 
 
 def test_retreating_ends_with_the_setting_to_change(late, tmp_path):
-    with with_room_for(0), pytest.raises(TooHeavy, match=r"parallel.microbatch_tokens"):
+    with with_room_for(0), pytest.raises(StepTooLarge, match=r"parallel.microbatch_tokens"):
         launched(recipe_of(late, tmp_path, "train.steps=1"))
 
 

@@ -158,10 +158,10 @@ def _staggered():
 
     def reduce(rows, group):
         seen.update(("reduce", name) for name in inside)
-        return collectives.start_reducing_rows(rows, group)
+        return collectives.start_reduce_scatter(rows, group)
 
     def gather(rows, group):
-        pending = collectives.gather_rows(copy := rows.clone(), group)
+        pending = collectives.all_gather(copy := rows.clone(), group)
         rows.fill_(torch.nan)
 
         def wait():
@@ -171,7 +171,7 @@ def _staggered():
 
         return [wait]
 
-    moving = mock.patch.multiple(overlap, reduce_rows=reduce, gather_rows=gather)
+    moving = mock.patch.multiple(overlap, reduce_scatter=reduce, all_gather=gather)
     with noting("forward"), noting("backward"), moving:
         yield
     assert set().union(*_of_every_rank(seen)) == {("reduce", "backward"), ("gather", "forward")}
@@ -239,9 +239,9 @@ def train_until(recipe, last=None):
 
 
 if __name__ == "__main__":
-    from plait.core.garbage_collection import kept_for_good
+    from plait.core.garbage_collection import frozen_for_gc
 
-    with kept_for_good():
+    with frozen_for_gc():
         import torch.distributed as dist
 
         from benchmarks.gpu_nccl import share_gpus

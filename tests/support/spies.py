@@ -31,7 +31,7 @@ def tried(what):
     with (
         mock.patch.object(heaviest_step, "_FEW_ROWS", 0 if what == "bound" else heaviest_step._FEW_ROWS),
         mock.patch.object(memory_check.MemoryCheck, "run", checked),
-        spy(memory_check, "_blank_step") as blank,
+        spy(memory_check, "_dummy_step") as blank,
     ):
         yield
     blank.assert_called_once()

@@ -28,7 +28,7 @@ _PROVENANCE = ("transformers_version", "_diffusers_version", "_name_or_path", "n
 _MARKED_ROWS, _MOST_NUMBERS_READ_WHOLE = 4, 2**16
 
 
-def mark_model_files(model: ModelSettings, *, of_hub: bool = True) -> dict[str, dict[str, int]]:
+def fingerprint_model_files(model: ModelSettings, *, of_hub: bool = True) -> dict[str, dict[str, int]]:
     """By the recipe's key, a checksum of each file that is not weights. The model must have been opened."""
     text = (_CONFIG, *_OF_TOKENIZER, *(() if model.chat_template else _OF_TEMPLATE))
     wanted: list[tuple[str, str | None, tuple[str, ...]]] = [
@@ -46,7 +46,7 @@ def mark_model_files(model: ModelSettings, *, of_hub: bool = True) -> dict[str, 
 
 
 def model_files_change(run: Run, model: ModelSettings, *, of_hub: bool = True) -> str | None:
-    for key, files in mark_model_files(model, of_hub=of_hub).items():
+    for key, files in fingerprint_model_files(model, of_hub=of_hub).items():
         before = run.model_files.get(key, files)
         for name in before | files:
             if before.get(name) != files.get(name):
@@ -61,7 +61,7 @@ def model_files_change(run: Run, model: ModelSettings, *, of_hub: bool = True) -
     return None
 
 
-def mark_base(stored: Mapping[str, Stored], learning: Collection[str]) -> dict[str, float]:
+def fingerprint_new_weights(stored: Mapping[str, Stored], learning: Collection[str]) -> dict[str, float]:
     """Of new weights. Those that learn are left out, since a checkpoint has all there is to them."""
     return {
         name: _sum(each)
@@ -70,7 +70,7 @@ def mark_base(stored: Mapping[str, Stored], learning: Collection[str]) -> dict[s
     }
 
 
-def mark_weights(stored: Mapping[str, Stored]) -> dict[str, int]:
+def fingerprint_stored_weights(stored: Mapping[str, Stored]) -> dict[str, int]:
     """Those that come from files are the same to the bit on any machine."""
     return {name: _checksum(each) for name, each in stored.items() if isinstance(each, FileTensor)}
 

@@ -26,7 +26,7 @@ class Damaged(Exception):
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileChecksum:
     size: CountOrZero
     crc32: CountOrZero
 
@@ -52,7 +52,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class DataMarks:
+class DataFingerprint:
     rows: tuple[CountOrZero, ...]
     """Of each source."""
     first_batch: CountOrZero
@@ -80,7 +80,7 @@ class Run:
     recipe: dict[str, Any]
     """With every choice filled in."""
     steps: Count
-    data: DataMarks
+    data: DataFingerprint
     base: dict[str, float]
     """A few numbers' sum from each tensor of the model that it began with, unless that has a checksum."""
     devices: Devices
@@ -102,7 +102,7 @@ class Manifest:
     updates: dict[str, CountOrZero]
     """Of each part, as AdamW counts them."""
     run: Run
-    files: dict[str, Stamp]
+    files: dict[str, FileChecksum]
 
     def encode(self) -> bytes:
         content = asdict(self)
@@ -162,7 +162,7 @@ def _take_checksum(content: Any) -> bool:
     return checksum == checksum_of({each.name: content.get(each.name) for each in fields(Manifest)})
 
 
-def check_file(path: Path, stamp: Stamp) -> None:
+def check_file(path: Path, stamp: FileChecksum) -> None:
     try:
         if (size := path.stat().st_size) != stamp.size:
             raise Damaged(f"{path.name} has {size:,} of its {stamp.size:,} bytes")

@@ -18,12 +18,12 @@ import numpy as np
 import torch.distributed as dist
 
 from plait.checkpoint.chunks import Chunk, file_of, key_of
-from plait.checkpoint.manifest import INDEX, WEIGHTS, Stamp
+from plait.checkpoint.manifest import INDEX, WEIGHTS, FileChecksum
 from plait.distributed.world import gather_over
 from plait.models.weights.tensor_files import Region, shape_of
 
 Shapes = Mapping[str, Sequence[int]]
-Finish = Callable[[dict[str, Stamp]], None]
+Finish = Callable[[dict[str, FileChecksum]], None]
 
 
 def write_chunks(
@@ -52,7 +52,7 @@ def write_chunks(
             finish(files | {INDEX: write_file(folder / INDEX, [index])})
 
 
-def write_file(path: Path, blocks: Iterable[Any]) -> Stamp:
+def write_file(path: Path, blocks: Iterable[Any]) -> FileChecksum:
     checksum = 0
     with path.open("wb") as file:
         for block in blocks:
@@ -60,7 +60,7 @@ def write_file(path: Path, blocks: Iterable[Any]) -> Stamp:
             checksum = zlib.crc32(block, checksum)
         file.flush()
         os.fsync(file.fileno())
-        return Stamp(file.tell(), checksum)
+        return FileChecksum(file.tell(), checksum)
 
 
 def index_of(regions_by_rank: Sequence[Sequence[tuple[str, Region]]], shapes: Shapes) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import typer
 
 from plait import api
 from plait.core.errors import Failure, PlaitError
-from plait.distributed.launchers import RankInfo, find_seat
+from plait.distributed.launchers import RankInfo, find_rank_info
 from plait.reporting.text import printable
 
 app = typer.Typer(
@@ -233,23 +233,23 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     atexit.register(gc.freeze)  # Searching torch's objects for cycles would delay the exit by a second.
     # As an exception, so that the ranks are stopped and the scratch folder is removed.
-    if not (seat := find_seat()):
+    if not (rank_info := find_rank_info()):
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="plait")
     except Failure as error:
-        _fail(error, seat)
+        _fail(error, rank_info)
 
 
-def _fail(error: Failure, seat: RankInfo | None) -> NoReturn:
+def _fail(error: Failure, rank_info: RankInfo | None) -> NoReturn:
     status = 2 if isinstance(error, PlaitError) else 1
-    if not seat or (seat.local_rank == 0 if error.is_to_report is None else error.is_to_report):
+    if not rank_info or (rank_info.local_rank == 0 if error.is_to_report is None else error.is_to_report):
         print(f"plait: {printable(str(error))}", file=sys.stderr, flush=True)
         # Under srun this rank may keep the store, from which the others must learn that it has spoken.
-        time.sleep(_SILENT_RANK_DELAY_S if seat and seat.address else 0)
+        time.sleep(_SILENT_RANK_DELAY_S if rank_info and rank_info.address else 0)
     else:
         time.sleep(_SILENT_RANK_DELAY_S)
-    if seat:
+    if rank_info:
         # Tidying up would wait for threads that wait for ranks that are gone.
         sys.stdout.flush()
         os._exit(status)

@@ -18,7 +18,7 @@ def without_gc() -> Iterator[None]:
 
 
 @contextmanager
-def kept_for_good() -> Iterator[None]:
+def frozen_for_gc() -> Iterator[None]:
     """Takes a quarter off importing torch and transformers. Only for processes of our own."""
     with without_gc():
         yield

@@ -9,7 +9,7 @@ from pathlib import Path
 from plait.core.errors import PlaitError, RowError
 from plait.core.sample.conversation import Conversation
 from plait.core.sample.media_source import Capped, sized, sizing_of, stored
-from plait.data.discovery.found import Found
+from plait.data.discovery.found import FoundFile
 from plait.data.discovery.media_roots import likely_root
 from plait.data.discovery.row_splits import SomeRows, Splits, is_unwanted, scan_splits, split_column, split_of
 from plait.data.discovery.usual_folders import UsualFolders
@@ -22,7 +22,7 @@ from plait.data.files.registry import CSV_SUFFIXES, open_rows, suffix_of
 from plait.data.files.rows import Row, Rows, brief
 from plait.data.formats.context import Context
 from plait.data.formats.detection import Reading, detect
-from plait.data.formats.survey import Survey, Unclear
+from plait.data.formats.survey import RowSurvey, Unclear
 from plait.recipe import SourceSettings
 
 _ArchivesOf = Callable[[tuple[Path, ...]], Archives]
@@ -78,7 +78,7 @@ class Opener:
     for_validation: bool = False
 
     def open(
-        self, found: Found, archives_of: _ArchivesOf = Archives, *, scan: bool = True
+        self, found: FoundFile, archives_of: _ArchivesOf = Archives, *, scan: bool = True
     ) -> DataFile | None:
         """None if it has no rows. Without `scan`, a row's split is looked at only when the row is read."""
         with explaining(found.name):
@@ -95,13 +95,13 @@ class Opener:
     def split_column(self) -> str | None:
         return split_column(self.source.columns)
 
-    def count(self, found: Found) -> tuple[int, Splits | None]:
+    def count(self, found: FoundFile) -> tuple[int, Splits | None]:
         with explaining(found.name):
             if not len(rows := _rows(found, self.source)):
                 return 0, None
             return len(rows), scan_splits(found.path, _survey(rows), self.split_column)
 
-    def why_no_rows(self, found: Found) -> str | None:
+    def why_no_rows(self, found: FoundFile) -> str | None:
         """None if the file is in a layout that plait reads."""
         with explaining(found.name):
             try:
@@ -138,15 +138,15 @@ def explaining(name: object) -> Iterator[None]:
         raise PlaitError(f"{name} {error}.") from None
 
 
-def _rows(found: Found, source: SourceSettings) -> Rows:
+def _rows(found: FoundFile, source: SourceSettings) -> Rows:
     if found.listing:
         return FolderRows.of(found.path, found.listing)
     return open_rows(found.path, source.format, repr(source))
 
 
-def _survey(rows: Rows) -> Survey:
+def _survey(rows: Rows) -> RowSurvey:
     try:
-        return Survey.of(rows)
+        return RowSurvey.of(rows)
     except Unclear as error:
         if not isinstance(rows, JsonRows):
             raise
@@ -155,8 +155,8 @@ def _survey(rows: Rows) -> Survey:
 
 
 def _how_to_read(
-    found: Found,
-    survey: Survey,
+    found: FoundFile,
+    survey: RowSurvey,
     source: SourceSettings,
     root: MediaRoot | None,
     archives_of: _ArchivesOf,

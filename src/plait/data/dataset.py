@@ -28,7 +28,7 @@ from plait.recipe import DataSettings, SourceSettings
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     settings: SourceSettings
     rows: range
     """Its indices in the data set."""
@@ -48,7 +48,7 @@ class Dataset:
         self._files = tuple(file for _, files in sources for file in files)
         self._starts = [0, *accumulate(len(file) for file in self._files)]
         starts = accumulate((sum(len(file) for file in files) for _, files in sources), initial=0)
-        self.sources: Sequence[Source] = tuple(
+        self.sources: Sequence[DataSource] = tuple(
             _source(settings, files, start) for (settings, files), start in zip(sources, starts, strict=False)
         )
 
@@ -110,7 +110,7 @@ class Dataset:
                 if isinstance(path, Path) and not path.exists():
                     raise PlaitError(f"{path} does not exist there")
 
-    def source_of(self, index: int) -> Source:
+    def source_of(self, index: int) -> DataSource:
         return self.sources[bisect_right(self.sources, index, key=lambda source: source.rows.stop)]
 
     def _find(self, index: int) -> tuple[File, int]:
@@ -160,7 +160,7 @@ def _known_by_content(validation: Dataset) -> ValidationRows:
     return rows
 
 
-def _source(settings: SourceSettings, files: Sequence[File], first: int) -> Source:
+def _source(settings: SourceSettings, files: Sequence[File], first: int) -> DataSource:
     """Many shards are shuffled whole wherever they lie, so that a disk and a bucket give the same batches."""
     by_file = len(files) > WINDOW and all(is_shard(file.name) or is_object(file.name) for file in files)
     start, runs = first, []
@@ -169,6 +169,6 @@ def _source(settings: SourceSettings, files: Sequence[File], first: int) -> Sour
         runs += [range(start + block.start, start + block.stop) for block in own]
         start += len(file)
     blocks = Blocks(runs, streamed=by_file and any(is_parquet(file.name) for file in files))
-    return Source(
+    return DataSource(
         settings, range(first, start), blocks if by_file or any(file.blocks for file in files) else Blocks()
     )

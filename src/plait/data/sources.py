@@ -11,12 +11,12 @@ from plait.core.redaction import is_redacted, redact
 from plait.data.account import Unread, common_folder
 from plait.data.data_files import DataFile, Opener, explaining
 from plait.data.discovery.find import find_files
-from plait.data.discovery.found import Found
-from plait.data.discovery.ledger import Ledger, identities, identity
+from plait.data.discovery.found import FoundFile
+from plait.data.discovery.ledger import SeenFiles, identities, identity
 from plait.data.discovery.media_roots import given_root
 from plait.data.discovery.row_splits import SomeRows, choose_splits, names_in, numbers_in
 from plait.data.discovery.split_names import TRAIN, is_held_out
-from plait.data.discovery.splits import EVERY, NoSplitsByName, Wanted
+from plait.data.discovery.splits import EVERY, NoSplitsByName, Selection
 from plait.data.files.archives import Archives
 from plait.data.files.arrow_rows import forget_decoded
 from plait.data.files.folder_rows import FolderRows
@@ -36,7 +36,7 @@ Taken = Mapping[str, Sequence[str] | None]
 class OpenSource:
     settings: SourceSettings
     files: list[File] = field(default_factory=list)
-    ledger: Ledger = field(default_factory=Ledger)
+    ledger: SeenFiles = field(default_factory=SeenFiles)
     taken: dict[str, Sequence[str] | None] = field(default_factory=dict)
     other_rows: list[Unread] = field(default_factory=list)
     """Those of its files that are in other splits."""
@@ -52,7 +52,7 @@ def open_source(source: SourceSettings, settings: DataSettings, reserved: Taken 
     with explaining(source.path):
         root = given_root(source.media_root) if source.media_root else None
     opener = Opener(source, root, settings.image.max_pixels, for_validation=reserved is None)
-    wanted = Wanted(
+    wanted = Selection(
         key,
         source.subset,
         source.split,
@@ -78,7 +78,7 @@ def identity_of(file: File) -> str:
     return identity(file.name if isinstance(file, LazyFile) else str(file.path))
 
 
-def _files(opener: Opener, wanted: Wanted, cache_bytes: int) -> list[File]:
+def _files(opener: Opener, wanted: Selection, cache_bytes: int) -> list[File]:
     path, archives_of = opener.source.path, cache(Archives)
     with explaining(path):
         if isinstance(path, Path):
@@ -105,11 +105,11 @@ def _files(opener: Opener, wanted: Wanted, cache_bytes: int) -> list[File]:
     return files
 
 
-def _is_free(name: str, wanted: Wanted) -> bool:
+def _is_free(name: str, wanted: Selection) -> bool:
     return not wanted.reserved or identity(name) not in wanted.reserved
 
 
-def _free_part(found: Found, wanted: Wanted) -> Found | None:
+def _free_part(found: FoundFile, wanted: Selection) -> FoundFile | None:
     if not found.listing:
         return found if _is_free(str(found.path), wanted) else None
     free = wanted.unreserved(found.path, found.listing)
@@ -125,7 +125,7 @@ def _nothing_left(source: SourceSettings) -> PlaitError:
 
 
 def _keep_split(
-    opened: OpenSource, files: Sequence[File], wanted: Wanted, reserved: Taken, *, is_chosen: bool
+    opened: OpenSource, files: Sequence[File], wanted: Selection, reserved: Taken, *, is_chosen: bool
 ) -> None:
     """`is_chosen` says that the files' names have met the source's `split` already."""
     any_has_splits = any(file.splits is not None for file in files)

@@ -70,7 +70,9 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, *context.way_back), None, None, None
 
 
-def ship(parcels: Mapping[int, Any], group: dist.ProcessGroup) -> tuple[dict[int, Any], list[Tensor]]:
+def all_to_all_objects(
+    parcels: Mapping[int, Any], group: dist.ProcessGroup
+) -> tuple[dict[int, Any], list[Tensor]]:
     """From a parcel for each target to one from each source. Every rank must call this.
 
     Also gives the buffers that gradients return through. Every rank's loss must depend on all of them.

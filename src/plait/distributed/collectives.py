@@ -25,16 +25,16 @@ def wait_for(pending: Calls) -> None:
         wait()
 
 
-def reduce_rows(rows: Tensor, group: dist.ProcessGroup) -> Pending:
+def reduce_scatter(rows: Tensor, group: dist.ProcessGroup) -> Pending:
     """Leave the sum over ranks of row r on rank r. The other rows are then undefined."""
     if describe(rows.device).is_gpu:
-        return start_reducing_rows(rows, group)
+        return start_reduce_scatter(rows, group)
     # On a CPU a transfer needs the very core that it would overlap with, so it is left until the wait.
     # That keeps one order on all ranks, since they also wait in one order.
-    return [lambda: wait_for(start_reducing_rows(rows, group))]
+    return [lambda: wait_for(start_reduce_scatter(rows, group))]
 
 
-def start_reducing_rows(rows: Tensor, group: dist.ProcessGroup) -> Pending:
+def start_reduce_scatter(rows: Tensor, group: dist.ProcessGroup) -> Pending:
     """The same, and it starts at once."""
     if group.size() == 1:
         return []
@@ -54,7 +54,7 @@ def start_reducing_rows(rows: Tensor, group: dist.ProcessGroup) -> Pending:
     return [*waiting(work), add_up]
 
 
-def gather_rows(rows: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_gather(rows: Tensor, group: dist.ProcessGroup) -> Pending:
     """Give every rank row r of rank r."""
     if group.size() == 1:
         return []
@@ -66,7 +66,7 @@ def gather_rows(rows: Tensor, group: dist.ProcessGroup) -> Pending:
     )
 
 
-def start_exchange(
+def start_send_recv(
     sent: Mapping[int, Tensor], received: Mapping[int, Tensor], group: dist.ProcessGroup
 ) -> Pending:
     """By peer. An all-to-all would connect every two ranks, and make each wait for the slowest.

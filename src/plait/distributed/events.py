@@ -105,7 +105,7 @@ class Warned:
 
 
 @dataclass(frozen=True)
-class Tallied:
+class RejectionSummary:
     """After the last step, if any rows were rejected: their share and its main cause."""
 
     text: str
@@ -143,7 +143,7 @@ Event = (
     | Validated
     | Rejection
     | Warned
-    | Tallied
+    | RejectionSummary
     | Stopped
     | Finished
     | Stalled

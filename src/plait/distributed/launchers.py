@@ -24,13 +24,13 @@ class RankInfo:
     """Where to meet, if no launcher has arranged that."""
 
 
-def own_seat() -> RankInfo:
+def own_rank_info() -> RankInfo:
     """Of a rank that plait has started."""
     rank = int(os.environ["RANK"])
     return RankInfo(rank, int(os.environ["WORLD_SIZE"]), rank, alone=True)
 
 
-def find_seat() -> RankInfo | None:
+def find_rank_info() -> RankInfo | None:
     environment = os.environ
     if all(name in environment for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         ranks, local_rank = int(environment["WORLD_SIZE"]), int(environment.get("LOCAL_RANK", 0))

@@ -17,15 +17,15 @@ from plait.distributed.launchers import RankInfo, node_name
 _LONGEST_PAUSE_S = 1.0
 
 
-def meet(seat: RankInfo, file: Path | None, seconds: float) -> tuple[Store, int]:
+def meet(rank_info: RankInfo, file: Path | None, seconds: float) -> tuple[Store, int]:
     """A store that no earlier attempt has used, and this rank's number."""
-    if seat.alone:
+    if rank_info.alone:
         _keep_to_loopback()
     try:
-        return _shake_hands(_open_store(seat, file, timedelta(seconds=seconds)), seat, seconds)
+        return _shake_hands(_open_store(rank_info, file, timedelta(seconds=seconds)), rank_info, seconds)
     except (DistError, OSError) as error:
         raise RankError(
-            f"rank {seat.rank} could not meet the other {seat.ranks - 1} within {seconds:g} s "
+            f"rank {rank_info.rank} could not meet the other {rank_info.ranks - 1} within {seconds:g} s "
             f"({cause_of(error)}). Check that all were started, and can reach MASTER_ADDR and MASTER_PORT."
         ) from None
 
@@ -44,25 +44,31 @@ def _keep_to_loopback() -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
-def _open_store(seat: RankInfo, file: Path | None, timeout: timedelta) -> Store:
+def _open_store(rank_info: RankInfo, file: Path | None, timeout: timedelta) -> Store:
     if file:
         store = FileStore(str(file))
         store.set_timeout(timeout)
         return store
-    if not seat.address:
+    if not rank_info.address:
         return next(rendezvous("env://", timeout=timeout))[0]
     # Left to itself, the store listens on every interface.
-    listening = socket.create_server(seat.address).detach() if seat.alone and seat.rank == 0 else None
-    return TCPStore(*seat.address, seat.ranks, seat.rank == 0, timeout, master_listen_fd=listening)
+    listening = (
+        socket.create_server(rank_info.address).detach() if rank_info.alone and rank_info.rank == 0 else None
+    )
+    return TCPStore(
+        *rank_info.address, rank_info.ranks, rank_info.rank == 0, timeout, master_listen_fd=listening
+    )
 
 
-def _shake_hands(store: Store, seat: RankInfo, seconds: float) -> tuple[Store, int]:
+def _shake_hands(store: Store, rank_info: RankInfo, seconds: float) -> tuple[Store, int]:
     """torchrun keeps its store over restarts, so a rank trusts only the answer to a word of its own."""
     word, deadline, pause = uuid4().hex, time.monotonic() + seconds, 0.01
     greeting = f"{word} {node_name()}"
-    if seat.rank == 0:
+    if rank_info.rank == 0:
         store.set("plait/attempt", word)
-        others = [each.decode() for each in store.multi_get([f"{word}/{at}" for at in range(1, seat.ranks)])]
+        others = [
+            each.decode() for each in store.multi_get([f"{word}/{at}" for at in range(1, rank_info.ranks)])
+        ]
         words, nodes = zip(*(each.split(" ", 1) for each in (greeting, *others)), strict=True)
         for each, number in zip(words, number_by_node(nodes), strict=True):
             store.set(each, f"{word} {number}")
@@ -71,8 +77,8 @@ def _shake_hands(store: Store, seat: RankInfo, seconds: float) -> tuple[Store, i
         if time.monotonic() > deadline:
             raise TimeoutError("rank 0 does not answer")
         if store.check(["plait/attempt"]) and (attempt := store.get("plait/attempt").decode()) != greeted:
-            store.set(f"{attempt}/{seat.rank}", greeting)
+            store.set(f"{attempt}/{rank_info.rank}", greeting)
             greeted = attempt
-        time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_S * min(1.0, seat.ranks / 64)))
+        time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_S * min(1.0, rank_info.ranks / 64)))
     attempt, own = store.get(word).decode().split()
     return PrefixStore(attempt, store), int(own)

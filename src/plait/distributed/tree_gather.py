@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def join_bytes(own: bytes, group: dist.ProcessGroup) -> bytes:
+def all_gather_bytes(own: bytes, group: dist.ProcessGroup) -> bytes:
     """In the order of the ranks."""
     rank, reach, held = group.rank(), 1, torch.from_numpy(np.frombuffer(own, np.uint8).copy())
     while reach < group.size() and not rank & reach:
@@ -31,9 +31,9 @@ def join_bytes(own: bytes, group: dist.ProcessGroup) -> bytes:
     return joined.numpy().tobytes()
 
 
-def join_news(news: object, group: dist.ProcessGroup) -> list[Any]:
+def gather_nonempty(news: object, group: dist.ProcessGroup) -> list[Any]:
     """Those of the ranks' values that are not empty."""
-    joined = join_bytes(pickle.dumps(news) if news else b"", group)
+    joined = all_gather_bytes(pickle.dumps(news) if news else b"", group)
     stream, values = io.BytesIO(joined), []
     while stream.tell() < len(joined):
         values.append(pickle.load(stream))

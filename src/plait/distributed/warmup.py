@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from plait.devices import describe
-from plait.distributed.collectives import gather_rows, start_exchange, start_reducing_rows, wait_for
+from plait.distributed.collectives import all_gather, start_reduce_scatter, start_send_recv, wait_for
 
 _NCCL_DEFAULTS = {
     # Kernels of different communicators then start in the host's order, which is what the verifier checks.
@@ -35,8 +35,8 @@ def warm_group(group: dist.ProcessGroup, device: torch.device) -> None:
     for numbers in _SIZES[describe(device).kind]:
         rows = torch.zeros(group.size(), -(-numbers // group.size()), device=device)
         dist.all_reduce(rows, group=group)
-        wait_for(start_reducing_rows(rows, group))
-        wait_for(gather_rows(rows, group))
+        wait_for(start_reduce_scatter(rows, group))
+        wait_for(all_gather(rows, group))
     describe(device).synchronize()
 
 
@@ -54,5 +54,5 @@ def warm_exchanges(reach: int, group: dist.ProcessGroup, device: torch.device) -
     rank = group.rank()
     peers = [peer for peer in range(group.size()) if 0 < abs(peer - rank) <= reach]
     sent, received = ({peer: torch.zeros(1, device=device) for peer in peers} for _ in range(2))
-    wait_for(start_exchange(sent, received, group))
+    wait_for(start_send_recv(sent, received, group))
     describe(device).synchronize()

@@ -21,9 +21,9 @@ from plait.devices import describe
 from plait.distributed import hardware, warmup
 from plait.distributed.events import Listener, Stalled
 from plait.distributed.failures import reporting_once
-from plait.distributed.launchers import find_seat, node_name, own_seat
+from plait.distributed.launchers import find_rank_info, node_name, own_rank_info
 from plait.distributed.rendezvous import meet
-from plait.distributed.tree_gather import join_bytes, join_news
+from plait.distributed.tree_gather import all_gather_bytes, gather_nonempty
 from plait.distributed.watchdog import Watchdog
 from plait.recipe import ParallelSettings
 from plait.schedule.lower.peers import message_peers
@@ -107,12 +107,12 @@ class World:
     def join(self, own: bytes) -> bytes:
         """Unlike `gather`, this and `news` suit every step on any number of ranks."""
         with self.watchdog.gathering():
-            return join_bytes(own, self.host)
+            return all_gather_bytes(own, self.host)
 
     def news(self, value: T) -> list[T]:
         """Those of the ranks' values that are not empty."""
         with self.watchdog.gathering():
-            return join_news(value, self.host)
+            return gather_nonempty(value, self.host)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -134,16 +134,16 @@ def join(
     settings: ParallelSettings, rendezvous: Path | None = None, listener: Listener = print
 ) -> Iterator[World]:
     """Join an existing process group, or else the ranks that meet in this file or through their launcher."""
-    seat = own_seat() if rendezvous else find_seat()
+    rank_info = own_rank_info() if rendezvous else find_rank_info()
     if owned := not dist.is_initialized():
-        assert seat
+        assert rank_info
         seconds = max(settings.timeout_s, _LEAST_MEETING_S)
-        store, rank = meet(seat, rendezvous, seconds)
+        store, rank = meet(rank_info, rendezvous, seconds)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=seat.ranks, timeout=timedelta(seconds=seconds)
+            "gloo", store=store, rank=rank, world_size=rank_info.ranks, timeout=timedelta(seconds=seconds)
         )
     cores, threads = hardware.usable_cores(), torch.get_num_threads()
-    host, local_rank = _new_group("gloo"), seat.local_rank if seat else 0
+    host, local_rank = _new_group("gloo"), rank_info.local_rank if rank_info else 0
     # A connection of its own, since the main thread may block the other.
     words = dist.PrefixStore("watchdog", host.get_group_store().clone())
     watchdog = Watchdog(
@@ -173,7 +173,7 @@ def _settle(
 ) -> World:
     """Takes this rank's device, and its share of the cores and the memory."""
     rank = host.rank()
-    with _together(partial(join_news, group=host)):
+    with _together(partial(gather_nonempty, group=host)):
         device = _claim_device(settings, local_rank)
     places = gather_over((node_name(), cores), host)
     node_ids = {node: index for index, node in enumerate(dict.fromkeys(node for node, _ in places))}

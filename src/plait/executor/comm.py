@@ -10,7 +10,7 @@ from torch import Tensor
 from plait.core.plan import Plan, traded_items
 from plait.core.program import AllToAll, Forward, Microbatch, Post, RankProgram, SendRecv
 from plait.core.shapes import BatchShape, ItemKey
-from plait.distributed.collectives import Pending, start_exchange, waiting
+from plait.distributed.collectives import Pending, start_send_recv, waiting
 
 
 class Shelf:
@@ -91,4 +91,4 @@ class Boundary:
         shelf, phase = self.gradients if exchange.gradients else self.outputs, exchange.phase
         sent = {peer: shelf.take(phase, items) for peer, items in exchange.sends}
         received = {peer: shelf.expect(phase, items) for peer, items in exchange.receives}
-        return start_exchange(sent, received, self.group)
+        return start_send_recv(sent, received, self.group)

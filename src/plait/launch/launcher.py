@@ -15,17 +15,17 @@ from pathlib import Path
 
 from plait.core.overwriting import check_replaceable
 from plait.distributed.events import Listener, Warned
-from plait.distributed.launchers import find_seat
+from plait.distributed.launchers import find_rank_info
 from plait.launch.supervisor import supervise
 from plait.planner.cluster_file import read_cluster
 from plait.planner.layouts import check_given, complete_layouts
 from plait.recipe import Recipe, check_parts
-from plait.training.oom_retry import NO_RETREAT, TooHeavy
+from plait.training.oom_retry import NO_FALLBACK, StepTooLarge
 from plait.training.output.folder import Output
 
 
 @dataclass(frozen=True)
-class Job:
+class RankJob:
     """What each rank runs."""
 
     function: str
@@ -42,33 +42,33 @@ def train(recipe: Recipe, listener: Listener, *, restart: bool, kept: Mapping[st
 
     `kept` has the keys that the recipe has from the run in its output.
     """
-    if kept and not ((seat := find_seat()) and seat.rank):
+    if kept and not ((rank_info := find_rank_info()) and rank_info.rank):
         listed = ", ".join(
             f"{key}={json.dumps(value, ensure_ascii=False)[:200]}" for key, value in kept.items()
         )
         listener(Warned(f"Keys that were left out keep the run's values: {listed}"))
-    if is_launcher := not find_seat():
+    if is_launcher := not find_rank_info():
         Output(recipe.output).check_usable(recipe)
-    retreat = NO_RETREAT
+    fallback = NO_FALLBACK
     while True:
-        options = {"restart": restart, "retreat": retreat}
+        options = {"restart": restart, "fallback": fallback}
         try:
-            return _run(Job("plait.training.main:train_rank", recipe, options), listener)
-        except TooHeavy as failure:
-            if not (is_launcher and failure.retreat):
+            return _run(RankJob("plait.training.main:train_rank", recipe, options), listener)
+        except StepTooLarge as failure:
+            if not (is_launcher and failure.fallback):
                 raise
-            retreat = failure.retreat
-            listener(Warned(f"Starting again {retreat}, since {failure}"))
+            fallback = failure.fallback
+            listener(Warned(f"Starting again {fallback}, since {failure}"))
 
 
 def profile(recipe: Recipe, listener: Listener, *, file: Path | None) -> None:
     if file:
         check_replaceable(file, "a profile", lambda old: read_cluster(old).gpu.measured)
-    _run(Job("plait.training.setup:profile_rank", recipe, {"file": file}), listener)
+    _run(RankJob("plait.training.setup:profile_rank", recipe, {"file": file}), listener)
 
 
-def _run(job: Job, listener: Listener) -> None:
-    if find_seat():
+def _run(job: RankJob, listener: Listener) -> None:
+    if find_rank_info():
         job.run(listener)
         return
     count = _count_devices(job.recipe)

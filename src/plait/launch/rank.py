@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 
 from plait.core.errors import Failure
-from plait.core.garbage_collection import kept_for_good
+from plait.core.garbage_collection import frozen_for_gc
 from plait.distributed.failures import explain
 
 
@@ -31,7 +31,7 @@ def main() -> None:
             os._exit(1)
 
     try:
-        with kept_for_good():
+        with frozen_for_gc():
             pkgutil.resolve_name(job.function)
         job.run(send, rendezvous)
     except Failure as error:

@@ -6,7 +6,7 @@ from itertools import chain
 from random import Random
 
 from plait.core.errors import PlaitError
-from plait.data.dataset import Source
+from plait.data.dataset import DataSource
 from plait.data.samples import Rejection
 from plait.distributed.world import World
 from plait.loader.rejections import is_beyond_chance, main_cause, percent, too_many
@@ -76,7 +76,7 @@ def _try(workers: Workers, world: World, key: str, most_rejected: float, *, whol
         )
 
 
-def _tried(source: Source, most: int) -> list[int]:
+def _tried(source: DataSource, most: int) -> list[int]:
     """At random, since even steps could keep time with a pattern in the rows."""
     if source.blocks.need_windows:
         return sorted(set(source.blocks.spread(source.rows, most)))

@@ -21,7 +21,7 @@ from plait.core.program import (
     ReduceScatterGradients,
     Wait,
 )
-from plait.distributed.collectives import Pending, gather_rows, reduce_rows
+from plait.distributed.collectives import Pending, all_gather, reduce_scatter
 from plait.models.interface import Part
 from plait.parallel.optimizer import ParameterGroup, ShardedOptimizer
 from plait.parallel.zero1 import STEM_PLACE, Bucket
@@ -77,7 +77,7 @@ class Replicas:
         waits = [
             (bucket.first_place, wait)
             for lot, bucket in self._buckets(part)
-            for wait in gather_rows(bucket.weights, lot.replicas)
+            for wait in all_gather(bucket.weights, lot.replicas)
         ]
         if part == BACKBONE and self._opens_with_the_backbone():
             return [partial(self.milestones.before.extend, waits)]
@@ -99,7 +99,7 @@ class Replicas:
 
     def _reductions(self, part: str, pending: Pending) -> list[tuple[int, Callable[[], object]]]:
         def start(lot: ParameterGroup, bucket: Bucket) -> None:
-            pending.extend(reduce_rows(bucket.gradients, lot.replicas))
+            pending.extend(reduce_scatter(bucket.gradients, lot.replicas))
 
         return [
             (bucket.first_place, partial(start, lot, bucket)) for lot, bucket in self._buckets(part)[::-1]

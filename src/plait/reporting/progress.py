@@ -21,11 +21,11 @@ from plait.distributed.events import (
     Planned,
     Profiled,
     Profiling,
+    RejectionSummary,
     Stalled,
     Started,
     Stepped,
     Stopped,
-    Tallied,
     Validated,
     Warned,
 )
@@ -107,7 +107,7 @@ class TrainingDisplay:
                 self.console.print(f"step {step}  val_loss {late.val_loss:.4f}")
             case Warned(text):
                 self.console.print(printable(text), style="yellow")
-            case Tallied(text):
+            case RejectionSummary(text):
                 self.tally = text
             case Stopped(step):
                 self.console.print(f"Saved step {step} and stopped. The same command resumes from there.")

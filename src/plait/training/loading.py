@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from plait.checkpoint.base_fingerprint import base_change, mark_base, mark_weights
+from plait.checkpoint.base_fingerprint import base_change, fingerprint_new_weights, fingerprint_stored_weights
 from plait.checkpoint.reading import Checkpoint
 from plait.core.plan import Plan
 from plait.distributed import hardware
@@ -63,7 +63,9 @@ def load(
     if checkpoint and checkpoint.manifest.run.base_checksums:
         marks = checkpoint.manifest.run.base, checkpoint.manifest.run.base_checksums
     else:
-        marks = world.from_first(lambda: (mark_base(stored, learning), mark_weights(stored)))
+        marks = world.from_first(
+            lambda: (fingerprint_new_weights(stored, learning), fingerprint_stored_weights(stored))
+        )
     return Loaded(
         Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, *marks, adapted
     )

@@ -17,7 +17,7 @@ from plait.core.step import StepMetrics
 from plait.cost.flops import step_flops
 from plait.data.samples import Rejection
 from plait.distributed import hardware
-from plait.distributed.events import Event, Listener, Skipped, Stepped, Tallied, Validated, Warned
+from plait.distributed.events import Event, Listener, RejectionSummary, Skipped, Stepped, Validated, Warned
 from plait.distributed.world import gather_over
 from plait.executor.executor import Executor, Outcome, Totals
 from plait.loader.data_loader import DataLoader, PreparedStep
@@ -27,7 +27,7 @@ from plait.loader.rejections import RejectionCount, as_named_now
 from plait.loader.workers import Workers
 from plait.recipe import Recipe
 from plait.training.output.profiler_window import ProfilerWindow
-from plait.training.output.trace import Recorder
+from plait.training.output.trace import TraceRecorder
 from plait.training.saver import Saver
 from plait.training.stopping import Stop
 from plait.training.validation import Validator
@@ -44,7 +44,7 @@ class Trainer:
         recipe: Recipe,
         executor: Executor,
         saver: Saver,
-        recorder: Recorder,
+        recorder: TraceRecorder,
         tell: Listener,
         progress: Progress,
         reported: Sequence[Rejection],
@@ -96,7 +96,7 @@ class Trainer:
         self.world.watchdog.step = None
         counts = [validator.rejections, rejections] if validator else [rejections]
         if summaries := [text for each in counts if (text := each.summary())]:
-            self._tell(Tallied("\n".join(summaries)))
+            self._tell(RejectionSummary("\n".join(summaries)))
         return self.progress.step == self.total and not self.progress.unvalidated
 
     def _advance(

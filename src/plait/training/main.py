@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from plait.checkpoint.base_fingerprint import mark_model_files
+from plait.checkpoint.base_fingerprint import fingerprint_model_files
 from plait.checkpoint.manifest import MANIFEST, Progress, Run, read_manifest
 from plait.checkpoint.reading import Checkpoint
 from plait.core.durable import replace_text
@@ -29,12 +29,12 @@ from plait.training.export import written
 from plait.training.loading import load
 from plait.training.loop import Trainer
 from plait.training.memory_check import MemoryCheck
-from plait.training.oom_retry import NO_RETREAT, Retreat
+from plait.training.oom_retry import NO_FALLBACK, MemoryFallback
 from plait.training.output.folder import Output
-from plait.training.output.lock import holding_output
-from plait.training.output.trace import Recorder
+from plait.training.output.lock import lock_output
+from plait.training.output.trace import TraceRecorder
 from plait.training.planning import Planning
-from plait.training.resume.data_fingerprint import mark_data
+from plait.training.resume.data_fingerprint import fingerprint_data
 from plait.training.resume.earlier_runs import check_earlier_rows, check_earlier_steps
 from plait.training.resume.resuming import SameRun, as_begun, is_finished, newest_whole, refusal
 from plait.training.saver import Saver
@@ -61,14 +61,14 @@ def train_rank(
     listener: Listener,
     *,
     restart: bool,
-    retreat: Retreat = NO_RETREAT,
+    fallback: MemoryFallback = NO_FALLBACK,
     rendezvous: Path | None = None,
 ) -> None:
     """Only rank 0 keeps the logs and tells the listener."""
     recipe = recipe if restart else as_begun(recipe)
     with set_up(recipe, listener, rendezvous) as (recipe, source, workers, world):
         try:
-            stop = _Life(recipe, source, workers, world, listener, retreat).run(restart)
+            stop = _RankRun(recipe, source, workers, world, listener, fallback).run(restart)
         except BrokenProcessPool as error:
             raise RankError(
                 f"a data worker of rank {world.rank} died. If memory ran out, lower data.workers."
@@ -77,7 +77,7 @@ def train_rank(
         stop.leave()
 
 
-class _Life:
+class _RankRun:
     def __init__(
         self,
         recipe: Recipe,
@@ -85,11 +85,11 @@ class _Life:
         workers: Workers,
         world: World,
         listener: Listener,
-        retreat: Retreat,
+        fallback: MemoryFallback,
     ) -> None:
         self.recipe, self.source, self.workers, self.world = recipe, source, workers, world
         self.tell: Listener = listener if world.rank == 0 else lambda _: None
-        self.output, self.retreat = Output(recipe.output), retreat
+        self.output, self.fallback = Output(recipe.output), fallback
         if world.size > 1:
             world.watchdog.record = FlightRecord(self.output.flight_records, world.tensors)
         self.batches = workers.reader.batches(
@@ -103,7 +103,7 @@ class _Life:
         output, world = self.output, self.world
         again = world.from_first(lambda: output.was_started_by(self.attempts))
         world.from_first(lambda: output.check_usable(self.recipe))
-        with holding_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
+        with lock_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
             # A launcher that starts the command again passes --restart again.
             restart = restart and not again
             world.watchdog.doing("takes its data's fingerprints", patient=True)
@@ -133,15 +133,15 @@ class _Life:
         for text in stays_random(recipe, has_new_tokens=self.source.has_tokens_to_learn):
             self._warn(text)
         earlier = checkpoint.manifest.run if checkpoint else None
-        planning = self._planning(self.retreat.memory or world.memory, earlier)
+        planning = self._planning(self.fallback.memory or world.memory, earlier)
         shapes = planning.sample_shapes(workers)
-        data = mark_data(workers, self.batches, same.fingerprints)
-        model_files = world.from_first(lambda: mark_model_files(self.recipe.model))
+        data = fingerprint_data(workers, self.batches, same.fingerprints)
+        model_files = world.from_first(lambda: fingerprint_model_files(self.recipe.model))
         progress = checkpoint.manifest.progress if checkpoint else Progress()
         planning, recipe, plan = self._plan(planning, shapes, earlier, progress.step)
         world.watchdog.doing("loads the model", patient=True)
         check = MemoryCheck(
-            self.recipe, self.source.sizes, Scales(workers, self.batches, plan, world), self.retreat
+            self.recipe, self.source.sizes, Scales(workers, self.batches, plan, world), self.fallback
         )
         memory = min(planning.devices.memory, world.memory_left())
         loaded = load(recipe, self.source, plan, world, checkpoint)
@@ -164,7 +164,7 @@ class _Life:
         reported = world.from_first(
             lambda: output.begin(recipe, progress if checkpoint else None, self.attempts)
         )
-        recorder = Recorder(recipe, plan, planning.cluster, world, output, self.steps)
+        recorder = TraceRecorder(recipe, plan, planning.cluster, world, output, self.steps)
         trainer = Trainer(recipe, loaded.executor, saver, recorder, self.tell, progress, reported)
         watch = DataWatch(workers, world, same.fingerprints, allow_changes=recipe.data.allow_changes)
         with deferring_signals() as stop:

@@ -22,10 +22,10 @@ from plait.loader.workers import Workers
 from plait.planner.settle import is_settled
 from plait.recipe import Recipe
 from plait.simulator.memory import peak_bytes
-from plait.training.oom_retry import Retreat, TooHeavy
+from plait.training.oom_retry import MemoryFallback, StepTooLarge
 
 _NOTHING = BatchShape.of([])
-# Each retreat gives up this share of the memory beside the weights.
+# Each fallback gives up this share of the memory beside the weights.
 _GIVEN_UP, _MOST_RETREATS = 1 / 3, 3
 _IF_NO_SUCH_ROWS = " If the data has no such rows, parallel.memory_check=false skips the trial."
 
@@ -36,7 +36,7 @@ class MemoryCheck:
     """As it was given, with what it leaves to `auto`."""
     sizes: Mapping[str, PartSize]
     scales: Scales
-    retreat: Retreat
+    fallback: MemoryFallback
 
     def run(
         self,
@@ -46,7 +46,7 @@ class MemoryCheck:
         memory: int,
         warn: Callable[[str], None],
     ) -> None:
-        """For a run of these `steps`, with so much `memory`. Every rank must call this. Raises `TooHeavy`."""
+        """Checks these `steps` in `memory` bytes. Every rank must call this. Raises `StepTooLarge`."""
         workers, wanted, device = (
             self.scales.workers,
             self.recipe.parallel.memory_check,
@@ -54,9 +54,9 @@ class MemoryCheck:
         )
         if not (steps and typical and (device.is_gpu if wanted == "auto" else wanted)):
             return
-        heaviest = self.scales.heaviest(steps, typical, None if self.retreat.to_real_rows else memory, warn)
+        heaviest = self.scales.heaviest(steps, typical, None if self.fallback.to_real_rows else memory, warn)
         executor.world.watchdog.doing("tries the heaviest step")
-        step = _blank_step(heaviest, executor, workers)
+        step = _dummy_step(heaviest, executor, workers)
         try:
             with _keeping_state(device.generator), _keeping_state(torch.default_generator):
                 executor.run(step, {}, seed="").read()
@@ -67,14 +67,14 @@ class MemoryCheck:
                 else f"the shapes of step {heaviest.step + 1:,}"
             )
             remedy = _IF_NO_SUCH_ROWS if heaviest.step is None else ""
-            failure = TooHeavy(f"in a trial with {tried}, {error}{remedy}")
-            failure.retreat = self._next_retreat(heaviest, executor, memory)
+            failure = StepTooLarge(f"in a trial with {tried}, {error}{remedy}")
+            failure.fallback = self._next_retreat(heaviest, executor, memory)
             raise failure from error
         device.release_memory()
         device.forget_peak()
 
-    def _next_retreat(self, heaviest: Heaviest, executor: Executor, memory: int) -> Retreat | None:
-        parallel, last, world = self.recipe.parallel, self.retreat, executor.world
+    def _next_retreat(self, heaviest: Heaviest, executor: Executor, memory: int) -> MemoryFallback | None:
+        parallel, last, world = self.recipe.parallel, self.fallback, executor.world
         if heaviest.step is None:
             return replace(last, to_real_rows=True)
         if last.count == _MOST_RETREATS or (
@@ -82,14 +82,14 @@ class MemoryCheck:
         ):
             return None
         state = peak_bytes(world.rank, [], _NOTHING, executor.plan, describe(world.device).kind)
-        return Retreat(
+        return MemoryFallback(
             int(memory - _GIVEN_UP * max(0.0, usable_bytes(memory) - state)),
             to_real_rows=True,
             count=last.count + 1,
         )
 
 
-def _blank_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> PreparedStep:
+def _dummy_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> PreparedStep:
     """No sample counts, as where all rows have failed to decode. So no part is updated."""
     census, batch, world, reader = heaviest.census, heaviest.census.batch, executor.world, workers.reader
     compiled = workers.submit(tasks.compile_step, batch, executor.plan, world.rank, False).result()
@@ -99,7 +99,7 @@ def _blank_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> Pre
         for each in microbatches
         for member in each.members
     }
-    samples = {at: _blank_sample(census.shape_of(at)) for at in needed}
+    samples = {at: _dummy_sample(census.shape_of(at)) for at in needed}
     inputs = {}
     for each, arrays in collate_step(microbatches, census, samples, (), (0, 0)).items():
         if each.phase != BACKBONE:
@@ -115,7 +115,7 @@ def _blank_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> Pre
     return PreparedStep(compiled, batch, _NOTHING, inputs, [], 0, None if heaviest.step is None else place_of)
 
 
-def _blank_sample(shape: SampleShape) -> Sample:
+def _dummy_sample(shape: SampleShape) -> Sample:
     sample = weightless_sample(shape)
     sample.labels[len(sample.labels) - shape.supervised :] = 0
     return sample

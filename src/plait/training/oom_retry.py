@@ -6,7 +6,7 @@ from plait.core.errors import RankError
 
 
 @dataclass(frozen=True)
-class Retreat:
+class MemoryFallback:
     memory: int | None = None
     """The most bytes to plan for."""
     to_real_rows: bool = False
@@ -18,11 +18,11 @@ class Retreat:
         return f"with a plan for {self.memory / 1e9:.1f} GB" if self.memory else "with the data's own rows"
 
 
-NO_RETREAT = Retreat()
+NO_FALLBACK = MemoryFallback()
 
 
-class TooHeavy(RankError):
+class StepTooLarge(RankError):
     """Only new ranks can go on, since the others may be inside a collective with the one that failed."""
 
-    retreat: Retreat | None = None
+    fallback: MemoryFallback | None = None
     """What is left to try."""

@@ -16,7 +16,7 @@ from plait.cost.cluster import Cluster, Link
 from plait.cost.memory import FP32_BYTES, UPDATE_BYTES
 from plait.devices import describe
 from plait.distributed import hardware
-from plait.distributed.collectives import gather_rows, reduce_rows, wait_for
+from plait.distributed.collectives import all_gather, reduce_scatter, wait_for
 from plait.distributed.world import World
 from plait.models.interface import Source
 from plait.recipe import Recipe
@@ -95,8 +95,8 @@ def _link(groups: Sequence[Sequence[int]], world: World) -> Link | None:
 
 
 def _exchange(rows: torch.Tensor, group: dist.ProcessGroup) -> None:
-    wait_for(reduce_rows(rows, group))
-    wait_for(gather_rows(rows, group))
+    wait_for(reduce_scatter(rows, group))
+    wait_for(all_gather(rows, group))
 
 
 def _memory_bandwidth(device: torch.device) -> float:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from plait.checkpoint.chunks import Chunk, chunks_of
-from plait.checkpoint.manifest import FORMAT, MANIFEST, Manifest, Progress, Run, Stamp
+from plait.checkpoint.manifest import FORMAT, MANIFEST, FileChecksum, Manifest, Progress, Run
 from plait.checkpoint.writing import Shapes, write_chunks, write_file
 from plait.devices import describe
 from plait.distributed import hardware
@@ -101,7 +101,7 @@ class Saver:
         partial = folders.partial(progress.step)
         updates = {part: count for each in gather_over(updates, self.group) for part, count in each.items()}
 
-        def finish(files: dict[str, Stamp]) -> None:
+        def finish(files: dict[str, FileChecksum]) -> None:
             write_file(partial / MANIFEST, [Manifest(FORMAT, progress, updates, self.run, files).encode()])
             self.output.sync_logs()
             folders.publish(progress.step, self.settings.keep)

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from plait.core.errors import PlaitError, ProgramError
-from plait.distributed.launchers import find_seat
+from plait.distributed.launchers import find_rank_info
 from plait.planner.build import fill_in, make_plan
 from plait.planner.cluster_file import open_cluster
 from plait.planner.layouts import Layouts, complete_layouts, devices_of, least_devices
@@ -25,7 +25,7 @@ _MOST_RANKS, _RANK_BYTES = 16, 10**9
 
 
 def verify(recipe: Recipe, cluster: str | os.PathLike[str] | None) -> dict[str, Any]:
-    if find_seat():
+    if find_rank_info():
         raise PlaitError("plait verify starts ranks of its own; run it without torchrun or srun")
     sizes = sizes_of(recipe.model)
     check_parts(recipe, sizes)

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from plait.data.discovery.descriptions import read_description
-from plait.data.discovery.found import Found
-from plait.data.discovery.splits import Wanted
+from plait.data.discovery.found import FoundFile
+from plait.data.discovery.splits import Selection
 from plait.data.files.rows import Row, name_keys
 
 NAME = "dataset_info.json"
 _FOLDERS_ABOVE = 3
 
 
-def listed_paths(folder: Path, wanted: Wanted) -> list[Path]:
+def listed_paths(folder: Path, wanted: Selection) -> list[Path]:
     """Those of the entries in `subset`, or else of all whose files are there."""
     entries = entries_in(folder)
     if not (entries and wanted.subset):
@@ -30,7 +30,7 @@ def absent(folder: Path) -> list[str]:
     return [name for name in names if not (folder / name).exists()]
 
 
-def described(found: Found, wanted: Wanted) -> Found:
+def described(found: FoundFile, wanted: Selection) -> FoundFile:
     """With the columns of the entry that names the file or its folder, if there is one."""
     for folder in list(found.path.parents)[:_FOLDERS_ABOVE]:
         entries = {
@@ -50,7 +50,7 @@ def described(found: Found, wanted: Wanted) -> Found:
     return found
 
 
-def _subsets(wanted: Wanted) -> list[str]:
+def _subsets(wanted: Selection) -> list[str]:
     return [name.strip() for name in (wanted.subset or "").split(",")]
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from plait.core.errors import PlaitError, RowError
 from plait.data.discovery.patterns import files_below
-from plait.data.discovery.splits import Wanted
+from plait.data.discovery.splits import Selection
 from plait.data.files.json_rows import parse_object
 from plait.data.files.rows import Row, as_list, brief, kind_of, name_keys
 from plait.data.files.text_file import decoded
@@ -30,7 +30,7 @@ def read_description(path: Path) -> Row:
         raise PlaitError(f"{path} cannot be read: {problem}. Fix it, or remove it.") from None
 
 
-def saved_files(folder: Path, wanted: Wanted) -> list[Path]:
+def saved_files(folder: Path, wanted: Selection) -> list[Path]:
     """A saved data set's shards, and not the caches that `map` leaves beside them."""
     splits = [str(split) for split in as_list(read_description(folder / "dataset_dict.json").get("splits"))]
     shards = [
@@ -55,11 +55,11 @@ class Config:
     patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By split, from that folder. Those that the card puts in no split are under the empty name."""
 
-    def chosen(self, wanted: Wanted, name: object) -> list[str]:
+    def chosen(self, wanted: Selection, name: object) -> list[str]:
         splits = {split or "train": listed for split, listed in self.patterns.items()}
         return [pattern for split in wanted.choose(splits, name) for pattern in splits[split]]
 
-    def files(self, folder: Path, wanted: Wanted, name: object) -> list[str]:
+    def files(self, folder: Path, wanted: Selection, name: object) -> list[str]:
         """Those of the wanted split, below `folder`. A pattern may match nothing, but a name must exist."""
         patterns, names = self.chosen(wanted, name), []
         for pattern in patterns:
@@ -74,7 +74,7 @@ class Config:
         return list(dict.fromkeys(names))
 
 
-def card_config(folder: Path, wanted: Wanted, name: object) -> Config | None:
+def card_config(folder: Path, wanted: Selection, name: object) -> Config | None:
     """That of the wanted subset, if the folder has a card with any."""
 
     def text(value: object) -> str:

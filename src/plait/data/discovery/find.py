@@ -9,17 +9,17 @@ from plait.core.sample.media_source import Url
 from plait.data.discovery import dataset_info, hub
 from plait.data.discovery.descriptions import CARDS, Config, card_config, saved_files
 from plait.data.discovery.folders import among, files_in, in_folder, is_litter
-from plait.data.discovery.found import Found
+from plait.data.discovery.found import FoundFile
 from plait.data.discovery.patterns import expand_braces, matching_files, matching_folders
 from plait.data.discovery.repository import in_repository
-from plait.data.discovery.splits import EVERY, NoSplitsByName, Wanted
+from plait.data.discovery.splits import EVERY, NoSplitsByName, Selection
 from plait.data.media.opening import kind_by_name, unreadable
 from plait.data.remote.downloads import fetch_data
 
 _NOT_LISTED = "not among the files of this subset and split"
 
 
-def find_files(location: Path | str, wanted: Wanted) -> list[Found]:
+def find_files(location: Path | str, wanted: Selection) -> list[FoundFile]:
     if isinstance(location, str):
         if "://" in location and not location.startswith(hub.SCHEME):
             refuse_choices(location, wanted)
@@ -35,7 +35,7 @@ def find_files(location: Path | str, wanted: Wanted) -> list[Found]:
     return files
 
 
-def refuse_choices(location: object, wanted: Wanted) -> None:
+def refuse_choices(location: object, wanted: Selection) -> None:
     if wanted.subset:
         raise wanted.mistake(f"subset chooses within a folder or a hub data set, and {location} is neither.")
     if wanted.split not in (None, EVERY):
@@ -45,7 +45,7 @@ def refuse_choices(location: object, wanted: Wanted) -> None:
         )
 
 
-def _on_hub(repository: hub.Repository, wanted: Wanted) -> list[Found]:
+def _on_hub(repository: hub.Repository, wanted: Selection) -> list[FoundFile]:
     """The whole repository is fetched only where the wanted files may need the rest."""
     root, inside = repository.fetch([*CARDS, dataset_info.NAME], wanted), repository.inside.rstrip("/")
     config = None if inside else card_config(root, wanted, repository.name)
@@ -57,7 +57,7 @@ def _on_hub(repository: hub.Repository, wanted: Wanted) -> list[Found]:
     else:
         patterns = [f"{wanted.subset}/*"] if wanted.subset and not dataset_info.entries_in(root) else []
 
-    def find() -> list[Found]:
+    def find() -> list[FoundFile]:
         folder = root / inside
         if not config and (not folder.is_dir() or _describes_itself(folder, wanted)):
             return find_files(folder, wanted)
@@ -81,22 +81,22 @@ def _on_hub(repository: hub.Repository, wanted: Wanted) -> list[Found]:
     return files
 
 
-def _describes_itself(folder: Path, wanted: Wanted) -> bool:
+def _describes_itself(folder: Path, wanted: Selection) -> bool:
     """As LLaMA-Factory's folders do, and those that `save_to_disk` wrote. `datasets` misreads both."""
     inner = folder / (wanted.subset or "")
     return bool(dataset_info.listed_paths(folder, wanted) or saved_files(inner, wanted))
 
 
-def _fetched(url: str, wanted: Wanted) -> Found:
+def _fetched(url: str, wanted: Selection) -> FoundFile:
     try:
-        return Found(fetch_data(url), Url(urljoin(url, ".")), url)
+        return FoundFile(fetch_data(url), Url(urljoin(url, ".")), url)
     except (OSError, ValueError) as error:
         raise wanted.mistake(f"{url} {unreadable(error)}.") from None
 
 
-def _named(path: Path, wanted: Wanted) -> list[Found]:
+def _named(path: Path, wanted: Selection) -> list[FoundFile]:
     if path.is_file():
-        return [Found(path, path.parent)]
+        return [FoundFile(path, path.parent)]
     if path.exists():
         raise wanted.mistake(f"{path} is not a regular file. Save the rows to a file first.")
     matches = list(map(str, matching_files(path, wanted.key)))
@@ -109,11 +109,11 @@ def _named(path: Path, wanted: Wanted) -> list[Found]:
         root = Path(os.path.commonpath(files))
         names = [file.relative_to(root).as_posix() for file in files]
         wanted.ledger.see(root, names, "the pattern matches media too, and those are the rows")
-        return [Found(root, root, listing=names)]
-    return [Found(file, file.parent) for file in files]
+        return [FoundFile(root, root, listing=names)]
+    return [FoundFile(file, file.parent) for file in files]
 
 
-def _in_folder(folder: Path, wanted: Wanted) -> list[Found]:
+def _in_folder(folder: Path, wanted: Selection) -> list[FoundFile]:
     if listed := dataset_info.listed_paths(folder, wanted):
         unlisted = [name for name in files_in(folder) if name != dataset_info.NAME]
         wanted.ledger.see(folder, unlisted, f"not among the chosen entries of {dataset_info.NAME}")
@@ -141,5 +141,5 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Found]:
         wanted.ledger.see(
             folder, files_in(folder), "not among the shards that save_to_disk lists for this split"
         )
-        return [Found(shard, folder) for shard in shards]
+        return [FoundFile(shard, folder) for shard in shards]
     return in_folder(folder, wanted)

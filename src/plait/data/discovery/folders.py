@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plait.core.errors import PlaitError
-from plait.data.discovery.found import Found
+from plait.data.discovery.found import FoundFile
 from plait.data.discovery.ledger import OTHER_SPLIT, is_prose
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
-from plait.data.discovery.splits import EVERY, Wanted
+from plait.data.discovery.splits import EVERY, Selection
 from plait.data.files.csv_rows import has_header
 from plait.data.files.registry import CSV_SUFFIXES, JSON_SUFFIXES, PLAIN_SUFFIXES, open_rows, suffix_of
 from plait.data.files.rows import name_keys
@@ -29,18 +29,18 @@ _MOST_FILES_TRIED = 8
 _OTHER_KIND = "not of the kind that holds the rows here"
 
 
-def in_folder(folder: Path, wanted: Wanted) -> list[Found]:
+def in_folder(folder: Path, wanted: Selection) -> list[FoundFile]:
     return among(folder, files_in(folder), wanted)
 
 
-def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
+def among(folder: Path, names: Sequence[str], wanted: Selection) -> list[FoundFile]:
     """The tables or shards among these files. Without any, the media, or else the text files."""
     names = without_descriptions(folder, names, wanted)
     if tables := tables_among(folder, names, wanted):
         chosen = wanted.among(folder, tables)
         _name_media_without_metadata(folder, tables, names, wanted)
     elif any(map(kind_by_name, names)):
-        return [Found(folder, folder, listing=_media_of_split(folder, names, wanted))]
+        return [FoundFile(folder, folder, listing=_media_of_split(folder, names, wanted))]
     elif texts := [name for name in names if suffix_of(Path(name)) in PLAIN_SUFFIXES]:
         chosen = wanted.among(folder, texts, are_titles=True)
     else:
@@ -49,7 +49,7 @@ def among(folder: Path, names: Sequence[str], wanted: Wanted) -> list[Found]:
             f"{folder} holds no JSON, CSV, parquet, Arrow, tar, text or media file, {found}. "
             "Give a data file."
         )
-    return [Found(folder / name, (folder / name).parent) for name in chosen]
+    return [FoundFile(folder / name, (folder / name).parent) for name in chosen]
 
 
 def files_in(folder: Path) -> list[str]:
@@ -79,7 +79,7 @@ def is_litter(name: str) -> bool:
     return name in ("__MACOSX", "__pycache__")
 
 
-def without_descriptions(folder: Path | str, names: Sequence[str], wanted: Wanted) -> list[str]:
+def without_descriptions(folder: Path | str, names: Sequence[str], wanted: Selection) -> list[str]:
     """Enters all the files in the ledger, and gives those that may be data."""
     wanted.ledger.see(folder, names, _OTHER_KIND)
     hidden = {name for name in names if name.startswith((".", "__")) or "/." in name or "/__" in name}
@@ -100,7 +100,7 @@ def without_sidecars(names: Sequence[str]) -> list[str]:
     return [name for name in others if name not in beside and not _is_beside(name, described)]
 
 
-def tables_among(folder: Path | str, names: Sequence[str], wanted: Wanted) -> list[str]:
+def tables_among(folder: Path | str, names: Sequence[str], wanted: Selection) -> list[str]:
     """The tables at every depth, or the tar shards if one of those lies nearer the top."""
     free = {name: suffix_of(Path(name)) for name in without_sidecars(names)}
     shards = [name for name, suffix in free.items() if suffix in TAR_SUFFIXES]
@@ -135,7 +135,7 @@ def _is_description(folder: Path | str, name: str) -> bool:
 
 
 def _not_outranked(
-    folder: Path | str, tables: Sequence[str], names: Sequence[str], wanted: Wanted
+    folder: Path | str, tables: Sequence[str], names: Sequence[str], wanted: Selection
 ) -> list[str]:
     """A metadata file speaks for its folder, and a JSON file with a medium's name annotates that medium."""
     homes = tuple({name[: name.rfind("/") + 1] for name in tables if is_metadata(name)})
@@ -148,7 +148,9 @@ def _not_outranked(
     return [name for name in tables if name not in outranked]
 
 
-def _with_rows(folder: Path | str, tables: Sequence[str], shards: Sequence[str], wanted: Wanted) -> list[str]:
+def _with_rows(
+    folder: Path | str, tables: Sequence[str], shards: Sequence[str], wanted: Selection
+) -> list[str]:
     """Without the JSON and CSV files that lie beside the data and hold something else, such as a log.
 
     The data is what is named for training, or else what lies nearest the top. That must be readable.
@@ -187,7 +189,7 @@ def _stem(name: str) -> str:
     return name.removesuffix(".gz").rpartition(".")[0]
 
 
-def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> list[str]:
+def _media_of_split(folder: Path, names: Sequence[str], wanted: Selection) -> list[str]:
     """The files whose folders put them in the split, or whose own names do, if every medium's names one."""
     free = wanted.unreserved(folder, names)
     names = free if any(map(kind_by_name, free)) else names
@@ -212,7 +214,7 @@ def _media_of_split(folder: Path, names: Sequence[str], wanted: Wanted) -> list[
     return [name for name in names if group_of(name) not in others]
 
 
-def _refuse_lists_of_splits(folder: Path, names: Sequence[str], wanted: Wanted) -> None:
+def _refuse_lists_of_splits(folder: Path, names: Sequence[str], wanted: Selection) -> None:
     """Food-101 and others keep all their media together, and list the held-out ones in a text file."""
     lists = [name for name in without_sidecars(names) if name.lower().endswith(".txt") and is_held_out(name)]
     stems = {Path(name).stem for name in names if kind_by_name(name)} if lists else set()
@@ -226,7 +228,7 @@ def _refuse_lists_of_splits(folder: Path, names: Sequence[str], wanted: Wanted) 
 
 
 def _name_media_without_metadata(
-    folder: Path, tables: Sequence[str], names: Sequence[str], wanted: Wanted
+    folder: Path, tables: Sequence[str], names: Sequence[str], wanted: Selection
 ) -> None:
     """Where each folder of media has a metadata file, one that has none is not read."""
     homes = tuple(name[: name.rfind("/") + 1] for name in tables)

@@ -9,7 +9,7 @@ from plait.core.sample.media_source import Url
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFile:
     path: Path
     home: Path | Url
     """Where its relative media paths start, unless the recipe says."""

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from plait.core.errors import cause_of
 from plait.data.discovery.folders import files_in, is_metadata
-from plait.data.discovery.splits import Wanted
+from plait.data.discovery.splits import Selection
 
 SCHEME = "hf://datasets/"
 # The hub's own branches have slashes in their names. Any other slash in a revision is written %2F.
@@ -34,7 +34,7 @@ class Repository:
         revision = "refs/convert/parquet" if match[2] == "~parquet" else unquote(match[2] or "")
         return cls(name, match[1], revision or None, match[3])
 
-    def fetch(self, patterns: Sequence[str] | None, wanted: Wanted) -> Path:
+    def fetch(self, patterns: Sequence[str] | None, wanted: Selection) -> Path:
         """Its folder, with at least the files that match, or with all. None of its code is run."""
         from huggingface_hub import snapshot_download
 

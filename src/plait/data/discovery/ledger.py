@@ -18,7 +18,7 @@ _PROSE = re.compile(
 
 
 @dataclass
-class Ledger:
+class SeenFiles:
     """Whatever is seen and then not read is named, so no rule can leave a file out in silence."""
 
     reasons: dict[str, str] = field(default_factory=dict)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from plait.data.discovery.descriptions import Config
 from plait.data.discovery.folders import among, files_in, is_metadata, without_descriptions, without_sidecars
-from plait.data.discovery.found import Found
+from plait.data.discovery.found import FoundFile
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
-from plait.data.discovery.splits import USUAL_NAMES, Wanted
+from plait.data.discovery.splits import USUAL_NAMES, Selection
 from plait.data.files.archives import members
 from plait.data.files.registry import CSV_SUFFIXES, JSON_SUFFIXES
 from plait.data.media.opening import kind_by_name
@@ -35,7 +35,7 @@ _IN_FILE = (rf"(.*/)?{{word}}{_APART}[^/]*", rf".*{_APART}{{word}}{_APART}[^/]*"
 _MEMBERS_TRIED = 8
 
 
-def in_repository(folder: Path, config: Config, wanted: Wanted, name: str) -> list[Found] | None:
+def in_repository(folder: Path, config: Config, wanted: Selection, name: str) -> list[FoundFile] | None:
     """None if it has only media, or the like, which are then read as any folder's."""
     folder /= config.folder
     if config.patterns:
@@ -54,7 +54,7 @@ def in_repository(folder: Path, config: Config, wanted: Wanted, name: str) -> li
     return _found(folder, _of_commonest_format(list(dict.fromkeys(chosen))))
 
 
-def _misses_held_out(splits: Mapping[str, list[str]], tables: Sequence[str], wanted: Wanted) -> bool:
+def _misses_held_out(splits: Mapping[str, list[str]], tables: Sequence[str], wanted: Selection) -> bool:
     """`datasets` does not know valset.jsonl, trains on train/val.jsonl, and drops qa.csv beside val.csv."""
     held_out = {name for name, split in sort_names(tables).splits.items() if split != TRAIN}
     if not splits or not held_out.isdisjoint(splits.get(TRAIN, ())):
@@ -64,7 +64,7 @@ def _misses_held_out(splits: Mapping[str, list[str]], tables: Sequence[str], wan
     return wanted.for_validation and list(splits) == [TRAIN] and bool(held_out)
 
 
-def _holding_rows(folder: Path, names: Sequence[str], wanted: Wanted) -> list[str]:
+def _holding_rows(folder: Path, names: Sequence[str], wanted: Selection) -> list[str]:
     names = without_descriptions(folder, names, wanted)
     files = list(filter(_format, without_sidecars(names)))
     tables = [name for name in files if _format(name) != _TAR]
@@ -92,8 +92,8 @@ def _splits(names: Sequence[str]) -> Mapping[str, list[str]]:
     return splits
 
 
-def _found(folder: Path, names: Sequence[str]) -> list[Found]:
-    return [Found(folder / name, (folder / name).parent) for name in names]
+def _found(folder: Path, names: Sequence[str]) -> list[FoundFile]:
+    return [FoundFile(folder / name, (folder / name).parent) for name in names]
 
 
 def _of_commonest_format(names: Sequence[str]) -> list[str]:

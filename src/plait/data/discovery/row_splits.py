@@ -18,14 +18,14 @@ from plait.core.shapes import Ints
 from plait.data.cache import LEAST_BYTES_TO_KEEP_INDEX, kept_index
 from plait.data.discovery.folders import is_metadata
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
-from plait.data.discovery.splits import EVERY, Wanted, kind_of_split
+from plait.data.discovery.splits import EVERY, Selection, kind_of_split
 from plait.data.fields.references import FILES
 from plait.data.files.arrow_rows import ArrowRows, ParquetRows
 from plait.data.files.json_rows import JsonRows
 from plait.data.files.rows import Row, Rows, as_list, name_keys, plain_key, with_plain_keys
 from plait.data.files.tar_rows import TarRows
 from plait.data.formats.columns import ABSENT, look_up
-from plait.data.formats.survey import Survey, Unclear
+from plait.data.formats.survey import RowSurvey, Unclear
 from plait.data.media.opening import KINDS
 
 Splits = NDArray[np.bytes_]
@@ -72,7 +72,7 @@ def split_of(row: Row, column: str) -> str:
     return "" if value is ABSENT else _as_name(value)
 
 
-def scan_splits(path: Path, survey: Survey, column: str | None) -> Splits | None:
+def scan_splits(path: Path, survey: RowSurvey, column: str | None) -> Splits | None:
     """None if the file shows no splits. Otherwise every row is read, or in a typed table that one column."""
     if column is None:
         return None
@@ -122,7 +122,7 @@ def numbers_in(splits: Splits | None, names: Sequence[str]) -> Ints:
     return np.flatnonzero(np.isin(splits, [name.encode() for name in names]))
 
 
-def choose_splits(names: Collection[str], wanted: Wanted, holder: object, *, is_chosen: bool) -> list[str]:
+def choose_splits(names: Collection[str], wanted: Selection, holder: object, *, is_chosen: bool) -> list[str]:
     """Those to read, among the splits that a source's rows name.
 
     `is_chosen` says that the files' names have met the source's `split` already.

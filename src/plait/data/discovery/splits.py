@@ -8,7 +8,7 @@ from typing import Self
 
 from plait.core.errors import PlaitError
 from plait.data.account import common_folder
-from plait.data.discovery.ledger import OTHER_SPLIT, Ledger, identities
+from plait.data.discovery.ledger import OTHER_SPLIT, SeenFiles, identities
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
 from plait.data.files.rows import name_keys
 from plait.data.media.opening import kind_by_name
@@ -30,7 +30,7 @@ class NoSplitsByName(PlaitError):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Selection:
     """The part of a data set that a source asks for."""
 
     key: str
@@ -42,7 +42,7 @@ class Wanted:
     """The identities of the files that are all for validation."""
     why_no_rows: Callable[[str], str | None] = lambda _: None
     """Looks into a file that may hold something other than data."""
-    ledger: Ledger = field(default_factory=Ledger)
+    ledger: SeenFiles = field(default_factory=SeenFiles)
 
     def mistake(self, message: str) -> PlaitError:
         return PlaitError(f"{self.key}: {message}")

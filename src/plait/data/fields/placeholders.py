@@ -37,7 +37,7 @@ Piece = str | Place
 
 
 @dataclass(frozen=True)
-class Draft(BesideContent):
+class DraftTurn(BesideContent):
     """A turn whose placeholders have no media yet."""
 
     role: Role
@@ -90,11 +90,11 @@ def joined(runs: Iterable[Sequence[Piece]], separator: str) -> list[Piece]:
 
 def as_document(pieces: Sequence[Piece], between_texts: str) -> Conversation:
     """Pre-training text whose places each hold their own file."""
-    draft = Draft("document", joined(([piece] for piece in pieces), between_texts))
+    draft = DraftTurn("document", joined(([piece] for piece in pieces), between_texts))
     return place_media([draft], dict.fromkeys(KINDS, ()))
 
 
-def place_media(drafts: Sequence[Draft], listed: Mapping[Kind, Sequence[MediaSource]]) -> Conversation:
+def place_media(drafts: Sequence[DraftTurn], listed: Mapping[Kind, Sequence[MediaSource]]) -> Conversation:
     """Fill the placeholders in order. Those that are missing open the first user turn, images first."""
     drafts = _with_surplus_tags_as_text(drafts, listed)
     missing = [Place(kind) for kind in KINDS for _ in range(_count_missing(drafts, kind, listed[kind]))]
@@ -114,8 +114,8 @@ def place_media(drafts: Sequence[Draft], listed: Mapping[Kind, Sequence[MediaSou
 
 
 def _with_surplus_tags_as_text(
-    drafts: Sequence[Draft], listed: Mapping[Kind, Sequence[MediaSource]]
-) -> Sequence[Draft]:
+    drafts: Sequence[DraftTurn], listed: Mapping[Kind, Sequence[MediaSource]]
+) -> Sequence[DraftTurn]:
     """An answer may speak of HTML. A tag in it is text if it names no file and none is left for it."""
     tags = [
         piece
@@ -133,7 +133,7 @@ def _with_surplus_tags_as_text(
         empty = [tag for tag in reversed(tags) if tag.kind == kind and tag.inline is None]
         as_text.update(map(id, empty[: max(0, surplus)]))
 
-    def restored(draft: Draft) -> Draft:
+    def restored(draft: DraftTurn) -> DraftTurn:
         if as_text.isdisjoint(map(id, draft.pieces)):
             return draft
         runs = (
@@ -144,13 +144,13 @@ def _with_surplus_tags_as_text(
     return list(map(restored, drafts))
 
 
-def _places(drafts: Sequence[Draft], kind: Kind) -> list[Place]:
+def _places(drafts: Sequence[DraftTurn], kind: Kind) -> list[Place]:
     return [
         piece for draft in drafts for piece in draft.pieces if isinstance(piece, Place) and piece.kind == kind
     ]
 
 
-def _count_missing(drafts: Sequence[Draft], kind: Kind, listed: Sequence[MediaSource]) -> int:
+def _count_missing(drafts: Sequence[DraftTurn], kind: Kind, listed: Sequence[MediaSource]) -> int:
     inline = [place.inline for place in _places(drafts, kind)]
     if _only_repeats(listed, inline):
         return 0
@@ -163,7 +163,7 @@ def _count_missing(drafts: Sequence[Draft], kind: Kind, listed: Sequence[MediaSo
     return len(listed) - empty
 
 
-def _fill(drafts: Sequence[Draft], kind: Kind, listed: Sequence[MediaSource]) -> tuple[MediaSource, ...]:
+def _fill(drafts: Sequence[DraftTurn], kind: Kind, listed: Sequence[MediaSource]) -> tuple[MediaSource, ...]:
     places, unplaced = _places(drafts, kind), iter(listed)
     inline = [place.inline for place in places if place.inline is not None]
     if _only_repeats(listed, [place.inline for place in places]):
@@ -178,10 +178,10 @@ def _only_repeats(listed: Sequence[MediaSource], inline: Sequence[MediaSource | 
     return None not in inline and [each and unsized(each) for each in inline] == list(map(unsized, listed))
 
 
-def _open_first_user_turn(drafts: Sequence[Draft], slots: Sequence[Piece]) -> list[Draft]:
+def _open_first_user_turn(drafts: Sequence[DraftTurn], slots: Sequence[Piece]) -> list[DraftTurn]:
     roles = [draft.role for draft in drafts]
     if "user" in roles or roles == ["document"]:
         at = roles.index("user") if "user" in roles else 0
         return [*drafts[:at], replace(drafts[at], pieces=[*slots, *drafts[at].pieces]), *drafts[at + 1 :]]
     at = roles.index("assistant") if "assistant" in roles else len(roles)
-    return [*drafts[:at], Draft("user", slots), *drafts[at:]]
+    return [*drafts[:at], DraftTurn("user", slots), *drafts[at:]]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Marks, Role
 from plait.data.fields.loss_keys import as_number, is_false, marks_of, meaning_of, product, stated_weight
-from plait.data.fields.placeholders import Draft
+from plait.data.fields.placeholders import DraftTurn
 from plait.data.fields.reasoning import reasoning_in
 from plait.data.fields.row_weights import FROM_ROW
 from plait.data.fields.tools import CALL_KEYS
@@ -53,7 +53,7 @@ def turn_marks(turn: Row, role: Role) -> Marks | None:
     return Marks(weight, tuple(passages))
 
 
-def joined_marks(first: Draft, second: Draft) -> Marks | None:
+def joined_marks(first: DraftTurn, second: DraftTurn) -> Marks | None:
     """Those of the one answer that a turn makes with the tool call in the turn after it."""
     if first.marks == second.marks:
         return first.marks

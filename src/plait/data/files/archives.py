@@ -21,7 +21,7 @@ _MOST_HEADER_BYTES = 1 << 20
 _NEMO_SEGMENT = re.compile(r"-sub\d+(?=\.\w+\Z|\Z)")
 
 
-class _Header(tarfile.TarInfo):
+class _BoundedTarInfo(tarfile.TarInfo):
     """tarfile reads a long name or an extended header whole, whatever size it claims."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
@@ -102,7 +102,7 @@ def _by_name(path: Path) -> Ints:
 
 def _archive_at(file: BinaryIO, offset: int) -> tarfile.TarFile:
     file.seek(offset)
-    return tarfile.TarFile(fileobj=file, tarinfo=_Header, encoding="utf-8")
+    return tarfile.TarFile(fileobj=file, tarinfo=_BoundedTarInfo, encoding="utf-8")
 
 
 def _member(path: Path, header: tarfile.TarInfo) -> Member:

@@ -3,7 +3,7 @@
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Conversation
 from plait.data.fields.content import content_pieces
-from plait.data.fields.placeholders import Draft, as_typed, place_media
+from plait.data.fields.placeholders import DraftTurn, as_typed, place_media
 from plait.data.fields.references import has_media, listed_media, refuse_misnamed_media
 from plait.data.fields.row_weights import refuse_unclear_weight
 from plait.data.files.rows import OWN_TEXT, Row, first_filled, first_key, is_filled, kind_of, name_keys
@@ -29,11 +29,11 @@ def read(row: Row, context: Context) -> Conversation:
     if not question or question == caption:
         question = context.prompt or ""
     drafts = [
-        Draft("user", content_pieces(question, context.media_root)),
-        Draft("assistant", as_typed(caption)),
+        DraftTurn("user", content_pieces(question, context.media_root)),
+        DraftTurn("assistant", as_typed(caption)),
     ]
     if system := first_filled(row, ("system", "system_prompt")):
-        drafts.insert(0, Draft("system", content_pieces(system, context.media_root)))
+        drafts.insert(0, DraftTurn("system", content_pieces(system, context.media_root)))
     conversation = place_media(drafts, listed)
     refuse_misnamed_media(row, conversation)
     return conversation

@@ -6,7 +6,7 @@ from typing import Any
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Conversation, Role
 from plait.data.fields.content import content_pieces, is_content, refuse_reordered_parts, split_parts
-from plait.data.fields.placeholders import Draft, as_typed, joined, place_media
+from plait.data.fields.placeholders import DraftTurn, as_typed, joined, place_media
 from plait.data.fields.reasoning import reasoning_in, refuse_unplaced_reasoning, template_variables
 from plait.data.fields.references import MediaRoot, listed_media, media_of, refuse_misnamed_media
 from plait.data.fields.row_weights import with_row_marks
@@ -76,7 +76,7 @@ def read_turns(turns: list[Any], row: Row, context: Context) -> Conversation:
     return conversation
 
 
-def _asks_nothing(drafts: list[Draft]) -> bool:
+def _asks_nothing(drafts: list[DraftTurn]) -> bool:
     given = [piece for draft in drafts if draft.role != "assistant" for piece in draft.pieces]
     return any(draft.role == "user" for draft in drafts) and not any(str(piece).strip() for piece in given)
 
@@ -98,8 +98,8 @@ def _turns(row: Row) -> list[Any]:
     return turns
 
 
-def _drafts(turns: list[Row], media_root: MediaRoot) -> list[Draft]:
-    drafts: list[Draft] = []
+def _drafts(turns: list[Row], media_root: MediaRoot) -> list[DraftTurn]:
+    drafts: list[DraftTurn] = []
     for number, turn in enumerate(turns, start=1):
         try:
             speaker = _speaker(turn)
@@ -113,8 +113,8 @@ def _drafts(turns: list[Row], media_root: MediaRoot) -> list[Draft]:
     return drafts
 
 
-def _joined(said: Draft, call: Draft) -> Draft:
-    return Draft(
+def _joined(said: DraftTurn, call: DraftTurn) -> DraftTurn:
+    return DraftTurn(
         "assistant",
         joined([said.pieces, call.pieces], "\n"),
         joined_marks(said, call),
@@ -124,19 +124,19 @@ def _joined(said: Draft, call: Draft) -> Draft:
     )
 
 
-def _as_document(answer: Draft) -> Draft:
+def _as_document(answer: DraftTurn) -> DraftTurn:
     if answer.reasoning:
         raise RowError("an answer with reasoning has no question")
     calls = [answer.calls.text] if answer.calls else []
-    return Draft("document", joined([answer.pieces, calls], "\n"), answer.marks)
+    return DraftTurn("document", joined([answer.pieces, calls], "\n"), answer.marks)
 
 
-def _with_system(row: Row, drafts: list[Draft], media_root: MediaRoot) -> list[Draft]:
+def _with_system(row: Row, drafts: list[DraftTurn], media_root: MediaRoot) -> list[DraftTurn]:
     prompt = first_filled(row, ("system", "system_prompt"))
     if prompt is None:
         return drafts
     try:
-        system = Draft("system", content_pieces(prompt, media_root))
+        system = DraftTurn("system", content_pieces(prompt, media_root))
     except RowError as error:
         raise RowError(f"'system': {error}") from None
     if drafts[0].role != "system":
@@ -146,17 +146,17 @@ def _with_system(row: Row, drafts: list[Draft], media_root: MediaRoot) -> list[D
     return drafts
 
 
-def _with_template_settings(row: Row, drafts: list[Draft], turns: list[Row]) -> list[Draft]:
+def _with_template_settings(row: Row, drafts: list[DraftTurn], turns: list[Row]) -> list[DraftTurn]:
     """The row's tools, which its first turn may hold instead, and its `chat_template_kwargs`."""
     tools, variables = offered_tools(row) or offered_tools(turns[0]), template_variables(row)
     if not (tools or variables):
         return drafts
     if tools and drafts[0].role != "system":
-        drafts = [Draft("system", []), *drafts]
+        drafts = [DraftTurn("system", []), *drafts]
     return [replace(drafts[0], tools=tools, template_variables=variables), *drafts[1:]]
 
 
-def _draft(turn: Row, speaker: str, media_root: MediaRoot) -> Draft:
+def _draft(turn: Row, speaker: str, media_root: MediaRoot) -> DraftTurn:
     role, content = _ROLES[speaker], first_filled(turn, CONTENT_KEYS)
     refuse_turn_features(turn)
     thoughts: list[str] = []
@@ -171,7 +171,7 @@ def _draft(turn: Row, speaker: str, media_root: MediaRoot) -> Draft:
         content, thoughts, called = split_parts(content)
         said = [] if content is None else content_pieces(content, media_root)
         calls = list(map(one_call, called))
-    draft = Draft(
+    draft = DraftTurn(
         role,
         said,
         turn_marks(turn, role),

@@ -10,7 +10,7 @@ from plait.data.fields.references import FILE_LIKE_KEY, FILES, MEDIA_LIKE_KEYS, 
 from plait.data.files.rows import OWN_TEXT, Row, as_list, is_filled, name_keys, plain_key
 from plait.data.formats import alpaca, captions, chat
 from plait.data.formats.columns import ABSENT, NAMES, TAGS, Columns, look_up
-from plait.data.formats.survey import Survey, Unclear
+from plait.data.formats.survey import RowSurvey, Unclear
 from plait.data.media.opening import KINDS, Kind, kind_of_source
 
 _SYNONYMS = {
@@ -35,7 +35,7 @@ _NO_CAPTION_KEY = re.compile(
 )
 
 
-def given_columns(given: Mapping[str, str | None], survey: Survey, *, strict: bool) -> Columns:
+def given_columns(given: Mapping[str, str | None], survey: RowSurvey, *, strict: bool) -> Columns:
     """`strict` refuses a name that is unknown, or a column that no row has."""
     plain = {plain_key(name): column and plain_key(column) for name, column in given.items()}
     sample = list(survey.sample()) if plain else []

@@ -20,8 +20,8 @@ from plait.data.formats import alpaca, chat
 from plait.data.formats.column_names import caption_column, given_columns, lacks_its_medium, media_columns
 from plait.data.formats.columns import Columns, look_up, renamed, without
 from plait.data.formats.context import Context
-from plait.data.formats.registry import BY_NAME, LAYOUTS, Layout, layout_of
-from plait.data.formats.survey import Survey, Unclear
+from plait.data.formats.registry import BY_NAME, LAYOUTS, DatasetFormat, layout_of
+from plait.data.formats.survey import RowSurvey, Unclear
 from plait.data.media.opening import kind_by_name
 from plait.recipe import SourceSettings
 
@@ -43,7 +43,7 @@ class Match:
     """A row under the names that its layout reads."""
 
     row: Row
-    layout: Layout
+    layout: DatasetFormat
     rank: int = 0
     """Above 0 for a caption or a document, which a row that has lost a key may pass for. Lower is surer."""
 
@@ -52,7 +52,7 @@ class Match:
 class Reading:
     columns: Columns
     source: SourceSettings
-    survey: Survey
+    survey: RowSurvey
     home: Context
     """For the survey's rows, since the media root is found only later."""
     cells_are_text: bool
@@ -109,7 +109,7 @@ class Reading:
         return Match(with_cells_parsed(row) if self.cells_are_text else row, layout, 0 if forced else rank)
 
     @cached_property
-    def usual_layout(self) -> Layout | None:
+    def usual_layout(self) -> DatasetFormat | None:
         layouts = Counter(match.layout for match in map(self._surveyed, self.survey.sample()) if match)
         return max(layouts, key=layouts.__getitem__, default=None)
 
@@ -167,7 +167,7 @@ class Reading:
 
 
 def detect(
-    survey: Survey, source: SourceSettings, described: Mapping[str, str], home: Context, *, is_csv: bool
+    survey: RowSurvey, source: SourceSettings, described: Mapping[str, str], home: Context, *, is_csv: bool
 ) -> Reading:
     """`described` are the columns that a dataset_info.json gives. Raises `Unclear` if no row has a layout."""
     columns = given_columns(source.columns or described, survey, strict=bool(source.columns))
@@ -201,7 +201,7 @@ def _opens_with_file(row: Row) -> bool:
     return bool(cell and kind_by_name(cell[1]))
 
 
-def _layout(row: Row, named: set[str]) -> Layout | None:
+def _layout(row: Row, named: set[str]) -> DatasetFormat | None:
     """Columns that the user named outrank any others that the row has."""
     if "messages" not in named and not BY_NAME["nemo"].matches(row):
         if "response" in named:

@@ -14,7 +14,7 @@ from plait.data.formats.context import Context
 
 
 @dataclass(frozen=True)
-class Layout:
+class DatasetFormat:
     """Both functions take a row whose keys are in lower case."""
 
     name: str
@@ -36,19 +36,21 @@ class Layout:
 
 # A row has the first layout that it matches.
 LAYOUTS = (
-    Layout("pairs", "'texts' or 'conversation' of user and assistant pairs", pairs.matches, pairs.read),
-    Layout("messages", "'messages' or 'conversations'", chat.matches, chat.read),
-    Layout("obelics", "parallel 'texts' and 'images'", obelics.matches, obelics.read),
-    Layout("mmc4", "'text_list' and 'image_info'", mmc4.matches, mmc4.read),
-    Layout("nemo", "'audio_filepath' and 'text'", nemo.matches, nemo.read),
-    Layout("alpaca", "'prompt' and 'response', or their like", alpaca.matches, alpaca.read),
-    Layout("text", "'text'", text.matches, text.read),
-    Layout("captions", "an image or a clip with a caption", captions.matches, captions.read),
+    DatasetFormat(
+        "pairs", "'texts' or 'conversation' of user and assistant pairs", pairs.matches, pairs.read
+    ),
+    DatasetFormat("messages", "'messages' or 'conversations'", chat.matches, chat.read),
+    DatasetFormat("obelics", "parallel 'texts' and 'images'", obelics.matches, obelics.read),
+    DatasetFormat("mmc4", "'text_list' and 'image_info'", mmc4.matches, mmc4.read),
+    DatasetFormat("nemo", "'audio_filepath' and 'text'", nemo.matches, nemo.read),
+    DatasetFormat("alpaca", "'prompt' and 'response', or their like", alpaca.matches, alpaca.read),
+    DatasetFormat("text", "'text'", text.matches, text.read),
+    DatasetFormat("captions", "an image or a clip with a caption", captions.matches, captions.read),
 )
 BY_NAME = {layout.name: layout for layout in LAYOUTS}
 
 
-def layout_of(row: Row) -> Layout | None:
+def layout_of(row: Row) -> DatasetFormat | None:
     return next((layout for layout in LAYOUTS if layout.matches(row)), None)
 
 

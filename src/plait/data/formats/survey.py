@@ -21,7 +21,7 @@ class Unclear(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class RowSurvey:
     """A sample answers what it can. Whatever it leaves open is asked of every row."""
 
     rows: Rows

@@ -2,7 +2,7 @@
 
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Conversation
-from plait.data.fields.placeholders import Draft, place_media, split_at_tags
+from plait.data.fields.placeholders import DraftTurn, place_media, split_at_tags
 from plait.data.fields.references import has_media, listed_media, refuse_misnamed_media
 from plait.data.fields.unsupported import refuse_row_features
 from plait.data.files.rows import Row, first_key, is_filled, kind_of, name_keys
@@ -30,6 +30,6 @@ def read(row: Row, context: Context) -> Conversation:
         raise RowError(f"'{key}' is {kind_of(text)}, not a string")
     listed = {kind: listed_media(row, kind, context.media_root) for kind in KINDS}
     pieces = split_at_tags(text, context.media_root, [kind for kind in KINDS if listed[kind]])
-    conversation = place_media([Draft("document", pieces)], listed)
+    conversation = place_media([DraftTurn("document", pieces)], listed)
     refuse_misnamed_media(row, conversation)
     return conversation

@@ -17,7 +17,7 @@ from plait.core.sampler.row_order import WINDOW
 from plait.core.shapes import Ints
 from plait.data.cache import cache_path, lock_on, writing
 from plait.data.data_files import DataFile, Opener
-from plait.data.discovery.found import Found
+from plait.data.discovery.found import FoundFile
 from plait.data.discovery.row_splits import SomeRows, Splits, blocks_of, packed
 from plait.data.files.arrow_rows import read_footer
 from plait.data.remote import storage
@@ -104,13 +104,13 @@ def _on_disk(name: str, cache_bytes: int) -> Iterator[Path]:
 
 
 @contextmanager
-def _as_found(name: str, path: Path) -> Iterator[Found]:
+def _as_found(name: str, path: Path) -> Iterator[FoundFile]:
     """Messages name the object, not its copy."""
     try:
         yield (
-            Found(path, Url(name.rpartition("/")[0]), name)
+            FoundFile(path, Url(name.rpartition("/")[0]), name)
             if storage.is_object(name)
-            else Found(path, path.parent)
+            else FoundFile(path, path.parent)
         )
     except PlaitError as error:
         raise PlaitError(str(error).replace(str(path), name)) from None

@@ -11,7 +11,7 @@ from plait.core.errors import PlaitError
 from plait.core.sampler.row_order import WINDOW
 from plait.data import limits
 from plait.data.cache import SHARDS, cache_path, evict, hold, lock_on, writing
-from plait.data.remote.storage import PATIENCE_SECONDS, Stamp, read_range, stamp_of
+from plait.data.remote.storage import PATIENCE_SECONDS, ObjectVersion, read_range, stamp_of
 
 _RANGE_BYTES = 32 * limits.MIB
 # The window in use, the next, and what steps still under way need of the last.
@@ -57,11 +57,11 @@ def forget_stamps() -> None:
 
 
 @lru_cache(1024)
-def _stamp(url: str) -> Stamp:
+def _stamp(url: str) -> ObjectVersion:
     return stamp_of(url, PATIENCE_SECONDS)
 
 
-def _download(url: str, stamp: Stamp, copy: Path, budget: int) -> None:
+def _download(url: str, stamp: ObjectVersion, copy: Path, budget: int) -> None:
     entry = copy.parent
     try:
         with lock_on(entry), ExitStack() as stack:

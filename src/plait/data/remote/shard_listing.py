@@ -15,7 +15,7 @@ from plait.data.discovery.folders import (
     without_sidecars,
 )
 from plait.data.discovery.patterns import expand_braces
-from plait.data.discovery.splits import Wanted
+from plait.data.discovery.splits import Selection
 from plait.data.files.registry import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
 from plait.data.remote import storage
 from plait.data.remote.shard_manifests import listed_sizes
@@ -32,7 +32,7 @@ def is_shard(name: str) -> bool:
     return name.lower().endswith((*_TAR_ENDINGS, _PARQUET_ENDING))
 
 
-def stored_shards(location: str, wanted: Wanted) -> dict[str, int | None]:
+def stored_shards(location: str, wanted: Selection) -> dict[str, int | None]:
     """Nothing is listed where the names are spelled out."""
     sizes_in, urls = cache(listed_sizes), []
     names = expand_braces(location, wanted.key)
@@ -51,7 +51,7 @@ def stored_shards(location: str, wanted: Wanted) -> dict[str, int | None]:
     return {url: sizes_in(folder).get(name) for url, (folder, _, name) in places.items()}
 
 
-def local_shards(path: Path, wanted: Wanted) -> dict[str, int | None]:
+def local_shards(path: Path, wanted: Selection) -> dict[str, int | None]:
     """Empty unless they are many and all in their folder's manifest. Others are better opened at once."""
     folder = path if path.is_dir() else path.parent
     if wanted.subset or not folder.is_dir() or path.is_file():
@@ -82,7 +82,7 @@ def _holds_rows(name: str) -> bool:
     return is_shard(name) or suffix_of(Path(name)) in (*JSON_SUFFIXES, *CSV_SUFFIXES, ".arrow", ".txt")
 
 
-def _files_below(folder: str, listed: list[str], wanted: Wanted) -> list[str]:
+def _files_below(folder: str, listed: list[str], wanted: Selection) -> list[str]:
     """As on a disk. `listed` are the shards in the folder's manifest, which come first."""
     try:
         names = [url[len(folder) + 1 :] for url in storage.matching(f"{folder}/**")]

@@ -26,7 +26,7 @@ class Absent(PlaitError):
     """There is no such object, or none that these credentials may see."""
 
 
-class Stamp(NamedTuple):
+class ObjectVersion(NamedTuple):
     """Changes when the object does."""
 
     size: int
@@ -37,12 +37,12 @@ def is_object(location: object) -> bool:
     return isinstance(location, str) and location.partition("://")[0].lower() in _PACKAGES
 
 
-def stamp_of(url: str, patience: float) -> Stamp:
+def stamp_of(url: str, patience: float) -> ObjectVersion:
     about = ask(url, lambda store: store.info(url), patience)
     if about["type"] != "file":
         raise Absent(f"{url} is a folder, not a file.")
     tags = (about.get(key) for key in ("ETag", "etag", "LastModified", "last_modified", "mtime"))
-    return Stamp(about["size"], str(next(filter(None, tags), "")))
+    return ObjectVersion(about["size"], str(next(filter(None, tags), "")))
 
 
 def read_range(url: str, start: int, stop: int, patience: float) -> bytes:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from plait.devices import describe
-from plait.distributed.collectives import Calls, Pending, gather_rows, start_reducing_rows, wait_for
+from plait.distributed.collectives import Calls, Pending, all_gather, start_reduce_scatter, wait_for
 from plait.kernels.operators import handle_for
 
 Products = Sequence[tuple[Tensor, Tensor]]
@@ -52,7 +52,7 @@ class TensorParallelGroup:
         for chunk in self._chunks(tokens):
             rows = self._by_rank(whole, chunk)
             rows[self.index] = own[chunk]
-            arriving.append((self._in_whole(chunk), gather_rows(rows, self.group)))
+            arriving.append((self._in_whole(chunk), all_gather(rows, self.group)))
         return whole[:tokens], arriving
 
     def gather_and_multiply(
@@ -117,7 +117,7 @@ class TensorParallelGroup:
 
     def _start_scattering(self, whole: Tensor, chunk: slice) -> Pending:
         assert self.group
-        return start_reducing_rows(self._by_rank(whole, chunk), self.group)
+        return start_reduce_scatter(self._by_rank(whole, chunk), self.group)
 
     def _padded(self, like: Tensor, width: int) -> Tensor:
         whole = like.new_empty(len(like) + -len(like) % self.size, width)

@@ -28,7 +28,7 @@ _KERNEL_LOCKS_ONLY: dict[str, Any] = dict.fromkeys(
 
 
 @contextmanager
-def holding_output(
+def lock_output(
     output: Output, world: World, timeout: float, warn: Callable[[str], None], *, again: bool
 ) -> Iterator[None]:
     """Where a launcher has started the run `again`, a file server may need time to give a lost node up."""

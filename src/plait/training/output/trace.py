@@ -29,7 +29,7 @@ _STEPS_AVERAGED = 100
 _EARLY, _EVERY = (3, 30), 500
 
 
-class Recorder:
+class TraceRecorder:
     """Every rank must make one, and add every step to it."""
 
     def __init__(

@@ -2,20 +2,20 @@
 
 import zlib
 
-from plait.checkpoint.manifest import DataMarks
+from plait.checkpoint.manifest import DataFingerprint
 from plait.core.sampler.batches import Batches
 from plait.loader import tasks
 from plait.loader.fingerprinting import Fingerprints
 from plait.loader.workers import Workers
 
 
-def mark_data(workers: Workers, batches: Batches, fingerprints: Fingerprints) -> DataMarks:
+def fingerprint_data(workers: Workers, batches: Batches, fingerprints: Fingerprints) -> DataFingerprint:
     """Rows that cannot be read are left out, so that they may be mended.
 
     Where every row has a fingerprint, the files are left out, so that they may be saved in another form.
     """
     files = fingerprints.files.values() if len(fingerprints.rows) < batches.rows else ()
-    return DataMarks(
+    return DataFingerprint(
         row_counts(workers),
         _first_batch(batches),
         contents=tuple((row, found.text, found.media) for row, found in fingerprints.rows.items() if found),
@@ -23,7 +23,7 @@ def mark_data(workers: Workers, batches: Batches, fingerprints: Fingerprints) ->
     )
 
 
-def order_change(marks: DataMarks, workers: Workers, batches: Batches) -> str | None:
+def order_change(marks: DataFingerprint, workers: Workers, batches: Batches) -> str | None:
     """One after which the position in the data would mean nothing."""
     if (counts := row_counts(workers)) != marks.rows:
         before, now = (" + ".join(f"{count:,}" for count in each) for each in (marks.rows, counts))
@@ -33,7 +33,7 @@ def order_change(marks: DataMarks, workers: Workers, batches: Batches) -> str | 
     return None
 
 
-def content_change(marks: DataMarks, workers: Workers, fingerprints: Fingerprints) -> str | None:
+def content_change(marks: DataFingerprint, workers: Workers, fingerprints: Fingerprints) -> str | None:
     def place(row: int) -> str:
         return "{}, row {}".format(*workers.reader.dataset.locate(row))
 
