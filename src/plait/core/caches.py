@@ -1,4 +1,4 @@
-"""Where plait keeps what it can work out again."""
+"""The folder of all of plait's caches."""
 
 import os
 from pathlib import Path

@@ -1,11 +1,27 @@
-"""Writing that outlasts a loss of power: what has its final name is whole."""
+"""Atomic writes: a file that has its final name is whole."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
+@contextmanager
+def atomic_write(path: Path, partial_name: str) -> Iterator[Path]:
+    """Yields a file to write beside `path`. It replaces `path`, unless the block fails or deletes it."""
+    partial = path.with_name(partial_name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+        if partial.exists():
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
 def sync(path: Path) -> None:
-    """A file's bytes, or a folder's names."""
+    """Flushes a file's bytes, or a folder's names, to the disk."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -15,7 +31,7 @@ def sync(path: Path) -> None:
 
 
 def publish(partial: Path, final: Path) -> None:
-    """The files in a `partial` folder must have been synced."""
+    """A rename that outlasts a loss of power. The files in a `partial` folder must have been synced."""
     sync(partial)
     partial.replace(final)
     sync(final.parent)

@@ -1,4 +1,4 @@
-"""A command replaces a file only with one of the same kind, so a slip of the hand costs nothing."""
+"""A command overwrites a file only with one of the same kind, so a mistyped path loses nothing."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -17,6 +17,15 @@ from plait.cost.measured import MeasuredPhase
 _LINK_EFFICIENCY = 0.8
 PER_NODE, MOST_DEVICES = 8, 2**16
 _LEAST_FUSED_CHUNK_TOKENS = 128
+PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+    "A800": 312e12,
+}
+"""Dense bf16 FLOP/s from NVIDIA's data sheets. The first key that is part of a device's name counts."""
 KernelProfile = Literal["plait", "megatron"]
 
 
@@ -148,10 +157,10 @@ _HOPPER = _own(
     AttentionRates(0.6, 0.53, 350),
 )
 GPUS = {
-    "a100": _board(312e12, 80, 2.039e12, 300e9, 25e9, _AMPERE),
-    "a800": _board(312e12, 80, 2.039e12, 200e9, 25e9, _AMPERE),
-    "h100": _board(989e12, 80, 3.35e12, 450e9, 50e9, _HOPPER),
-    "h200": _board(989e12, 141, 4.8e12, 450e9, 50e9, _HOPPER),
+    "a100": _board(PEAK_FLOPS["A100"], 80, 2.039e12, 300e9, 25e9, _AMPERE),
+    "a800": _board(PEAK_FLOPS["A800"], 80, 2.039e12, 200e9, 25e9, _AMPERE),
+    "h100": _board(PEAK_FLOPS["H100"], 80, 3.35e12, 450e9, 50e9, _HOPPER),
+    "h200": _board(PEAK_FLOPS["H200"], 141, 4.8e12, 450e9, 50e9, _HOPPER),
 }
 # PyTorch's CPU attention reaches about a third of the matmul rate on samples of a few hundred tokens.
 _CPU_KERNELS = Kernels(matmul=0.62, attention=0.2, ramp_rows=32)

@@ -14,6 +14,7 @@ import numpy as np
 from filelock import FileLock
 
 from plait.core.caches import cache_folder
+from plait.core.durable import atomic_write
 from plait.core.shapes import Ints
 from plait.data.limits import MIB
 
@@ -45,16 +46,12 @@ def lock_on(path: Path) -> FileLock:
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """Other processes see the whole file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{uuid4().hex}")
-    try:
-        with unfinished.open("wb") as file:
-            hold(file)
-            yield file
-            file.flush()
-            unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    # The file stays open until it has its name, so that it is not evicted meanwhile.
+    with ExitStack() as opened, atomic_write(path, f".{uuid4().hex}") as unfinished:
+        file = opened.enter_context(unfinished.open("wb"))
+        hold(file)
+        yield file
+        file.flush()
 
 
 def hold(file: BinaryIO) -> None:

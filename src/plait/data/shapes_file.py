@@ -3,10 +3,11 @@
 import gzip
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from plait.core.durable import atomic_write
 from plait.core.errors import PlaitError
 from plait.core.overwriting import check_replaceable
 from plait.core.parts import ENCODERS, GENERATORS
@@ -86,7 +87,7 @@ def accepted_shapes(path: Path, max_length: int, overlong: Overlong = "reject") 
 @contextmanager
 def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
     """Gives what adds a line. The file appears once it is whole, if it has any. A `.gz` is gzipped."""
-    partial, lines = file.with_name(f".{file.name}.partial"), 0
+    lines = 0
 
     def write(shape: SampleShape) -> None:
         nonlocal lines
@@ -97,16 +98,13 @@ def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
 
     try:
         check_replaceable(file, "a shapes file", _begins_with_shapes)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with gzip.open(partial, "wt") if file.suffix.lower() == ".gz" else partial.open("w") as stream:
-            yield write
-        if lines:
-            partial.replace(file)
+        with atomic_write(file, f".{file.name}.partial") as partial:
+            with gzip.open(partial, "wt") if file.suffix.lower() == ".gz" else partial.open("w") as stream:
+                yield write
+            if not lines:
+                partial.unlink()
     except OSError as error:
         raise PlaitError(f"cannot write the shapes to {file} ({error}); choose another file") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _begins_with_shapes(file: Path) -> bool:

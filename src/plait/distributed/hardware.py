@@ -12,18 +12,10 @@ import psutil
 import torch
 
 from plait.core.errors import PlaitError
+from plait.cost.cluster import PEAK_FLOPS
 from plait.devices import describe
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-# Dense bf16 FLOP/s from NVIDIA's data sheets, by a piece of the device's name. The first match counts.
-_PEAK_BF16 = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "A800": 312e12,
-}
 # Casts and the fp32 master copy eat a smaller advantage than this.
 _BF16_WORTHWHILE = 1.5
 # PyTorch reads only the first that is set.
@@ -157,7 +149,7 @@ def prefers_bf16(device: torch.device) -> bool:
 def listed_rate(device: torch.device) -> float | None:
     """The data sheet's, in bf16."""
     name = describe(device).name if describe(device).is_gpu else ""
-    return next((rate for model, rate in _PEAK_BF16.items() if model in name), None)
+    return next((rate for model, rate in PEAK_FLOPS.items() if model in name), None)
 
 
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:

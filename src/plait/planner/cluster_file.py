@@ -4,11 +4,11 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from plait.core.durable import atomic_write
 from plait.core.errors import PlaitError
 from plait.core.phases import AttentionKernel, Cost
 from plait.cost.cluster import GPUS, MOST_DEVICES, Cluster, Link, like, named_cluster
@@ -157,12 +157,8 @@ def content_of(cluster: Cluster) -> dict[str, Any]:
 
 
 def write_cluster(cluster: Cluster, path: Path) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(content_of(cluster), indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
+        with atomic_write(path, f".{path.name}.{os.getpid()}") as partial:
+            partial.write_text(json.dumps(content_of(cluster), indent=1) + "\n", encoding="utf-8")
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
         raise PlaitError(f"cannot write {path} ({error.strerror}); choose another file") from error
