@@ -37,7 +37,7 @@ WIDTH, TOKENS, PATCHES, TP = 8, 512, 64, 2
 
 def size_of(blocks):
     weights = blocks * 12 * WIDTH**2
-    return PartSize(weights, weights, blocks=blocks, width=WIDTH, heads=2, key_heads=2)
+    return PartSize(weights, weights, blocks=blocks, width=WIDTH, heads=2, num_kv_heads=2)
 
 
 SIZES = {"vision": size_of(4), "vision_projector": PartSize(0, 0), "backbone": size_of(4)}
@@ -161,8 +161,8 @@ class SlowCluster:
                 if name in plan.phases
                 else Through([nn.LayerNorm(1)])
             )
-        skeleton = LazyModel.of_loaded(nn.ModuleDict({name: part.modules for name, part in parts.items()}))
-        return place(skeleton, Model(parts, head), plan, (), torch.float32, world)
+        lazy_model = LazyModel.of_loaded(nn.ModuleDict({name: part.modules for name, part in parts.items()}))
+        return place(lazy_model, Model(parts, head), plan, (), torch.float32, world)
 
     def _slowing(self):
         def split_product(pairs, _, out):

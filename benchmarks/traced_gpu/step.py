@@ -24,7 +24,7 @@ from plait.executor import executor
 from plait.loader import data_loader
 from plait.loader.shapes import begin_census
 from plait.loader.workers import Workers
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.models.registry import open_model
 from plait.planner.prediction import Prediction, predict
 from plait.recipe import Recipe
@@ -87,7 +87,7 @@ def _alone(world: World) -> World:
 
 
 def _plan(
-    recipe: Recipe, source: Source, workers: Workers, world: World, rows: int
+    recipe: Recipe, source: ModelSource, workers: Workers, world: World, rows: int
 ) -> tuple[Recipe, Plan, Cluster]:
     # Neither the attention kernels nor the compiler can be tried on meta tensors.
     with mock.patch("plait.training.planning.choose_attention", return_value={}):

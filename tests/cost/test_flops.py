@@ -29,7 +29,7 @@ def test_flops_equal_pytorchs_count(tiny, frozen):
     reader = SampleReader(open_dataset(recipe.data.sources, recipe.data), pretrained.preprocessor(), 8192)
     batch = BatchShape.of([reader.samples(row)[0].shape for row in range(2)])
 
-    model = pretrained.skeleton().filled()
+    model = pretrained.lazy_model().filled()
     model.set_attn_implementation("eager")
     for name, weight in model.named_parameters():
         weight.requires_grad_(reference.part_of(name) not in recipe.model.freeze)

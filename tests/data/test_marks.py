@@ -71,7 +71,7 @@ def learned(tiny, preprocessor, tmp_path):
 
         for each, run in groupby(range(len(sample.labels)), weight):
             if each:
-                yield preprocessor.spell(sample.labels[list(run)]).strip(), each
+                yield preprocessor.decode(sample.labels[list(run)]).strip(), each
 
     return read
 

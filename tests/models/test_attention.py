@@ -28,7 +28,7 @@ def packed(inputs, packing, **options):
 
 
 def packing_of(lengths, spans=(), causal=True):
-    return replace(Packing.of(lengths, CPU, causal=causal), mutual=spans)
+    return replace(Packing.of(lengths, CPU, causal=causal), bidirectional_spans=spans)
 
 
 def with_gradient(output, fused):
@@ -37,13 +37,13 @@ def with_gradient(output, fused):
 
 @pytest.mark.parametrize("kernel", [CpuFlash(), Plain()], ids=lambda each: each.name)
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 4), (True, 1), (False, None)])
-@pytest.mark.parametrize("key_heads", [2, 6])
-def test_it_equals_one_masked_softmax(monkeypatch, kernel, causal, window, key_heads):
+@pytest.mark.parametrize("num_kv_heads", [2, 6])
+def test_it_equals_one_masked_softmax(monkeypatch, kernel, causal, window, num_kv_heads):
     monkeypatch.setattr(table, "_built_in", lambda *_: kernel)
     monkeypatch.setattr(Plain, "SCORES_AT_ONCE", 300)
     for lengths, spans in PACKINGS:
         spans = spans if causal else []
-        fused, inputs = fused_inputs(sum(lengths), 6, key_heads, 8, dtype=torch.float64)
+        fused, inputs = fused_inputs(sum(lengths), 6, num_kv_heads, 8, dtype=torch.float64)
         found = packed(inputs, packing_of(lengths, spans, causal), sliding_window=window)
         expected, _ = attend(*inputs, seen(lengths, causal, window, spans), 0.3)
         torch.testing.assert_close(with_gradient(found, fused), with_gradient(expected, fused))
@@ -59,7 +59,7 @@ def test_a_pass_without_tokens_has_a_gradient():
 def test_the_fakes_have_the_strides_of_the_real_results(dtype, lengths, spans):
     inputs = [torch.randn(heads, sum(lengths), 8, dtype=dtype).transpose(0, 1) for heads in (4, 2, 2)]
     packing = packing_of(lengths, spans)
-    arguments = *inputs, packing.boundaries, packing.layout, None, True, None, 0.3, 0.0
+    arguments = *inputs, packing.cu_seqlens, packing.layout, None, True, None, 0.3, 0.0
     results = operators.FORWARD(*arguments)
     for operator, given in [
         (operators.FORWARD, arguments),

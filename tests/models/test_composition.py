@@ -27,13 +27,13 @@ def edited(folder, copy, file, **changes):
 
 def spelled(preprocessor, sample):
     supervised = sample.input_ids[sample.labels != -100]
-    return preprocessor.spell(sample.input_ids.tolist()), preprocessor.spell(supervised.tolist())
+    return preprocessor.decode(sample.input_ids.tolist()), preprocessor.decode(supervised.tolist())
 
 
 @pytest.fixture(scope="module")
 def stage(omni, tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("stage"), opened(model(omni, audio=None))
-    source.skeleton(seed=5).filled().save_pretrained(folder)
+    source.lazy_model(seed=5).filled().save_pretrained(folder)
     source.save_processor(folder)
     return folder
 
@@ -83,14 +83,14 @@ def test_a_backbones_own_template_is_used_and_its_end_token_stops_generation(omn
     )
     prompt = preprocessor.tokenize(turns[:1], [], as_prompt=True)
     assert spelled(preprocessor, prompt) == ("[user]goat<|stop|>[assistant]", "")
-    assert preprocessor.spell(source.config.token_ids["end"]) == "<|stop|><|end|>"
+    assert preprocessor.decode(source.config.token_ids["end"]) == "<|stop|><|end|>"
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_on_text_it_is_its_backbone(omni, backbone):
     stock, ids = transformers.AutoModelForCausalLM.from_pretrained(omni / backbone), torch.arange(30)[None]
     known = len(transformers.AutoTokenizer.from_pretrained(omni / backbone))
-    composed = opened(model(omni, backbone)).skeleton().filled()
+    composed = opened(model(omni, backbone)).lazy_model().filled()
     assert isinstance(composed, transformers.PreTrainedModel)
     torch.testing.assert_close(composed(ids).logits[..., :known], stock(ids).logits[..., :known])
     queries = composed.get_input_embeddings().weight[composed.config.token_ids["image_generator"]]
@@ -100,7 +100,7 @@ def test_on_text_it_is_its_backbone(omni, backbone):
 def test_new_weights_depend_on_the_seed_and_on_nothing_else(omni):
     def weights(seed, noise, **pieces):
         torch.manual_seed(noise)
-        return opened(model(omni, **pieces)).skeleton(seed).filled().state_dict()
+        return opened(model(omni, **pieces)).lazy_model(seed).filled().state_dict()
 
     first, again, other, fewer = weights(1, 1), weights(1, 2), weights(2, 1), weights(1, 3, audio=None)
     torch.testing.assert_close(first, again, rtol=0, atol=0)
@@ -110,10 +110,10 @@ def test_new_weights_depend_on_the_seed_and_on_nothing_else(omni):
 
 
 def test_a_later_stage_keeps_what_was_trained_and_adds_a_piece(omni, stage):
-    earlier = opened(model(omni, audio=None)).skeleton(seed=5).filled().state_dict()
+    earlier = opened(model(omni, audio=None)).lazy_model(seed=5).filled().state_dict()
     changes = [f"model.encoders.audio={omni / 'wav2vec2'}", "model.encoders.vision.max_tiles=2"]
     source = opened({"pretrained": str(stage)}, *changes, "model.generators.image.queries=5")
-    later = source.skeleton(seed=6).filled().state_dict()
+    later = source.lazy_model(seed=6).filled().state_dict()
     assert all(torch.equal(later[name][: len(weight)], weight) for name, weight in earlier.items())
     assert any(name.startswith("audio_projector.") for name in later)
     assert source.config.pieces["vision"]["settings"] == {"merge": 2, "max_tiles": 2}

@@ -22,7 +22,7 @@ def opened(folder, **settings):
     spec = describe_diffusion(origin)
     spec["settings"] |= {"queries": 3, **settings}
     diffusion = Diffusion(spec)
-    return diffusion, diffusion.skeleton(origin).filled()
+    return diffusion, diffusion.lazy_model(origin).filled()
 
 
 def pipeline(folder):

@@ -66,8 +66,8 @@ def assert_part_equals_rows(encoder, plain, fast, sizes):
 def flop_counter():
     """It cannot see inside packed attention, whose products follow from the lengths that it is given."""
 
-    def forward(query, key, value, boundaries, *_, **__):
-        return 4 * query[0].numel() * int(boundaries.diff().square().sum())
+    def forward(query, key, value, cu_seqlens, *_, **__):
+        return 4 * query[0].numel() * int(cu_seqlens.diff().square().sum())
 
     def backward(gradient, output, lse, *arguments, **_):
         return 2 * forward(*arguments)
@@ -97,19 +97,19 @@ def assert_size_counts_flops(encoder, module, extent):
 @pytest.mark.parametrize("merge", [1, 2, 3])
 def test_the_part_equals_the_stock_model_in_rows_and_gradients(checkpoint, merge):
     encoder, origin = opened(*checkpoint, merge=merge)
-    plain, fast = (encoder.skeleton(origin).filled().train().requires_grad_() for _ in range(2))
+    plain, fast = (encoder.lazy_model(origin).filled().train().requires_grad_() for _ in range(2))
     assert_part_equals_rows(encoder, plain, fast, extents(checkpoint[0]))
 
 
 def test_an_unpadded_whisper_part_equals_its_rows(tmp_path):
     encoder, origin = opened("whisper", save_encoder("whisper", tmp_path), pad=False, merge=3)
-    plain, fast = (encoder.skeleton(origin).filled().train().requires_grad_() for _ in range(2))
+    plain, fast = (encoder.lazy_model(origin).filled().train().requires_grad_() for _ in range(2))
     assert_part_equals_rows(encoder, plain, fast, CLIPS)
 
 
 def test_an_item_does_not_see_its_neighbours(checkpoint):
     encoder, origin = opened(*checkpoint)
-    part, sizes = encoder.part(encoder.skeleton(origin).filled()), extents(checkpoint[0])
+    part, sizes = encoder.part(encoder.lazy_model(origin).filled()), extents(checkpoint[0])
     inputs = inputs_of(encoder, sizes)
     before, items, rows = part(inputs)["hidden"], inputs["items"], inputs["rows"]
     items[2] = items[2] // 2
@@ -120,7 +120,7 @@ def test_an_item_does_not_see_its_neighbours(checkpoint):
 @torch.no_grad()
 def test_measure_agrees_with_cut_blank_and_the_blocks(checkpoint):
     encoder, origin = opened(*checkpoint)
-    part, rng = encoder.part(encoder.skeleton(origin).filled()), np.random.default_rng(0)
+    part, rng = encoder.part(encoder.lazy_model(origin).filled()), np.random.default_rng(0)
     if audio := checkpoint[0] in AUDIO_KINDS:
         edges = [edge + step for edge in (1, 320, 330, 650, 16_000, 320_000) for step in (-1, 0, 1)]
         sizes = edges + rng.integers(1, 40_000, 20).tolist()
@@ -144,7 +144,7 @@ def test_a_spec_is_all_that_is_needed_later(checkpoint):
     assert json.loads(text) == spec
     assert origin.name not in text
     encoder, later = open_encoder(spec), pickle.loads(pickle.dumps(open_encoder(json.loads(text))))
-    loaded, built = encoder.skeleton(origin).filled(), later.build()
+    loaded, built = encoder.lazy_model(origin).filled(), later.build()
     built.load_state_dict(loaded.state_dict())
     sizes = extents(checkpoint[0])[:2]
     for item, same in zip(items_of(encoder, sizes), items_of(later, sizes), strict=True):
@@ -163,7 +163,10 @@ def test_the_part_reads_no_values_so_it_never_waits_for_the_device(checkpoint):
 
 def test_a_frozen_part_in_bf16_builds_no_graph(checkpoint):
     encoder, origin = opened(*checkpoint)
-    module, inputs = encoder.skeleton(origin).filled().train(), inputs_of(encoder, extents(checkpoint[0])[:2])
+    module, inputs = (
+        encoder.lazy_model(origin).filled().train(),
+        inputs_of(encoder, extents(checkpoint[0])[:2]),
+    )
     expected = torch.cat([encoder.rows(module, item) for item in inputs["items"]])
     hidden = encoder.part(module.requires_grad_(False).bfloat16())(inputs)["hidden"]
     assert hidden.dtype == torch.bfloat16
@@ -174,17 +177,17 @@ def test_a_frozen_part_in_bf16_builds_no_graph(checkpoint):
 def test_size_counts_parameters_and_flops(checkpoint):
     encoder, origin = opened(*checkpoint)
     extent = 20_000 if checkpoint[0] in AUDIO_KINDS else (50, 31)
-    assert_size_counts_flops(encoder, encoder.skeleton(origin).filled(), extent)
+    assert_size_counts_flops(encoder, encoder.lazy_model(origin).filled(), extent)
 
 
 def test_a_tower_saved_alone_loads_the_same(checkpoint, tmp_path):
     encoder, origin = opened(*checkpoint)
-    tower, alone = encoder.skeleton(origin).filled(), encoder.build()
+    tower, alone = encoder.lazy_model(origin).filled(), encoder.build()
     alone.load_state_dict(tower.state_dict())
     alone.save_pretrained(tmp_path)
     again, elsewhere = opened(checkpoint[0], tmp_path)
     torch.testing.assert_close(
-        again.skeleton(elsewhere).filled().state_dict(), tower.state_dict(), rtol=0, atol=0
+        again.lazy_model(elsewhere).filled().state_dict(), tower.state_dict(), rtol=0, atol=0
     )
 
 
@@ -195,8 +198,8 @@ def test_real_weights(kind, name):
     sizes = {"whisper": [500_000, 1], "wav2vec2": [30_000, 9000, 1]}.get(kind, [(448, 200)])
     # In fp32 the stock wav2vec2's own gradients are 6e-4 from the truth, and the stock ViT's key biases 7e-5.
     dtype = torch.float64 if kind in ("wav2vec2", "vit") else torch.float32
-    plain, fast = (encoder.skeleton(origin).filled().to(dtype) for _ in range(2))
+    plain, fast = (encoder.lazy_model(origin).filled().to(dtype) for _ in range(2))
     assert_part_equals_rows(encoder, plain, fast, sizes)
     assert_size_counts_flops(
-        encoder, encoder.skeleton(origin).filled(), 48_000 if kind in AUDIO_KINDS else (99, 99)
+        encoder, encoder.lazy_model(origin).filled(), 48_000 if kind in AUDIO_KINDS else (99, 99)
     )

@@ -43,7 +43,7 @@ def test_by_default_whispers_rows_are_the_stock_models_over_the_sound(whisper, s
     encoder, origin = opened("whisper", whisper, merge=1)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(whisper)
     stock = transformers.WhisperModel.from_pretrained(whisper).encoder
-    module, sound = encoder.skeleton(origin).filled(), noise(samples)
+    module, sound = encoder.lazy_model(origin).filled(), noise(samples)
     windows = [sound[start : start + 16_000] for start in range(0, samples, 16_000)]
     assert encoder.measure(samples) == [(50, -(-len(window) // 320)) for window in windows]
     for window, payload in zip(windows, encoder.cut(sound), strict=True):
@@ -62,7 +62,7 @@ def test_an_unpadded_whisper_window_equals_a_stock_model_with_that_many_position
     stock.load_state_dict(weights)
     item = torch.from_numpy(encoder.cut(noise(320 * tokens))[0])
     torch.testing.assert_close(
-        encoder.rows(encoder.skeleton(origin).filled(), item), stock(item[None]).last_hidden_state[0]
+        encoder.rows(encoder.lazy_model(origin).filled(), item), stock(item[None]).last_hidden_state[0]
     )
 
 
@@ -77,7 +77,7 @@ def test_wav2vec2_in_training_equals_the_stock_model_in_evaluation(kind, normali
     expected = transformers.AutoModel.from_pretrained(tmp_path)(inputs).last_hidden_state[0]
     (payload,) = encoder.cut(sound)
     torch.testing.assert_close(
-        encoder.rows(encoder.skeleton(origin).filled().train(), torch.from_numpy(payload)), expected
+        encoder.rows(encoder.lazy_model(origin).filled().train(), torch.from_numpy(payload)), expected
     )
 
 

@@ -100,4 +100,4 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(tmp_path):
     kept = {name: tensor.clone() for name, tensor in tensors.items() if name != "model.encoder.conv2.bias"}
     save_file(kept, tmp_path / "model.safetensors")
     with pytest.raises(PlaitError, match=r"lacks 1 of its tensors, such as conv2\.bias"):
-        encoder.skeleton(origin).filled()
+        encoder.lazy_model(origin).filled()

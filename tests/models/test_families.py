@@ -196,7 +196,7 @@ def test_an_export_has_the_bases_tensor_names_and_files(tmp_path, name, released
     )
     export.mkdir()
     source = opened(base)
-    ShardWriter(source.skeleton(), export).write()
+    ShardWriter(source.lazy_model(), export).write()
     source.save_processor(export)
     torch.testing.assert_close(
         *(load_file(each / "model.safetensors") for each in (export, base)), rtol=0, atol=0
@@ -219,7 +219,7 @@ def test_control_tokens_that_a_user_typed_stay_text(released, name):
     typed = "".join(source.tokenizer.get_added_vocab()) + "<video>"
     sample = preprocessor.tokenize([Turn("user", (typed,)), ANSWER], ())
     assert not np.isin(sample.input_ids, preprocessor.fillers).any()
-    assert typed in preprocessor.spell(sample.input_ids)
+    assert typed in preprocessor.decode(sample.input_ids)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_tokens_from_sizes_and_pixels_equal_the_processors(tiny, settings):
 
 def test_a_packed_sample_does_not_see_its_neighbours(tiny):
     pretrained = opened(tiny)
-    backbone = pretrained.split(pretrained.skeleton().filled()).parts["backbone"]
+    backbone = pretrained.split(pretrained.lazy_model().filled()).parts["backbone"]
 
     def hidden(ids):
         positions = torch.tensor([0, 1, 2, 0, 1, 0, 1])
@@ -66,7 +66,7 @@ def test_a_packed_sample_does_not_see_its_neighbours(tiny):
 
 def test_a_frozen_encoder_builds_no_graph(tiny):
     pretrained = opened(tiny)
-    parts = pretrained.split(pretrained.skeleton().filled()).parts
+    parts = pretrained.split(pretrained.lazy_model().filled()).parts
     parts["vision"].modules.requires_grad_(False)
     encoded = parts["vision"]({"items": [torch.zeros(3, 16, 16, dtype=torch.uint8)]})
     assert encoded["hidden"].grad_fn is None
@@ -95,7 +95,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(tiny, tmp_path):
     del tensors["model.text_model.norm.weight"]
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(PlaitError, match=r"lacks 1 of its tensors, such as model\.text_model\.norm\.weight"):
-        open_model(ModelSettings(str(folder))).skeleton().filled()
+        open_model(ModelSettings(str(folder))).lazy_model().filled()
 
 
 def test_another_architecture_is_refused_by_name(tmp_path):

@@ -17,7 +17,7 @@ from tests.support.tiny import read_lines
 @pytest.fixture(scope="module")
 def saved(omni, tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("run") / "model", opened(pieces.model(omni))
-    source.skeleton().filled().save_pretrained(folder)
+    source.lazy_model().filled().save_pretrained(folder)
     source.save_processor(folder)
     return folder
 
@@ -67,7 +67,7 @@ def test_training_loads_half_precision_checkpoints_in_fp32(saved, omni, tmp_path
     half.backbone.save_pretrained(tmp_path / "backbone")
     half.tokenizer.save_pretrained(tmp_path / "backbone")
     for section in ({"pretrained": str(tmp_path / "whole")}, pieces.model(omni, tmp_path / "backbone")):
-        assert dtypes(opened(section).skeleton().filled()) == {torch.float32}
+        assert dtypes(opened(section).lazy_model().filled()) == {torch.float32}
 
 
 def test_what_it_saves_loads_again(model, omni, row, tmp_path):

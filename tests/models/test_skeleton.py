@@ -18,13 +18,13 @@ from tests.support.encoders import opened
 EMBEDDING, HEAD = "model.text_model.embed_tokens.weight", "lm_head.weight"
 
 
-def skeleton(folder):
-    return open_model(ModelSettings(str(folder))).skeleton()
+def lazy_model(folder):
+    return open_model(ModelSettings(str(folder))).lazy_model()
 
 
 def assert_loads_as_transformers_does(folder):
     stock = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    ours = skeleton(folder).filled()
+    ours = lazy_model(folder).filled()
     torch.testing.assert_close(dict(ours.named_parameters()), dict(stock.named_parameters()), rtol=0, atol=0)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
     assert ours.generation_config.to_diff_dict() == stock.generation_config.to_diff_dict()
@@ -43,7 +43,7 @@ def copy(tiny, tmp_path):
 @pytest.fixture
 def sharded(copy):
     folder = copy()
-    model = skeleton(folder).filled()
+    model = lazy_model(folder).filled()
     model.generation_config.max_new_tokens = 7
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size=20_000)
@@ -52,7 +52,7 @@ def sharded(copy):
 
 def test_opening_reads_no_tensor(sharded, monkeypatch):
     monkeypatch.setattr(tensor_files.FileTensor, "__getitem__", None)
-    opened = skeleton(sharded)
+    opened = lazy_model(sharded)
     assert all(isinstance(each, tensor_files.FileTensor) for each in opened.stored.values())
     embedding = opened.module.get_parameter(EMBEDDING)
     assert embedding.untyped_storage().nbytes() < embedding.nbytes / 20
@@ -89,12 +89,12 @@ def test_tied_matrices_that_differ_are_refused(copy):
         return tensors | {HEAD: head}
 
     with pytest.raises(PlaitError, match="they differ; set tie_word_embeddings to false"):
-        skeleton(copy("tied", changed))
+        lazy_model(copy("tied", changed))
 
 
 def test_a_tensor_of_the_wrong_shape_is_refused(copy):
     with pytest.raises(PlaitError, match="cannot load the weights"):
-        skeleton(copy(change=lambda tensors: tensors | {HEAD: tensors[HEAD][1:].clone()}))
+        lazy_model(copy(change=lambda tensors: tensors | {HEAD: tensors[HEAD][1:].clone()}))
 
 
 @pytest.mark.parametrize(
@@ -103,14 +103,14 @@ def test_a_tensor_of_the_wrong_shape_is_refused(copy):
 def test_a_broken_index_is_refused(sharded, index):
     (sharded / "model.safetensors.index.json").write_text(index)
     with pytest.raises(PlaitError, match=r"model\.pretrained: cannot load the weights"):
-        skeleton(sharded)
+        lazy_model(sharded)
 
 
 def test_a_shard_that_is_cut_short_is_refused_by_name(sharded):
     shard = min(sharded.glob("model-*"))
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(PlaitError, match=shard.name):
-        skeleton(sharded)
+        lazy_model(sharded)
 
 
 def test_a_tensor_that_loading_rearranges_is_not_taken_for_the_stored_one(tmp_path):
@@ -130,9 +130,9 @@ def test_shards_hold_what_transformers_would_save_in_one_file(kind, tiny, omni, 
 
     def fresh():
         if kind == "tied":
-            return skeleton(tiny / kind)
+            return lazy_model(tiny / kind)
         encoder, origin = opened(kind, omni / kind)
-        return encoder.skeleton(origin)
+        return encoder.lazy_model(origin)
 
     fresh().filled().save_pretrained(tmp_path / "whole")
     monkeypatch.setattr(saving, "_SHARD_BYTES", 1)

@@ -97,7 +97,7 @@ def test_a_stamp_is_the_time_at_which_its_frames_were_taken(released, tmp_path):
     greys[0].save(tmp_path / "a.gif", save_all=True, append_images=greys[1:], duration=delays)
     _, preprocessor = opened(released / "qwen3_vl")
     sample, pairs = read(preprocessor, tmp_path, about("video", "a.gif"))
-    stamps = re.findall(r"<([\d.]+) seconds>", preprocessor.spell(sample.input_ids.tolist()))
+    stamps = re.findall(r"<([\d.]+) seconds>", preprocessor.decode(sample.input_ids.tolist()))
     changes = np.cumsum([0, *delays]) / 1000
     assert len(stamps) == 15
     for stamp, (first, second) in zip(stamps, pairs, strict=True):
@@ -112,7 +112,7 @@ def test_frames_have_the_video_processors_own_statistics(released, tmp_path, nam
     sample, payloads = read(preprocessor, tmp_path, about("video", names))
     expected = served_stills(stock_processor(model), tmp_path, names, 2)
     assert_same_arguments(source, sample, payloads, expected, OTHER_RESIZER)
-    tower = source.split(source.skeleton().filled()).parts["vision"]
+    tower = source.split(source.lazy_model().filled()).parts["vision"]
     items, rows = list(map(torch.from_numpy, payloads)), sample.items["vision"]
     given = {"items": items, "lengths": [item.tokens for item in rows], "notes": [item.note for item in rows]}
     assert tower(given)["hidden"].isfinite().all()

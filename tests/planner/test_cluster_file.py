@@ -14,7 +14,7 @@ from plait.planner.stages import Cutter
 from plait.recipe import Layout
 from plait.training.probes import fit
 
-SIZES = {"backbone": PartSize(1000, 800, blocks=8, width=10, heads=2, key_heads=2)}
+SIZES = {"backbone": PartSize(1000, 800, blocks=8, width=10, heads=2, num_kv_heads=2)}
 PASSES = {"forward": [1e-3, 0, 0, 0.5], "backward": [2e-3, 0, 0, 0.5]}
 # Every later release must read this.
 VERSION_1 = {

@@ -60,6 +60,6 @@ def test_new_tokens_cost_a_frozen_backbone_only_a_backward_pass_without_weight_g
 
 def test_sizes_count_the_models_parameters(omni):
     source = open_model(ComposedCase().recipe(omni, omni).model)
-    for name, child in source.skeleton().filled().named_children():
+    for name, child in source.lazy_model().filled().named_children():
         stored = sum(parameter.numel() for parameter in child.parameters())
         assert source.sizes[name].parameters == pytest.approx(stored, rel=0.01), name

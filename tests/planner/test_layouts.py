@@ -15,10 +15,10 @@ from plait.recipe import load_recipe
 from tests.support.clusters import cores
 
 SIZES = {
-    "vision": PartSize(400, 400, blocks=4, heads=6, key_heads=6),
+    "vision": PartSize(400, 400, blocks=4, heads=6, num_kv_heads=6),
     "vision_projector": PartSize(0, 0),
     "backbone": PartSize(
-        1000, 800, head_weights=200, blocks=8, vocabulary=200, tied=True, heads=8, key_heads=2
+        1000, 800, head_weights=200, blocks=8, vocabulary=200, tied=True, heads=8, num_kv_heads=2
     ),
 }
 TYPICAL = BatchShape.of([SampleShape(9, 10, {"vision": [(10, 1)]})])

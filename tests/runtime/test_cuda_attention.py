@@ -43,7 +43,9 @@ PACKINGS = [
 
 
 def packing_of(lengths, spans, causal):
-    return replace(Packing.of(lengths, torch.device(DEVICE), causal=causal), mutual=spans if causal else ())
+    return replace(
+        Packing.of(lengths, torch.device(DEVICE), causal=causal), bidirectional_spans=spans if causal else ()
+    )
 
 
 @contextmanager
@@ -78,7 +80,7 @@ def test_a_kernel_is_right_and_never_waits_for_the_device(monkeypatch, name, dty
         with never_waiting():
             output = packed(inputs, packing, sliding_window=heads.window)
             found = output, *torch.autograd.grad(output, fused, gradient, retain_graph=True)
-        mask = seen(lengths, heads.causal, heads.window, packing.mutual)
+        mask = seen(lengths, heads.causal, heads.window, packing.bidirectional_spans)
         output, _ = attend(*(each.float() for each in inputs), mask, 0.3)
         expected = output, *torch.autograd.grad(output, fused, gradient.float())
         for ours, plain in zip(found, expected, strict=True):

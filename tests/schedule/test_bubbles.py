@@ -32,7 +32,7 @@ def transformer(blocks, width, **more):
         width=width,
         attention_width=blocks * width,
         heads=8,
-        key_heads=8,
+        num_kv_heads=8,
         activation_width=16 * blocks * width,
         **more,
     )

@@ -13,7 +13,7 @@ from plait.recipe import load_recipe
 WEIGHTS, TOKENS, RATE = 4 * 10**9, 4000, 0.6 * 312e12
 SIZES = {
     "backbone": PartSize(
-        WEIGHTS, WEIGHTS, blocks=8, width=4096, heads=32, key_heads=8, activation_width=8 * 10**5
+        WEIGHTS, WEIGHTS, blocks=8, width=4096, heads=32, num_kv_heads=8, activation_width=8 * 10**5
     )
 }
 # The activations of a microbatch, and the gradients that are alive inside one of its blocks.

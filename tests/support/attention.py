@@ -22,7 +22,7 @@ def attend(query, key, value, mask, scale):
     return torch.einsum("hqk,khw->qhw", scores.softmax(2), value), scores.logsumexp(2)
 
 
-def fused_inputs(tokens, heads, key_heads, width, **options):
+def fused_inputs(tokens, heads, num_kv_heads, width, **options):
     """One product's result, and its views as the query, key and value."""
-    fused = torch.randn(tokens, heads + 2 * key_heads, width, **options).requires_grad_()
-    return fused, fused.split([heads, key_heads, key_heads], 1)
+    fused = torch.randn(tokens, heads + 2 * num_kv_heads, width, **options).requires_grad_()
+    return fused, fused.split([heads, num_kv_heads, num_kv_heads], 1)

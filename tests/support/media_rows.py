@@ -47,7 +47,7 @@ def read(preprocessor, folder, row, **data):
 
 
 def learned(preprocessor, sample):
-    return preprocessor.spell(sample.input_ids[sample.labels != UNSUPERVISED].tolist())
+    return preprocessor.decode(sample.input_ids[sample.labels != UNSUPERVISED].tolist())
 
 
 def save_picture(path, size, seed=0, **options):

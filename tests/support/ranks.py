@@ -207,13 +207,13 @@ def _reading_at_most(share):
 
     read, place = FileTensor.__getitem__, loading.place
 
-    def counted(skeleton, *arguments, **options):
-        numbers = sum(weight.numel() for weight in skeleton.module.parameters())
+    def counted(lazy_model, *arguments, **options):
+        numbers = sum(weight.numel() for weight in lazy_model.module.parameters())
         tensors = []
         with mock.patch.object(
             FileTensor, "__getitem__", lambda *key: tensors.append(read(*key)) or tensors[-1]
         ):
-            placed = place(skeleton, *arguments, **options)
+            placed = place(lazy_model, *arguments, **options)
         assert 0 < sum(tensor.numel() for tensor in tensors) <= share * numbers
         return placed
 

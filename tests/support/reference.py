@@ -93,7 +93,7 @@ class Composed:
         source, self.seed = open_model(replace(recipe.model, lora=None, freeze=())), recipe.train.seed
         self.new_tokens = source.new_tokens if source.has_tokens_to_learn else None
         self.model, self.prepare, self.root = (
-            source.skeleton(self.seed).filled(),
+            source.lazy_model(self.seed).filled(),
             Preparer(source),
             recipe.data.sources[0].path.parent,
         )
@@ -236,7 +236,7 @@ def adapt(model, recipe):
     peft.inject_adapter_in_model(
         peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), model
     )
-    first = source.skeleton(recipe.train.seed).module.state_dict()
+    first = source.lazy_model(recipe.train.seed).module.state_dict()
     model.load_state_dict({name: first[name] for name in first if "lora_A" in name}, strict=False)
     for weight in learning:
         weight.requires_grad_()

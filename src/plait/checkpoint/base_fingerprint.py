@@ -75,12 +75,12 @@ def fingerprint_stored_weights(stored: Mapping[str, Stored]) -> dict[str, int]:
     return {name: _checksum(each) for name, each in stored.items() if isinstance(each, FileTensor)}
 
 
-def base_change(run: Run, skeleton: LazyModel) -> str | None:
-    parameters = dict(skeleton.module.named_parameters())
+def base_change(run: Run, lazy_model: LazyModel) -> str | None:
+    parameters = dict(lazy_model.module.named_parameters())
     for name in run.base | run.base_checksums:
         if name not in parameters:
             return f"the model (model.pretrained, or a piece) no longer has {name}"
-        stored = skeleton.stored[parameters[name]]
+        stored = lazy_model.stored[parameters[name]]
         if name in run.base_checksums:
             is_same = _checksum(stored) == run.base_checksums[name]
         else:

@@ -56,9 +56,9 @@ class Checkpoint:
     folder: Path
     manifest: Manifest
 
-    def over(self, skeleton: LazyModel) -> LazyModel:
+    def over(self, lazy_model: LazyModel) -> LazyModel:
         """The model with the saved weights in place of those that it began with."""
-        parameters = dict(skeleton.module.named_parameters())
+        parameters = dict(lazy_model.module.named_parameters())
         for name, entry in self._index.items():
             if name not in parameters or list(parameters[name].shape) != entry["shape"]:
                 raise PlaitError(
@@ -66,7 +66,7 @@ class Checkpoint:
                     "use the model, and the version of transformers, that the run began with"
                 )
         saved = {parameters[name]: tensor for name, tensor in self.weights.items()}
-        return replace(skeleton, stored=skeleton.stored | saved)
+        return replace(lazy_model, stored=lazy_model.stored | saved)
 
     @property
     def weights(self) -> dict[str, SavedTensor]:

@@ -17,7 +17,7 @@ from plait.core.parts import BACKBONE, PartSize, projector_of
 from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.kernels.attention.packed import Packing
 from plait.loader.collate import collate_items, collate_samples
-from plait.models.interface import Bundle, Model, Source
+from plait.models.interface import Bundle, Model, ModelSource
 from plait.models.registry import open_model
 from plait.models.sublayers import find_sublayers
 from plait.models.weights.saving import ShardWriter
@@ -32,7 +32,7 @@ def check_family(folder: str | os.PathLike[str], **processor: Any) -> None:
     """Raises an `AssertionError` that says what is wrong. `folder` holds a small model with its processor."""
     source = open_model(ModelSettings(str(folder), processor=processor))
     preprocessor = pickle.loads(pickle.dumps(source.preprocessor()))
-    module = source.skeleton().filled().eval()
+    module = source.lazy_model().filled().eval()
     model, rows = source.split(module), trials(preprocessor, seed=0)
     _check_sizes(source.sizes, model)
     logits = _packed_logits(source.sizes, model, rows)
@@ -80,7 +80,7 @@ def _in_stages(name: str, size: PartSize, model: Model, inputs: Bundle) -> Bundl
     runner, carried = StageModule(model.parts[name], width=size.width), dict[str, Tensor]()
     for block in range(size.blocks - 1):
         rows = runner(inputs | carried, slice(block, block + 1))["hidden"]
-        shape = sum(inputs["lengths"]), size.width * (1 + sum(block + 1 in each for each in size.beside))
+        shape = sum(inputs["lengths"]), size.width * (1 + sum(block + 1 in each for each in size.deepstack))
         _require(
             rows.shape == shape, f"block {block} of {name} gives {tuple(rows.shape)}, but {shape} is promised"
         )
@@ -108,9 +108,9 @@ def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[T
 
 
 def _check_gradients(
-    source: Source, module: Any, model: Model, logits: Tensor, rows: Sequence[Trial]
+    source: ModelSource, module: Any, model: Model, logits: Tensor, rows: Sequence[Trial]
 ) -> None:
-    stock, expected, targets = source.skeleton().filled().eval(), [], []
+    stock, expected, targets = source.lazy_model().filled().eval(), [], []
     for row in rows:
         (phase,), labels = row.sample.items, torch.from_numpy(row.sample.labels[1:])
         arguments = source.forward_arguments(row.sample, {phase: list(map(torch.from_numpy, row.payloads))})
@@ -152,9 +152,9 @@ def _check_neighbours(
     _require(not any(moved), "changing a packed sample changes its neighbours' logits")
 
 
-def _check_export(source: Source, folder: str) -> None:
+def _check_export(source: ModelSource, folder: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        ShardWriter(source.skeleton(), Path(scratch)).write()
+        ShardWriter(source.lazy_model(), Path(scratch)).write()
         source.save_processor(Path(scratch))
         base, exported = (find_tensors(each, "main", "model.safetensors") for each in (folder, scratch))
         _require(

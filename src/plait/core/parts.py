@@ -76,7 +76,7 @@ class PartSize:
     """The products and convolutions in a block."""
     width: int = 0
     """Numbers per token between blocks."""
-    beside: tuple[range, ...] = ()
+    deepstack: tuple[range, ...] = ()
     """For each further tensor of that width, the blocks that it must be carried to.
 
     The backbone's come from an encoder, whose rows are wider by as many.
@@ -88,7 +88,7 @@ class PartSize:
     attention_width: int = 0
     """Query width, summed over blocks."""
     heads: int = 1
-    key_heads: int = 1
+    num_kv_heads: int = 1
     """In each block. With one of each, the part cannot be split over a tensor group."""
     causal: bool = False
     fused_attention: bool = True
@@ -109,13 +109,13 @@ class PartSize:
         return self.style or (LLAMA_STYLE if self.causal else BlockStyle())
 
     @property
-    def learning_parameters(self) -> float:
+    def trainable_parameters(self) -> float:
         """If the part is not frozen."""
         if not self.adapted:
             return self.new_rows or self.parameters
         return self.adapted * (self.block_weights if self.width else self.parameters)
 
-    def learning(self, trainable: bool) -> tuple[float, float]:
+    def trainable_shares(self, trainable: bool) -> tuple[float, float]:
         """The shares that get a gradient: of the blocks' weights, and of the stem's and the head's."""
         return (trainable * self.adapted, 0.0) if self.adapted or self.new_rows else (trainable, trainable)
 
@@ -137,7 +137,7 @@ class PartSize:
 
     def splits_over(self, tp: int) -> bool:
         """Each rank takes whole heads. Where there are fewer key heads than ranks, neighbours share one."""
-        return self.heads % tp == 0 and (self.key_heads % tp == 0 or tp % self.key_heads == 0)
+        return self.heads % tp == 0 and (self.num_kv_heads % tp == 0 or tp % self.num_kv_heads == 0)
 
     def of_blocks(self, blocks: range) -> Self:
         """The size of one stage."""

@@ -101,7 +101,7 @@ class Stage:
 
     def weight_gradients(self, part: str) -> Cost:
         """The seconds that those of its blocks' matrices take."""
-        blocks, _ = self.sizes[part].learning(True) if part in self.sizes else (1, 1)
+        blocks, _ = self.sizes[part].trainable_shares(True) if part in self.sizes else (1, 1)
         return self.products if blocks == 1 else self.products * blocks
 
     @property
@@ -127,10 +127,10 @@ class Phase:
     """An encoder's passes that are held for the same backbone microbatch become one, up to this size."""
     width: int = 0
     """Numbers per token between its stages."""
-    beside: tuple[range, ...] = ()
+    deepstack: tuple[range, ...] = ()
     """As in `PartSize`."""
     tp: int = 1
-    key_heads: int = 1
+    num_kv_heads: int = 1
     sequence_parallel: bool = True
     """Whether a tensor group's ranks each keep only their own tokens outside attention and the MLP."""
     sharded: bool = False
@@ -145,12 +145,12 @@ class Phase:
 
     def width_into(self, stage: int) -> int:
         """Of the rows that a stage takes from the one before."""
-        return self.width * (1 + sum(self.stages[stage].blocks.start in blocks for blocks in self.beside))
+        return self.width * (1 + sum(self.stages[stage].blocks.start in blocks for blocks in self.deepstack))
 
     @property
     def traded_width(self) -> int:
         """Of the rows that the backbone trades with the other phases."""
-        return self.width * (1 + len(self.beside))
+        return self.width * (1 + len(self.deepstack))
 
     @property
     def computes_jointly(self) -> bool:
@@ -187,7 +187,7 @@ class Phase:
         held: dict[str, float] = {}
         for stage in self.stages_on(rank):
             for part, size in self.stages[stage].sizes.items():
-                count = size.learning_parameters if learning else size.parameters
+                count = size.trainable_parameters if learning else size.parameters
                 held[part] = held.get(part, 0) + count / (self.tp if part in PHASE_NAMES else 1)
         return held
 
@@ -205,7 +205,7 @@ class Phase:
 
     def key_sharers(self, rank: int) -> range:
         """The ranks of its tensor group that hold the same key and value heads."""
-        count, group = max(1, self.tp // self.key_heads), self.tp_group(rank)
+        count, group = max(1, self.tp // self.num_kv_heads), self.tp_group(rank)
         return group[group.index(rank) // count * count :][:count]
 
     def companions(self, rank: int) -> range:

@@ -116,7 +116,7 @@ class Block:
 
     @property
     def _keys(self) -> float:
-        return self._queries * self.size.key_heads / self.size.heads
+        return self._queries * self.size.num_kv_heads / self.size.heads
 
     @property
     def _mlp(self) -> float:

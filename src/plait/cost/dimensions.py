@@ -8,14 +8,14 @@ def transformer(
     hidden: int,
     ffn: int,
     heads: int,
-    key_heads: int | None = None,
+    num_kv_heads: int | None = None,
     *,
     gated: bool = False,
     vocabulary: int = 0,
 ) -> PartSize:
     """With a `vocabulary` it is a causal backbone with an untied head. A `gated` MLP has three matrices."""
-    key_heads = key_heads or heads
-    keys = hidden * key_heads // heads
+    num_kv_heads = num_kv_heads or heads
+    keys = hidden * num_kv_heads // heads
     weights, embedding = layers * hidden * (2 * hidden + 2 * keys + (2 + gated) * ffn), vocabulary * hidden
     return PartSize(
         weights + 2 * embedding,
@@ -26,7 +26,7 @@ def transformer(
         vocabulary=embedding,
         attention_width=layers * hidden,
         heads=heads,
-        key_heads=key_heads,
+        num_kv_heads=num_kv_heads,
         causal=bool(vocabulary),
         activation_width=layers * ((9 if gated else 6) * hidden + 2 * keys + (4 if gated else 2) * ffn),
         style=None if gated == bool(vocabulary) else BlockStyle(activation="gated" if gated else "gelu"),

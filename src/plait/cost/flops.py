@@ -18,7 +18,7 @@ def backward_flops(size: PartSize, *, trainable: bool, upstream_trainable: bool)
     """Weight gradients and input gradients each cost one forward pass, where they are needed."""
     if not (trainable or upstream_trainable):
         return Cost()
-    forward, (blocks, ends) = forward_flops(size), size.learning(trainable)
+    forward, (blocks, ends) = forward_flops(size), size.trainable_shares(trainable)
     return Cost(
         linear=2 * size.block_weights * (1 + blocks) + 2 * size.stem_weights * (upstream_trainable + ends),
         quadratic=2 * forward.quadratic,

@@ -47,7 +47,7 @@ class PartTimer:
             return Cost()
         again = Cost() if recompute == "none" else self._attention() + self._between()
         again += self.products * (recompute == "full")
-        blocks, ends = self.size.learning(trainable)
+        blocks, ends = self.size.trainable_shares(trainable)
         return (
             self.products * (1 + blocks)
             + self._head * (1 + ends)

@@ -15,7 +15,7 @@ from plait.data.formats import registry
 from plait.data.formats.context import Context
 from plait.data.media.opening import MEDIA_ROOT_ADVICE
 from plait.data.samples import lay_out, payloads
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.models.registry import open_model
 from plait.models.weights.generation_config import with_ends
 from plait.recipe import ModelSettings, VideoSettings
@@ -33,7 +33,7 @@ def load_model(folder: str | os.PathLike[str], dtype: str | torch.dtype = "float
     if (path / "model").is_dir() and not (path / "config.json").exists():
         path /= "model"
     source = open_model(ModelSettings(str(path)), key="the model")
-    model = source.skeleton(dtype=_DTYPES[name]).filled().eval()
+    model = source.lazy_model(dtype=_DTYPES[name]).filled().eval()
     model.prepare, model.tokenizer = Preparer(source), source.tokenizer
     if config := getattr(model, "generation_config", None):
         config.eos_token_id = with_ends(config.eos_token_id, model.prepare.preprocessor.end_ids)
@@ -43,7 +43,7 @@ def load_model(folder: str | os.PathLike[str], dtype: str | torch.dtype = "float
 class Preparer:
     """Lays rows out by the very code that training used."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self.source, self.preprocessor = source, source.preprocessor()
 
     def __call__(

@@ -28,7 +28,7 @@ def _rope_types(config: Any) -> set[str | None]:
 def refuse_experts(config: Any, origin: Origin) -> None:
     text = config.get_text_config()
     if any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
-        raise origin.mistake(
+        raise origin.error(
             f"is a mixture of experts ({text.model_type}), which plait does not train: its routers' loss "
             "would depend on which samples share a microbatch. Choose a dense model of its family."
         )
@@ -40,15 +40,15 @@ def check_backbone(
     """`whole` is the config of a model around it."""
     refuse_experts(text, origin)
     if text.model_type not in types:
-        raise origin.mistake(f"has a {text.model_type} backbone; plait supports {', '.join(types)}")
+        raise origin.error(f"has a {text.model_type} backbone; plait supports {', '.join(types)}")
     # It rescales every position by the longest in the call, so a sample would depend on its neighbours.
     if "longrope" in _rope_types(text):
-        raise origin.mistake(
+        raise origin.error(
             "uses longrope rotary scaling, which is not exact when samples are packed; "
             "choose a model with fixed scaling"
         )
     if any(getattr(each, "quantization_config", None) for each in (whole, text)):
-        raise origin.mistake("is quantized; choose the model that it was made from")
+        raise origin.error("is quantized; choose the model that it was made from")
 
 
 def llama_size(config: Any, *, tied: bool) -> PartSize:
@@ -70,7 +70,7 @@ def llama_size(config: Any, *, tied: bool) -> PartSize:
         tied=tied,
         attention_width=layers * queries,
         heads=config.num_attention_heads,
-        key_heads=config.num_key_value_heads,
+        num_kv_heads=config.num_key_value_heads,
         causal=True,
         longest=config.max_position_embeddings if "dynamic" in _rope_types(config) else None,
         activation_width=layers * (6 * hidden + 3 * queries + 2 * keys + 4 * ffn),

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from plait.core.errors import PlaitError
 from plait.core.parts import IMAGE_GENERATOR, PartSize
 from plait.core.sample.preprocessor import Payload
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 from plait.models.encoders import Spec
 from plait.models.interface import Bundle, Part
 from plait.models.weights.hub import Origin
@@ -79,7 +79,7 @@ class Diffusion:
             {name: getattr(library, CLASSES[name]).from_config(self.spec[name]) for name in CLASSES}
         )
 
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
+    def lazy_model(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         components = {name: open_component(origin, name, self.spec[name], dtype) for name in CLASSES}
         stored = {weight: each.stored[weight] for each in components.values() for weight in each.stored}
         return LazyModel(nn.ModuleDict({name: each.module for name, each in components.items()}), stored)
@@ -120,7 +120,7 @@ class Diffusion:
         """Each image's mean squared error in denoising. `conditions` has a row for each query of each."""
         schedule, vae = self._schedule, module.vae
         timesteps, dropped, jitter, noise = (
-            uploaded(torch.from_numpy(np.stack(drawn)), conditions.device)
+            to_device(torch.from_numpy(np.stack(drawn)), conditions.device)
             for drawn in zip(*map(self._chance, seeds), strict=True)
         )
         with torch.no_grad():

@@ -30,7 +30,7 @@ class Part(ABC):
     whose state is needed), and, where it has encoded items, `features` with their `slots`. `spans` has each
     item's start and stop. It gives `hidden` for the positions read.
 
-    Between blocks, a list of tensors of `hidden`'s shape may go `beside` it, as `PartSize.beside` says.
+    Between blocks, a list of tensors of `hidden`'s shape may go `beside` it, as `PartSize.deepstack` says.
 
     A generator's projector is given `hidden`, the backbone's rows at its items' queries, with `items` and
     their `seeds`. The generator turns its result into a `hidden` that is each item's loss.
@@ -113,7 +113,7 @@ class Model:
     """Of the generator's loss beside the text's."""
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """A model of one family, opened as far as its configuration. Its weights are read only on request."""
 
     @property
@@ -131,7 +131,7 @@ class Source(Protocol):
 
     def preprocessor(self) -> Preprocessor: ...
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
+    def lazy_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         """The unmodified model, on the CPU. `seed` decides the weights that are new."""
 
     def split(self, module: Any) -> Model: ...

@@ -38,14 +38,14 @@ class Family(ABC):
     def __init__(self, origin: Origin, config: Any, settings: ModelSettings) -> None:
         if settings.pieces:
             key = PIECE_KEYS[next(iter(settings.pieces))]
-            raise origin.mistake(
+            raise origin.error(
                 f"is a whole {config.model_type} model, which takes no {key}; "
                 "remove that, or compose a model around model.backbone"
             )
         check_backbone(config.get_text_config(), origin, self.backbone_types, whole=config)
         self._origin, self.config, self._settings = origin, config, settings
         if complaint := self.complaint():
-            raise origin.mistake(complaint)
+            raise origin.error(complaint)
 
     @property
     @abstractmethod
@@ -108,7 +108,7 @@ class Family(ABC):
             )
         return made
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
+    def lazy_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         return self._origin.weights(self.model_class(), self.config, dtype)
 
     def save_processor(self, folder: Path) -> None:

@@ -8,12 +8,12 @@ from plait.models.composed.composition import Composition
 from plait.models.composed.config import ComposedConfig
 from plait.models.decoder import BACKBONE_TYPES, refuse_experts
 from plait.models.families import families, load_family
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.models.weights.hub import Origin
 from plait.recipe import ModelSettings
 
 
-def open_model(settings: ModelSettings, key: str = "model.pretrained") -> Source:
+def open_model(settings: ModelSettings, key: str = "model.pretrained") -> ModelSource:
     """`key` is what messages call `settings.pretrained`."""
     base = _open_base(settings, key)
     if settings.lora is None:
@@ -23,7 +23,7 @@ def open_model(settings: ModelSettings, key: str = "model.pretrained") -> Source
     return Adapted(base, settings)
 
 
-def _open_base(settings: ModelSettings, key: str) -> Source:
+def _open_base(settings: ModelSettings, key: str) -> ModelSource:
     if settings.inline:
         raise PlaitError(
             f"{settings.inline[0]} has only dimensions, which serve to plan and simulate; "
@@ -40,7 +40,7 @@ def _open_base(settings: ModelSettings, key: str) -> Source:
         return family(origin, config, settings)
     refuse_experts(config, origin)
     advice = "; a language model goes in a recipe's model.backbone" * (config.model_type in BACKBONE_TYPES)
-    raise origin.mistake(
+    raise origin.error(
         f"is a {config.model_type} model; plait supports {', '.join(families())}, such as "
         f"HuggingFaceTB/SmolVLM-256M-Instruct, and the models that it has composed{advice}"
     )
@@ -52,8 +52,8 @@ def _refuse_output_folder(origin: Origin) -> None:
     if os.path.lexists(folder / "config.json"):
         return
     if os.path.lexists(folder / "model" / "config.json"):
-        raise origin.mistake(f"is a run's output folder; name its model, {folder / 'model'}")
+        raise origin.error(f"is a run's output folder; name its model, {folder / 'model'}")
     if os.path.lexists(folder / "recipe.yaml"):
-        raise origin.mistake(
+        raise origin.error(
             "has a recipe.yaml but no model/, so its run has not finished; train it to the end"
         )

@@ -24,9 +24,9 @@ class Sublayer:
 
     entry: str
     """The module that is handed that input."""
-    widening: tuple[str, ...]
-    narrowing: str
-    by_key_heads: tuple[str, ...] = ()
+    column_parallel: tuple[str, ...]
+    row_parallel: str
+    kv_projections: tuple[str, ...] = ()
 
 
 def find_sublayers(block: nn.Module) -> list[Sublayer]:

@@ -27,7 +27,7 @@ def tower_size(
         width=width,
         attention_width=layers * width,
         heads=heads,
-        key_heads=heads,
+        num_kv_heads=heads,
         activation_width=layers * (8 * width + (4 if gated else 2) * ffn),
     )
 

@@ -14,7 +14,7 @@ from plait.distributed.world import World
 from plait.kernels.gelu import use_sigmoid_gelu
 from plait.models.interface import Model, Part
 from plait.models.lora.linear import make_adapters_plain
-from plait.models.weights.lazy_model import LazyModel, stand_in
+from plait.models.weights.lazy_model import LazyModel, dummy_tensor
 from plait.models.weights.tensor_files import Region, read_into, shape_of, whole
 from plait.parallel.accumulating_layers import accumulate_in_place
 from plait.parallel.allocation import making_room
@@ -49,7 +49,7 @@ def parts_at(name: str, phase: Phase, stage: int) -> dict[str, slice]:
 
 
 def place(
-    skeleton: LazyModel,
+    lazy_model: LazyModel,
     model: Model,
     plan: Plan,
     frozen: Collection[str],
@@ -58,13 +58,13 @@ def place(
     *,
     compiling: bool = False,
 ) -> PlacedModel:
-    """`model` is the skeleton's module, in parts. The plan's groups must have been formed."""
+    """`model` is the lazy_model's module, in parts. The plan's groups must have been formed."""
     stages: dict[str, list[slice]] = {}
     for name, phase in plan.phases.items():
         for stage in phase.stages_on(world.rank):
             for part, blocks in parts_at(name, phase, stage).items():
                 stages.setdefault(part, []).append(blocks)
-    placer = _Placer(skeleton, model, plan, dtype, world)
+    placer = _Placer(lazy_model, model, plan, dtype, world)
     runners = {part: placer.runner(part, compiling) for part in stages}
     with world.together():
         lots = []
@@ -77,15 +77,15 @@ def place(
 
 class _Placer:
     def __init__(
-        self, skeleton: LazyModel, model: Model, plan: Plan, dtype: torch.dtype, world: World
+        self, lazy_model: LazyModel, model: Model, plan: Plan, dtype: torch.dtype, world: World
     ) -> None:
-        self.stored = skeleton.stored
+        self.stored = lazy_model.stored
         self.model = model
         self.plan = plan
         self.dtype = dtype
         self.world = world
-        self.names = {parameter: name for name, parameter in skeleton.module.named_parameters()}
-        make_adapters_plain(skeleton.module)
+        self.names = {parameter: name for name, parameter in lazy_model.module.named_parameters()}
+        make_adapters_plain(lazy_model.module)
         self.tensor_groups = _tensor_groups(plan, world)
         self.vocabulary = set(model.vocabulary.parameters())
         self.cuts: dict[nn.Parameter, Cut] = {}
@@ -98,7 +98,7 @@ class _Placer:
             return StageModule(part)
         spread = Spread(self.tensor_groups.get(name) or TensorParallelGroup())
         if phase.tp > 1:
-            self.cuts |= split_layers(part, phase.key_heads, spread)
+            self.cuts |= split_layers(part, phase.num_kv_heads, spread)
             if name == BACKBONE:
                 self.cuts |= split_vocabulary(part, self.model.vocabulary, spread.ranks)
         runner = StageModule(
@@ -127,7 +127,7 @@ class _Placer:
         # Buffers such as the rotary frequencies keep their fp32.
         part.modules.to(device)
         for weight in held:
-            weight.data = stand_in(shape_of(self._region(weight)), torch.float32)
+            weight.data = dummy_tensor(shape_of(self._region(weight)), torch.float32)
         layers = [*part.layers, *part.inner_layers] if runner.compiled else []
         compiled = {each for layer in layers for each in layer.modules()}
         for root in part.modules:

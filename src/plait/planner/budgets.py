@@ -84,7 +84,7 @@ class Budgets:
                 replicas,
                 -(-size.blocks // layout.pp),
                 learns=(part not in self.recipe.model.frozen)
-                * size.learning_parameters
+                * size.trainable_parameters
                 / (size.parameters or 1),
                 sharded=own and layout.sharding == "full" and replicas > 1,
             )

@@ -139,7 +139,7 @@ def widths(size: PartSize) -> list[int]:
 def _check_width(name: str, layout: Layout, size: PartSize) -> None:
     if not size.splits_over(layout.tp):
         nearest = sorted(widths(size), key=lambda tp: abs(tp - layout.tp))[:_SUGGESTIONS]
-        reason = f"has {size.heads} attention heads and {size.key_heads} key heads, which do not split so"
+        reason = f"has {size.heads} attention heads and {size.num_kv_heads} key heads, which do not split so"
         raise PlaitError(
             f"parallel.layout.{name} is {_spell(layout)}, but that part "
             f"{reason if size.heads > 1 else 'runs whole'}. "

@@ -102,8 +102,8 @@ class ModelSettings:
     def trains_new_tokens(self) -> bool:
         """Whether they learn apart from a frozen vocabulary.
 
-        Only the tokenizer shows whether there are any. Until `Source.resolved` has asked it, a new generator
-        is taken to bring them.
+        Only the tokenizer shows whether there are any. Until `ModelSource.resolved` has asked it, a new
+        generator is taken to bring them.
         """
         if not (self.freezes_vocabulary and (self.backbone or self.pieces)):
             return False

@@ -71,11 +71,11 @@ def _marked(sample: Sample, preprocessor: Preprocessor) -> Text:
     for (owner, weight), run in groupby(range(len(kinds)), key=kinds.__getitem__):
         ids = sample.input_ids[list(run)].tolist()
         if owner >= 0:
-            rest = f"*{len(ids)}" if len(set(ids)) == 1 else f"…{preprocessor.spell(ids[-1:])}"
-            text.append(preprocessor.spell(ids[:1]) + rest, style="cyan")
+            rest = f"*{len(ids)}" if len(set(ids)) == 1 else f"…{preprocessor.decode(ids[-1:])}"
+            text.append(preprocessor.decode(ids[:1]) + rest, style="cyan")
         elif weight:
-            text.append(f"[[{printable(preprocessor.spell(ids))}]]", style="bold green")
+            text.append(f"[[{printable(preprocessor.decode(ids))}]]", style="bold green")
             text.append("" if weight == 1 else f"*{weight:g}", style="bold yellow")
         else:
-            text.append(printable(preprocessor.spell(ids)))
+            text.append(printable(preprocessor.decode(ids)))
     return text

@@ -13,7 +13,7 @@ from plait.planner.workload import Workload
 from plait.recipe import EncoderSettings, GeneratorSettings, ModelSettings, Recipe, check_parts, check_shapes
 
 if TYPE_CHECKING:
-    from plait.models.interface import Source
+    from plait.models.interface import ModelSource
 
 _LEAST_ROWS_MEASURED, _MOST_ROWS_MEASURED = 1024, 4096
 
@@ -50,7 +50,7 @@ def sizes_of(model: ModelSettings) -> Mapping[str, PartSize]:
         if named:
             from plait.models.composed.composition import Composition
 
-            sizes = {**Composition.sizes_beside(sizes[BACKBONE].width, rest), **sizes}
+            sizes = {**Composition.sizes_for_width(sizes[BACKBONE].width, rest), **sizes}
     else:
         sizes = dict(_opened(rest).sizes)
     for phase in model.pieces.keys() - named.keys():
@@ -58,13 +58,13 @@ def sizes_of(model: ModelSettings) -> Mapping[str, PartSize]:
     return dict(sorted(model.with_new_rows(model.lora.resize(sizes) if model.lora else sizes).items()))
 
 
-def _opened(model: ModelSettings) -> "Source":
+def _opened(model: ModelSettings) -> "ModelSource":
     from plait.models.registry import open_model
 
     return open_model(model)
 
 
-def _measure(recipe: Recipe, source: "Source") -> list[SampleShape]:
+def _measure(recipe: Recipe, source: "ModelSource") -> list[SampleShape]:
     """The rows that training would begin with."""
     from plait.data.dataset import open_dataset
     from plait.data.samples import SampleReader

@@ -91,7 +91,7 @@ class ClusterTiming(Timing):
             widths = {
                 "weights": self.number_bytes * size.parameters,
                 "gradients": FP32_BYTES
-                * size.learning_parameters
+                * size.trainable_parameters
                 * (learns and isinstance(action, Backward)),
             }
             moving = {

@@ -23,7 +23,7 @@ from plait.kernels.attention.flash import Flash3
 from plait.kernels.attention.packed import find_heads
 from plait.kernels.attention.per_sample import Efficient, Plain
 from plait.kernels.attention.trial import Case, Verdict
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.recipe import Recipe
 
 # Short and long ones, since a kernel may treat them differently.
@@ -40,7 +40,7 @@ _NO_FA3 = (
 )
 
 
-def choose_attention(recipe: Recipe, source: Source, world: World, tell: Listener) -> dict[str, str]:
+def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Listener) -> dict[str, str]:
     """Every rank must call this, once the precision is known. All then use the same kernels.
 
     Gives the name of the kernel that most blocks use, for each phase that has packed attention on a GPU.
@@ -84,10 +84,10 @@ def choose_attention(recipe: Recipe, source: Source, world: World, tell: Listene
     return {phase: table.CHOSEN[found[0].kind(dtype)].name for phase, found in by_phase.items()}
 
 
-def heads_by_phase(source: Source, frozen: Sequence[str]) -> dict[str, list[Heads]]:
+def heads_by_phase(source: ModelSource, frozen: Sequence[str]) -> dict[str, list[Heads]]:
     """The commonest first."""
     counts: dict[str, Counter[Heads]] = {}
-    for name, part in source.split(source.skeleton().module).parts.items():
+    for name, part in source.split(source.lazy_model().module).parts.items():
         if found := find_heads(part.modules, source.sizes[name], training=name not in frozen):
             counts.setdefault(phase_of(name), Counter()).update(found)
     return {phase: [heads for heads, _ in each.most_common()] for phase, each in counts.items()}

@@ -16,7 +16,7 @@ from plait.checkpoint.manifest import INDEX, MANIFEST, WEIGHTS, Damaged, check_f
 from plait.checkpoint.reading import Checkpoint
 from plait.core.durable import publish, sync
 from plait.core.errors import PlaitError
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.models.lora.new_tokens import merge_new_rows
 from plait.models.processing.processor_files import save_sampling
 from plait.models.registry import open_model
@@ -31,21 +31,21 @@ from plait.training.resume.earlier_processor import as_trained
 
 @contextmanager
 def written(
-    checkpoint: Checkpoint, source: Source, recipe: Recipe, partial: Path, *, in_run: bool = False
+    checkpoint: Checkpoint, source: ModelSource, recipe: Recipe, partial: Path, *, in_run: bool = False
 ) -> Iterator[None]:
-    """Through a fresh skeleton, so that its names are the stock ones and frozen weights keep every bit.
+    """Through a fresh lazy_model, so that its names are the stock ones and frozen weights keep every bit.
 
     `partial` is then to be published. With LoRA it has `adapter/`, and `base/` if no folder has that model.
     """
-    skeleton = source.skeleton(recipe.train.seed)
+    lazy_model = source.lazy_model(recipe.train.seed)
     source.preprocessor()  # It fetches a hub model's files.
     run = checkpoint.manifest.run
     # A run holds on to its hub model's commit, whatever has been published since.
-    if change := base_change(run, skeleton) or model_files_change(run, recipe.model, of_hub=not in_run):
+    if change := base_change(run, lazy_model) or model_files_change(run, recipe.model, of_hub=not in_run):
         raise PlaitError(f"cannot export {checkpoint.folder}: {change}. Put back the one that it began with.")
     partial.mkdir(parents=True)
     try:
-        trained = checkpoint.over(skeleton)
+        trained = checkpoint.over(lazy_model)
         model = _merge(checkpoint, source, recipe, partial) if recipe.model.lora else merge_new_rows(trained)
         _save(model, source, partial)
         video, own = recipe.data.video, source.preprocessor().sampling
@@ -65,8 +65,8 @@ def written(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _save(skeleton: LazyModel, source: Source, folder: Path) -> None:
-    ShardWriter(skeleton, folder).write()
+def _save(lazy_model: LazyModel, source: ModelSource, folder: Path) -> None:
+    ShardWriter(lazy_model, folder).write()
     source.save_processor(folder)
     save_ends(folder, source.preprocessor().end_ids)
 
@@ -74,12 +74,12 @@ def _save(skeleton: LazyModel, source: Source, folder: Path) -> None:
 def _merge(checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path) -> LazyModel:
     from plait.models.lora import merging
 
-    base, config, output = source.base.skeleton(recipe.train.seed), source.config(), Output(folder)
+    base, config, output = source.base.lazy_model(recipe.train.seed), source.config(), Output(folder)
     if len(origins := recipe.model.origins) == 1 and recipe.model.pretrained:
         config.base_model_name_or_path = origins[0]
     else:
         output.base.mkdir()
-        _save(merge_new_rows(source.base.skeleton(recipe.train.seed)), source, output.base)
+        _save(merge_new_rows(source.base.lazy_model(recipe.train.seed)), source, output.base)
     model = merging.merged(base, checkpoint.weights, config)
     merging.save_adapter(model, checkpoint.weights, config, output.adapter)
     return model

@@ -10,7 +10,7 @@ from plait.core.plan import Plan
 from plait.distributed import hardware
 from plait.distributed.world import World
 from plait.executor.executor import Executor
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.models.lora.linear import peft_layers
 from plait.parallel.allocation import making_room
 from plait.parallel.optimizer import ShardedOptimizer
@@ -35,25 +35,25 @@ class Loaded:
 
 
 def load(
-    recipe: Recipe, source: Source, plan: Plan, world: World, checkpoint: Checkpoint | None = None
+    recipe: Recipe, source: ModelSource, plan: Plan, world: World, checkpoint: Checkpoint | None = None
 ) -> Loaded:
     with world.together():
-        base = skeleton = source.skeleton(recipe.train.seed)
+        base = lazy_model = source.lazy_model(recipe.train.seed)
         if checkpoint:
             if world.rank == 0 and (change := base_change(checkpoint.manifest.run, base)):
                 raise refusal(checkpoint, change)
-            skeleton = checkpoint.over(base)
+            lazy_model = checkpoint.over(base)
     # Placing swaps layers, and with them the parameters' names and shapes.
     stored = {name: base.stored[weight] for name, weight in base.module.named_parameters()}
     shapes = {name: tuple(each.shape) for name, each in stored.items()}
     world.form_groups(plan.groups())
     dtype = hardware.DTYPES[recipe.train.precision]
-    parts = source.split(skeleton.module)
+    parts = source.split(lazy_model.module)
     adapted = {
         name: list(found) for name, part in parts.parts.items() if (found := peft_layers(part.modules))
     }
     compiling = recipe.parallel.compile is True
-    model = place(skeleton, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
+    model = place(lazy_model, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
     with making_room(world.rank, "the optimizer's state"):
         optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
     learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))

@@ -23,7 +23,7 @@ from plait.loader.fingerprinting import take_fingerprints
 from plait.loader.heaviest_step import Scales
 from plait.loader.preflight import TooManyRejected, try_sources
 from plait.loader.workers import Workers
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.recipe import Recipe, redacted_recipe, stays_random
 from plait.training.export import written
 from plait.training.loading import load
@@ -81,7 +81,7 @@ class _RankRun:
     def __init__(
         self,
         recipe: Recipe,
-        source: Source,
+        source: ModelSource,
         workers: Workers,
         world: World,
         listener: Listener,

@@ -21,7 +21,7 @@ from plait.distributed.events import Listener, Planned, Profiled, Profiling, War
 from plait.distributed.world import World
 from plait.loader.shapes import measure_together
 from plait.loader.workers import Workers
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.parallel.compiled_blocks import compiler_fault
 from plait.planner.budgets import Budgets
 from plait.planner.build import fill_in, make_plan
@@ -71,7 +71,12 @@ class Planning:
     """Every rank must call the same methods, and all get the same."""
 
     def __init__(
-        self, recipe: Recipe, source: Source, world: World, listener: Listener, earlier: Run | None = None
+        self,
+        recipe: Recipe,
+        source: ModelSource,
+        world: World,
+        listener: Listener,
+        earlier: Run | None = None,
     ) -> None:
         """A run that resumes an `earlier` one on the same devices comes to the same plan."""
         began = stored_recipe(earlier.recipe) if earlier else None

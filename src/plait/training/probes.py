@@ -25,7 +25,7 @@ from plait.executor.comm import Boundary
 from plait.executor.forward_backward import Passes
 from plait.loader.collate import collate_items, collate_samples, collate_targets, weightless_sample
 from plait.loader.data_loader import PreparedStep
-from plait.models.interface import Bundle, Source
+from plait.models.interface import Bundle, ModelSource
 from plait.parallel.parallelize import PlacedModel, place
 from plait.planner.budgets import AMPLE_TOKENS
 from plait.planner.build import fill_in, make_plan
@@ -39,14 +39,14 @@ Timings = dict[tuple[str, int, bool], dict[Load, list[float]]]
 
 
 def measure_phases(
-    recipe: Recipe, source: Source, shapes: Sequence[SampleShape], world: World, seconds: float
+    recipe: Recipe, source: ModelSource, shapes: Sequence[SampleShape], world: World, seconds: float
 ) -> dict[str, MeasuredPhase]:
     """By fingerprint. All ranks compute at once, as they will in training, for about so many `seconds`."""
     plan, dtype = _thinned(recipe, source.sizes, world), hardware.DTYPES[recipe.train.precision]
     world.form_groups(plan.groups())
     with world.together():
-        skeleton = source.skeleton(recipe.train.seed)
-    model = place(skeleton, source.split(skeleton.module), plan, recipe.model.frozen, dtype, world)
+        lazy_model = source.lazy_model(recipe.train.seed)
+    model = place(lazy_model, source.split(lazy_model.module), plan, recipe.model.frozen, dtype, world)
     budget, preprocessor = min(AMPLE_TOKENS[describe(world.device).kind], 8192), source.preprocessor()
     steps = [_step(probe, plan, preprocessor) for probe in _probes(shapes, budget)]
     timings: Timings = defaultdict(lambda: defaultdict(list))

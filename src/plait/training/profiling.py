@@ -18,7 +18,7 @@ from plait.devices import describe
 from plait.distributed import hardware
 from plait.distributed.collectives import all_gather, reduce_scatter, wait_for
 from plait.distributed.world import World
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.recipe import Recipe
 from plait.training.probes import measure_phases
 
@@ -27,7 +27,7 @@ _LARGE = {"cpu": 2**22, "cuda": 2**26}
 _REPEATS = 5
 
 
-def cache_file(recipe: Recipe, source: Source, world: World) -> Path:
+def cache_file(recipe: Recipe, source: ModelSource, world: World) -> Path:
     """One for each machine, number of ranks, precision and model."""
     device = describe(world.device)
     sizes = sorted((name, size.parameters, size.blocks) for name, size in source.sizes.items())
@@ -44,7 +44,7 @@ def cache_file(recipe: Recipe, source: Source, world: World) -> Path:
 
 
 def measure(
-    recipe: Recipe, source: Source, shapes: Sequence[SampleShape], world: World, seconds: float
+    recipe: Recipe, source: ModelSource, shapes: Sequence[SampleShape], world: World, seconds: float
 ) -> Cluster:
     """Every rank must call this, and all get the same. The blocks are timed for about so many `seconds`."""
     nodes, typical = world.node_of_rank, world.cluster.gpu

@@ -13,13 +13,15 @@ from plait.data.samples import SampleReader
 from plait.distributed.events import Listener
 from plait.distributed.world import World, join
 from plait.loader.workers import Workers
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.models.registry import open_model
 from plait.recipe import DataSettings, Recipe, check_length, check_parts
 from plait.training.planning import Planning
 
 
-def start_workers(datasets: Sequence[Dataset], source: Source, data: DataSettings, count: int) -> Workers:
+def start_workers(
+    datasets: Sequence[Dataset], source: ModelSource, data: DataSettings, count: int
+) -> Workers:
     preprocessor = source.preprocessor()
     # Beside a cluster, a local worker only compiles.
     count = min(count, 1) if data.scheduler else count
@@ -29,7 +31,7 @@ def start_workers(datasets: Sequence[Dataset], source: Source, data: DataSetting
 @contextmanager
 def set_up(
     recipe: Recipe, listener: Listener, rendezvous: Path | None
-) -> Iterator[tuple[Recipe, Source, Workers, World]]:
+) -> Iterator[tuple[Recipe, ModelSource, Workers, World]]:
     with ExitStack() as stack:
         mistake = None
         try:

@@ -10,7 +10,7 @@ from plait.core.errors import RowError
 from plait.core.parts import IMAGE_GENERATOR
 from plait.core.sample.preprocessor import Weights
 from plait.data.samples import SampleReader
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 
 
 class _Call(NamedTuple):
@@ -22,7 +22,7 @@ class _Call(NamedTuple):
 
 
 def backpropagate(
-    module: Any, source: Source, reader: SampleReader, rows: Sequence[int], seed: int, step: int
+    module: Any, source: ModelSource, reader: SampleReader, rows: Sequence[int], seed: int, step: int
 ) -> tuple[float, list[set[str]]]:
     """Gives the loss and the phases that each sample reached. `step` counts from 0."""
     samples = [each for row in rows for each in _arguments(source, reader, row, [seed, step, row])]
@@ -47,7 +47,7 @@ def _text_loss(output: Any, labels: torch.Tensor, weights: Weights | None, super
     return losses @ torch.from_numpy(weights[1:])
 
 
-def _arguments(source: Source, reader: SampleReader, row: int, key: list[int]) -> Iterator[_Call]:
+def _arguments(source: ModelSource, reader: SampleReader, row: int, key: list[int]) -> Iterator[_Call]:
     """One for each of its samples. A bad row has none."""
     try:
         samples = reader.samples(row)

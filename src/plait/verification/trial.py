@@ -49,9 +49,9 @@ def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
     batches = reader.batches(recipe.train.global_batch, seed, shuffle=True)
 
     def after(step: int) -> tuple[Any, list[str]]:
-        skeleton, folder = source.skeleton(seed), Output(recipe.output).checkpoints.of(max(step, 1))
+        lazy_model, folder = source.lazy_model(seed), Output(recipe.output).checkpoints.of(max(step, 1))
         checkpoint = Checkpoint(folder, read_manifest(folder))
-        return (checkpoint.over(skeleton) if step else skeleton).filled().eval(), list(checkpoint.weights)
+        return (checkpoint.over(lazy_model) if step else lazy_model).filled().eval(), list(checkpoint.weights)
 
     metrics = [each.metrics for each in events if isinstance(each, Stepped)][-1]
     (module, learning), (trained, _) = after(metrics.step - 1), after(metrics.step)

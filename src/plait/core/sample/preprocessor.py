@@ -148,5 +148,5 @@ class Preprocessor(Protocol):
     def blank(self, phase: str, tokens: int) -> Payload:
         """What stands in for an item of this many tokens whose file failed to decode."""
 
-    def spell(self, input_ids: Sequence[int]) -> str:
+    def decode(self, input_ids: Sequence[int]) -> str:
         """Tokens as text, special ones included."""

@@ -19,7 +19,7 @@ class Call(NamedTuple):
     """All but the queries, keys and values."""
 
     lengths: Sequence[int]
-    boundaries: Tensor
+    cu_seqlens: Tensor
     """Their running sum from 0, as int32 on the device."""
     causal: bool
     window: int | None

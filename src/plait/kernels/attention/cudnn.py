@@ -16,7 +16,7 @@ from plait.devices import Description
 from plait.kernels.attention.base import Call, Gradients, Kind, hopper_refusal
 from plait.kernels.attention.flash import Flash2
 from plait.kernels.attention.per_sample import PerSample
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 
 aten = torch.ops.aten
 
@@ -148,4 +148,4 @@ def _padding(lengths: tuple[int, ...], causal: bool, device: torch.device) -> _P
     rows = torch.cat(
         [torch.arange(start, start + each) for each, start in zip(lengths, starts, strict=False)]
     )
-    return _Padding(padded, uploaded(rows, device), 0 if causal else _WIDTH_MULTIPLE)
+    return _Padding(padded, to_device(rows, device), 0 if causal else _WIDTH_MULTIPLE)

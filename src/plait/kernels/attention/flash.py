@@ -56,7 +56,7 @@ class Flash2(Kernel):
         state = unused = query.new_empty(2, dtype=torch.uint64)
         if call.dropout:
             # The state of its generator depends on the seed alone, so a single token gives it again.
-            single = call._replace(lengths=[1], boundaries=call.boundaries[:2].clamp(max=1))
+            single = call._replace(lengths=[1], cu_seqlens=call.cu_seqlens[:2].clamp(max=1))
             state = self._forward(query[:1], key[:1], value[:1], single)[2]
         return aten._flash_attention_backward.default(
             gradient, query, key, value, output, lse, *self._options(call), state, unused,
@@ -72,7 +72,7 @@ class Flash2(Kernel):
     @staticmethod
     def _options(call: Call) -> tuple[Any, ...]:
         longest = max(call.lengths)
-        return call.boundaries, call.boundaries, longest, longest, call.dropout, call.causal
+        return call.cu_seqlens, call.cu_seqlens, longest, longest, call.dropout, call.causal
 
 
 class Flash3(Kernel):
@@ -116,8 +116,8 @@ class Flash3(Kernel):
     def _options(call: Call) -> dict[str, Any]:
         longest = max(call.lengths)
         return {
-            "cu_seqlens_q": call.boundaries,
-            "cu_seqlens_k": call.boundaries,
+            "cu_seqlens_q": call.cu_seqlens,
+            "cu_seqlens_k": call.cu_seqlens,
             "max_seqlen_q": longest,
             "max_seqlen_k": longest,
             "softmax_scale": call.scale,

@@ -29,11 +29,11 @@ def read_layout(layout: Tensor) -> tuple[list[int], Spans]:
 
 
 def _prepared(
-    inputs: Sequence[Tensor], boundaries: Tensor, layout: Tensor, seed: Tensor | None, *options: Any
+    inputs: Sequence[Tensor], cu_seqlens: Tensor, layout: Tensor, seed: Tensor | None, *options: Any
 ) -> tuple[Kernel, Gradients, Call, Spans]:
     query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in inputs)
     lengths, spans = read_layout(layout)
-    call = Call(lengths, boundaries, *options, 0 if seed is None else int(seed))  # type: ignore[call-arg]
+    call = Call(lengths, cu_seqlens, *options, 0 if seed is None else int(seed))  # type: ignore[call-arg]
     return kernel_for(Kind.of(query, key, call), query.device), (query, key, value), call, spans
 
 
@@ -83,7 +83,7 @@ def _empty_seed(like: Tensor) -> Tensor:
 # `torch.library.custom_op` would cost some 30 us more a call.
 _LIBRARY = torch.library.Library("plait", "FRAGMENT")
 _ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor boundaries, Tensor layout, Tensor? seed, "
+    "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens, Tensor layout, Tensor? seed, "
     "bool causal, int? window, float scale, float dropout"
 )
 
@@ -110,10 +110,10 @@ _SEED = _define(
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, layout: Tensor,
+        context: Any, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, layout: Tensor,
         causal: bool, window: int | None, scale: float, dropout: float,
     ) -> Tensor:  # fmt: skip
-        tensors = query, key, value, boundaries, layout, _SEED(query) if dropout else None
+        tensors = query, key, value, cu_seqlens, layout, _SEED(query) if dropout else None
         context.options = causal, window, scale, dropout
         output, lse = FORWARD(*tensors, causal, window, scale, dropout)
         context.save_for_backward(output, lse, *tensors)

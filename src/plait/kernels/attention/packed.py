@@ -13,7 +13,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from plait.core.parts import PartSize
 from plait.kernels.attention.base import Heads
 from plait.kernels.attention.operators import Attention, write_layout
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 
 _NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
 
@@ -24,21 +24,21 @@ class Packing:
     """Lengths stay on the host, so that using them never waits for the device."""
 
     lengths: list[int]
-    boundaries: Tensor
+    cu_seqlens: Tensor
     """Their running sum from 0, as int32 on the device."""
     causal: bool
-    mutual: Sequence[tuple[int, int]] = ()
+    bidirectional_spans: Sequence[tuple[int, int]] = ()
     """The start and stop of each run of tokens that also see the later ones of their run."""
     layout: Tensor = field(init=False)
     """The lengths and runs again, since the compiler would make a graph for each length of a list."""
 
     def __post_init__(self) -> None:
-        self.layout = write_layout(self.lengths, self.mutual)
+        self.layout = write_layout(self.lengths, self.bidirectional_spans)
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, *, causal: bool) -> Self:
-        boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(list(lengths), uploaded(boundaries, device), causal)
+        cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(list(lengths), to_device(cu_seqlens, device), causal)
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
@@ -64,7 +64,7 @@ def find_heads(modules: nn.Module, size: PartSize, *, training: bool) -> list[He
         if width and getattr(config, "_attn_implementation", None) in (_NAME, _NAME_AS_FLASH):
             window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
             dropout = training and bool(getattr(module, "attention_dropout", getattr(module, "dropout", 0)))
-            found.append(Heads(size.heads, size.key_heads, width, size.causal, window, dropout))
+            found.append(Heads(size.heads, size.num_kv_heads, width, size.causal, window, dropout))
     return found
 
 
@@ -91,7 +91,7 @@ def packed_attention(
         query,
         key,
         value,
-        packing.boundaries,
+        packing.cu_seqlens,
         packing.layout,
         packing.causal,
         sliding_window,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from plait.kernels.attention.base import Call, Gradients, Kernel
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 
 Spans = tuple[tuple[int, int], ...]
 
@@ -45,14 +45,14 @@ def _reversed(
     inputs: Sequence[Tensor], call: Call, spans: Spans
 ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor], Call]:
     query, key, value = inputs
-    queries, keys, lengths, boundaries = _rows(spans, query.device)
+    queries, keys, lengths, cu_seqlens = _rows(spans, query.device)
     gathered = query.index_select(0, queries), key.index_select(0, keys), value.index_select(0, keys)
     seed = call.seed + len(call.lengths)
     return (
         queries,
         keys,
         gathered,
-        call._replace(lengths=lengths, boundaries=boundaries, window=None, seed=seed),
+        call._replace(lengths=lengths, cu_seqlens=cu_seqlens, window=None, seed=seed),
     )
 
 
@@ -62,5 +62,5 @@ def _rows(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, list[int]
     """Each query stands beside the key after it, since it has already seen its own."""
     keys = torch.cat([torch.arange(stop - 1, start, -1) for start, stop in spans])
     lengths = [stop - start - 1 for start, stop in spans]
-    boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-    return uploaded(keys - 1, device), uploaded(keys, device), lengths, uploaded(boundaries, device)
+    cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    return to_device(keys - 1, device), to_device(keys, device), lengths, to_device(cu_seqlens, device)

@@ -94,9 +94,9 @@ def _inputs(case: Case, lengths: Sequence[int], device: torch.device) -> tuple[l
         torch.randn((sum(lengths), count, heads.width), generator=generator, device=device, dtype=case.dtype)
         for count in (heads.queries, sum(counts))
     )
-    boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+    cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     # Not the usual scale, which a kernel would also have if it ignored this.
-    call = Call(lengths, boundaries, heads.causal, heads.window, 1.25 * heads.width**-0.5)
+    call = Call(lengths, cu_seqlens, heads.causal, heads.window, 1.25 * heads.width**-0.5)
     return [gradient, *fused.split_with_sizes(counts, 1)], call
 
 

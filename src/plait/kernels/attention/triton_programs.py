@@ -31,9 +31,9 @@ TILING = Tiling(128, 64, 8, 3)
 
 
 @triton.jit
-def _item(boundaries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    first = tl.load(boundaries + tl.program_id(2))
-    return first.to(tl.int64), tl.load(boundaries + tl.program_id(2) + 1) - first
+def _item(cu_seqlens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.load(cu_seqlens + tl.program_id(2))
+    return first.to(tl.int64), tl.load(cu_seqlens + tl.program_id(2) + 1) - first
 
 
 @triton.jit
@@ -67,11 +67,11 @@ def _products(
 @triton.jit(do_not_specialize=["tokens"])
 def _forward(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, lse: tl.tensor,
-    boundaries: tl.tensor, tokens: tl.tensor, query_stride: tl.tensor, key_stride: tl.tensor,
+    cu_seqlens: tl.tensor, tokens: tl.tensor, query_stride: tl.tensor, key_stride: tl.tensor,
     value_stride: tl.tensor, scale: tl.constexpr, heads: tl.constexpr, width: tl.constexpr, low: tl.constexpr,
     high: tl.constexpr, own: tl.constexpr, step: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, length = _item(boundaries)
+    first, length = _item(cu_seqlens)
     if tl.program_id(0) * own >= length:
         return
     head, rows = tl.program_id(1), tl.program_id(0) * own + tl.arange(0, own)
@@ -105,13 +105,13 @@ def _forward(
 @triton.jit(do_not_specialize=["tokens"])
 def _queries(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, gradient: tl.tensor,
-    query_gradient: tl.tensor, lse: tl.tensor, means: tl.tensor, boundaries: tl.tensor, tokens: tl.tensor,
+    query_gradient: tl.tensor, lse: tl.tensor, means: tl.tensor, cu_seqlens: tl.tensor, tokens: tl.tensor,
     query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, scale: tl.constexpr,
     heads: tl.constexpr, width: tl.constexpr, low: tl.constexpr, high: tl.constexpr, own: tl.constexpr,
     step: tl.constexpr,
 ) -> None:  # fmt: skip
     """`means` get the weighted mean of the gradients of each query's weights."""
-    first, length = _item(boundaries)
+    first, length = _item(cu_seqlens)
     if tl.program_id(0) * own >= length:
         return
     head, rows = tl.program_id(1), tl.program_id(0) * own + tl.arange(0, own)
@@ -143,13 +143,13 @@ def _queries(
 @triton.jit(do_not_specialize=["tokens"])
 def _keys(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, gradient: tl.tensor, key_gradient: tl.tensor,
-    value_gradient: tl.tensor, lse: tl.tensor, means: tl.tensor, boundaries: tl.tensor, tokens: tl.tensor,
+    value_gradient: tl.tensor, lse: tl.tensor, means: tl.tensor, cu_seqlens: tl.tensor, tokens: tl.tensor,
     query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, scale: tl.constexpr,
     heads: tl.constexpr, width: tl.constexpr, low: tl.constexpr, high: tl.constexpr, own: tl.constexpr,
     step: tl.constexpr,
 ) -> None:  # fmt: skip
     """And the values. Queries past the end, and their gradients, are read as zeros and add nothing."""
-    first, length = _item(boundaries)
+    first, length = _item(cu_seqlens)
     if tl.program_id(0) * own >= length:
         return
     head, rows = tl.program_id(1), tl.program_id(0) * own + tl.arange(0, own)
@@ -183,7 +183,7 @@ def _launch(kernel: Any, tensors: list[Tensor], call: Call) -> None:
     high = max(_LEAST_PART, triton.next_power_of_2(width - low))
     strides = (each.stride(0) for each in tensors[:3])
     kernel[triton.cdiv(max(call.lengths), TILING.own), heads, len(call.lengths)](
-        *tensors, call.boundaries, tokens, *strides, call.scale, heads, width, low, high, **TILING._asdict()
+        *tensors, call.cu_seqlens, tokens, *strides, call.scale, heads, width, low, high, **TILING._asdict()
     )
 
 

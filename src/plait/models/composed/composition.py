@@ -92,7 +92,7 @@ class Composition:
         pieces = deepcopy(dict(saved)) | {phase: _describe(phase, self.added[phase]) for phase in self.added}
         for phase, piece in settings.pieces.items():
             if phase not in pieces:
-                raise self.base.mistake(f"has no {phase} piece; name one in {PIECE_KEYS[phase]}.pretrained")
+                raise self.base.error(f"has no {phase} piece; name one in {PIECE_KEYS[phase]}.pretrained")
             _apply(piece, pieces[phase]["settings"], PIECE_KEYS[phase], trained=phase not in self.added)
         return pieces
 
@@ -102,14 +102,14 @@ class Composition:
         origin = Origin(PIECE_KEYS[BACKBONE], settings.backbone.pretrained)
         config = origin.config()
         if isinstance(config, ComposedConfig):
-            raise origin.mistake("is a composed model; to continue from it, name it as model.pretrained")
+            raise origin.error("is a composed model; to continue from it, name it as model.pretrained")
         check_backbone(config, origin)
         return cls(origin, config, config, {}, settings)
 
     @classmethod
     def continued(cls, origin: Origin, config: ComposedConfig, settings: ModelSettings) -> Self:
         if settings.processor:
-            raise origin.mistake(
+            raise origin.error(
                 "is a composed model, which takes no model.processor; "
                 "use its pieces' settings, such as model.encoders.vision.max_tiles"
             )
@@ -118,7 +118,7 @@ class Composition:
         return cls(origin, config, backbone, config.pieces, settings)
 
     @classmethod
-    def sizes_beside(cls, width: int, settings: ModelSettings) -> Mapping[str, PartSize]:
+    def sizes_for_width(cls, width: int, settings: ModelSettings) -> Mapping[str, PartSize]:
         """Of the pieces and their projectors, with a stand-in for a backbone that has only dimensions."""
         config = transformers.LlamaConfig(hidden_size=width, num_attention_heads=1, head_dim=2)
         return cls(Origin(PIECE_KEYS[BACKBONE], "its dimensions"), config, config, {}, settings).sizes
@@ -156,7 +156,7 @@ class Composition:
     def preprocessor(self) -> ComposedPreprocessor:
         return ComposedPreprocessor(self.config, self.tokenizer)
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
+    def lazy_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
         children: dict[str, nn.Module]
         if isinstance(self.base_config, ComposedConfig):
             base = self.base.weights(ComposedModel, self.base_config, dtype)
@@ -174,7 +174,7 @@ class Composition:
         for phase, projector in make_projectors(self.config).items():
             if origin := self.added.get(phase):
                 projector.initialise(seeded(seed, projector_of(phase)))
-                piece = (self.encoders | self.generators)[phase].skeleton(origin, dtype)
+                piece = (self.encoders | self.generators)[phase].lazy_model(origin, dtype)
                 children |= {phase: piece.module, projector_of(phase): projector.to(dtype)}
                 stored |= piece.stored | LazyModel.of_loaded(projector).stored
         with torch.device("meta"), quiet_transformers():

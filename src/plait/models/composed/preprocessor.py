@@ -96,7 +96,7 @@ class ComposedPreprocessor(MediaRules):
     def blank(self, phase: str, tokens: int) -> Payload:
         return self.pieces[phase].blank(tokens)
 
-    def spell(self, input_ids: Sequence[int]) -> str:
+    def decode(self, input_ids: Sequence[int]) -> str:
         return self.tokenizer.decode(input_ids)
 
     def _slots(

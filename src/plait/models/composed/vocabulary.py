@@ -18,7 +18,7 @@ from plait.models.chat.template import one_template
 from plait.models.composed.projector import seeded
 from plait.models.encoders import Spec
 from plait.models.weights.hub import Origin
-from plait.models.weights.lazy_model import LazyModel, stand_in
+from plait.models.weights.lazy_model import LazyModel, dummy_tensor
 from plait.models.weights.tensor_files import Region, Stored, in_strips
 
 DRAW, END = "draw", "end"
@@ -38,7 +38,7 @@ def load_tokenizer(origin: Origin, template: str | None) -> Any:
         )
     # Without its files, transformers makes a tokenizer that knows its special tokens and nothing else.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise origin.mistake("has no tokenizer.json; save its tokenizer beside it")
+        raise origin.error("has no tokenizer.json; save its tokenizer beside it")
     tokenizer.chat_template = template or one_template(tokenizer.chat_template) or PLAIN_TEMPLATE
     return tokenizer
 
@@ -65,7 +65,7 @@ def embed_new_tokens(backbone: LazyModel, vocabulary: int, new: range, seed: int
     for weight in {embedding.weight, head.weight}:
         shape = vocabulary, weight.shape[1]
         backbone.stored[weight] = _WithNewRows(backbone.stored[weight], shape, new, seed)
-        weight.data = stand_in(shape, weight.dtype)
+        weight.data = dummy_tensor(shape, weight.dtype)
     embedding.num_embeddings = head.out_features = module.vocab_size = module.config.vocab_size = vocabulary
 
 

@@ -37,7 +37,7 @@ def describe_encoder(phase: str, origin: Origin) -> Spec:
     supported = {name: kind for name, kind in _ARCHITECTURES.items() if kind.phase == phase}
     if config.model_type not in supported:
         names = ", ".join(name.removesuffix("_vision_model") for name in supported)
-        raise origin.mistake(
+        raise origin.error(
             f"is a {whole.model_type} model; the {phase} encoders that plait supports are {names}, "
             f"such as {_EXAMPLES[phase]}"
         )
@@ -46,7 +46,7 @@ def describe_encoder(phase: str, origin: Origin) -> Spec:
     with origin.reading("preprocessor config", "Repair it, or remove it to use the usual defaults."):
         preprocessing = kind.preprocessing(read_preprocessor_config(origin))
     if complaint := kind.complaint(described, preprocessing):
-        raise origin.mistake(complaint)
+        raise origin.error(complaint)
     return {"config": described, "preprocessing": preprocessing, "settings": kind.first_settings(described)}
 
 

@@ -37,7 +37,7 @@ class Encoder(ABC):
         """The stock module, for weights that are loaded later."""
 
     @abstractmethod
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
+    def lazy_model(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         """The same module, with its weights from a checkpoint of its own."""
 
     @abstractmethod

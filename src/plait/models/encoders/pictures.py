@@ -9,7 +9,7 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from plait.core.parts import VISION
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.stock import StockEncoder
@@ -56,7 +56,7 @@ class PictureEncoder(StockEncoder):
         return np.asarray(image.resize((width, height), self.resampling)).transpose(2, 0, 1).copy()
 
     def normalised(self, pixels: Tensor, dtype: torch.dtype, channel_axis: int = -3) -> Tensor:
-        statistics = uploaded(torch.tensor(self.statistics), pixels.device)
+        statistics = to_device(torch.tensor(self.statistics), pixels.device)
         mean, deviation = statistics.view(2, 3, *[1] * (-1 - channel_axis))
         return (pixels * self.scale).sub_(mean).div_(deviation).to(dtype)
 

@@ -81,7 +81,7 @@ class StockEncoder(Encoder):
             width=config.hidden_size,
             attention_width=len(blocks) * heads * head_width,
             heads=heads,
-            key_heads=heads,
+            num_kv_heads=heads,
             # 8 hidden + 2 ffn in a plain block.
             activation_width=stem.activation_width
             + sum(layer.in_features + layer.out_features for layer in linears)
@@ -92,7 +92,7 @@ class StockEncoder(Encoder):
         with quiet_transformers():
             return self.module_class()(self.stock_config(), **self.module_options)
 
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
+    def lazy_model(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
         return origin.weights(self.module_class(), self.stock_config(), dtype, **self.module_options)
 
     def stock_config(self) -> Any:

@@ -54,12 +54,12 @@ class Whisper(WindowEncoder):
     def module_class(self) -> Any:
         return WhisperEncoder
 
-    def skeleton(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
-        skeleton = origin.weights(
+    def lazy_model(self, origin: Origin, dtype: torch.dtype = torch.float32) -> LazyModel:
+        lazy_model = origin.weights(
             WhisperEncoder, self.stock_config(), dtype, key_mapping={r"^(model\.)?encoder\.": ""}
         )
-        skeleton.module.embed_positions.requires_grad_(False)
-        return skeleton
+        lazy_model.module.embed_positions.requires_grad_(False)
+        return lazy_model
 
     def blocks(self, module: Any) -> Sequence[nn.Module]:
         return module.layers

@@ -78,7 +78,10 @@ class GemmaBackbone(LlamaBackbone):
         return rows * torch.tensor(config.hidden_size**0.5, dtype=rows.dtype)
 
     def block_arguments(self, inputs: Bundle, hidden: Tensor) -> list[dict[str, Any]]:
-        kinds, packing = self.decoder.config.layer_types, replace(inputs["packing"], mutual=inputs["spans"])
+        kinds, packing = (
+            self.decoder.config.layer_types,
+            replace(inputs["packing"], bidirectional_spans=inputs["spans"]),
+        )
         rotations = {
             kind: self.decoder.rotary_emb(hidden, inputs["positions"][None], kind) for kind in set(kinds)
         }

@@ -12,7 +12,7 @@ from torch.nn.functional import interpolate, linear
 from plait.core.parts import BlockStyle, PartSize
 from plait.core.shapes import Ints
 from plait.kernels.attention.packed import Packing, attend_at_once
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 from plait.models.interface import Bundle, Part
 from plait.models.processing.pixels import Normalisation
 from plait.models.tiled import tower_size
@@ -38,7 +38,7 @@ def tower_sizes(config: Any, backbone_width: int) -> tuple[PartSize, PartSize]:
     patch = config.in_channels * config.temporal_patch_size * config.patch_size**2
     tower = replace(
         tower_size(width, ffn, config.depth, config.num_heads, patch, gated=windowed),
-        beside=tuple(range(tap + 2, config.depth) for tap in taps_of(config)),
+        deepstack=tuple(range(tap + 2, config.depth) for tap in taps_of(config)),
         style=BlockStyle(
             "rms_norm" if windowed else "layer_norm",
             "gated" if windowed else "quick_gelu" if config.hidden_act == "quick_gelu" else "gelu",
@@ -49,7 +49,7 @@ def tower_sizes(config: Any, backbone_width: int) -> tuple[PartSize, PartSize]:
     if windowed:
         # A window's attention is small, and does not grow with the square of an image.
         tower = replace(tower, attention_width=len(config.fullatt_block_indexes) * width)
-    count, inner = 1 + len(tower.beside), merged * width
+    count, inner = 1 + len(tower.deepstack), merged * width
     return tower, PartSize(
         parameters=count * inner * (inner + backbone_width),
         stem_weights=count * inner * inner // merged,
@@ -96,8 +96,8 @@ class NativeTower(Part):
         if _is_windowed(self.config):
             order, lengths = self._windows(places)
             positions, windows = positions[order], Packing.of(lengths, device, causal=False)
-            bundle["order"] = uploaded(torch.from_numpy(order), device)
-        angles = uploaded(torch.from_numpy(positions), device)[..., None].float()
+            bundle["order"] = to_device(torch.from_numpy(order), device)
+        angles = to_device(torch.from_numpy(positions), device)[..., None].float()
         angles = (angles * self.modules.get_buffer("frequencies")).flatten(1).repeat(1, 2)
         # The last two are only handed on to the attention function, which goes by the `packing`.
         shared = {"position_embeddings": (angles.cos(), angles.sin()), "cu_seqlens": None, "max_seqlen": 0}

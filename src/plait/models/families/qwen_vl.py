@@ -32,7 +32,7 @@ class QwenVL(Family):
         vision, text = self.config.vision_config, self.config.text_config
         tower, mergers = tower_sizes(vision, text.hidden_size)
         waiting = tuple(range(1, level + 1) for level in range(len(taps_of(vision))))
-        backbone = replace(llama_size(text, tied=self.config.tie_word_embeddings), beside=waiting)
+        backbone = replace(llama_size(text, tied=self.config.tie_word_embeddings), deepstack=waiting)
         return {VISION: tower, projector_of(VISION): mergers, BACKBONE: backbone}
 
     def make_preprocessor(self) -> QwenPreprocessor:

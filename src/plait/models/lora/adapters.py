@@ -15,7 +15,7 @@ from plait.core.errors import PlaitError
 from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Preprocessor, Sample
 from plait.models.composed.projector import seeded
-from plait.models.interface import Model, Part, Source
+from plait.models.interface import Model, ModelSource, Part
 from plait.models.lora.linear import ADAPTER
 from plait.models.lora.new_tokens import all_but_new_rows, layers_with_new_rows
 from plait.models.weights.lazy_model import LazyModel
@@ -28,9 +28,9 @@ def adapter_names(layer: str) -> tuple[str, str]:
 
 
 class Adapted:
-    """A `Source` around another."""
+    """A `ModelSource` around another."""
 
-    def __init__(self, base: Source, model: ModelSettings) -> None:
+    def __init__(self, base: ModelSource, model: ModelSettings) -> None:
         assert model.lora
         self.base, self.settings, self.in_full = base, model.lora, model.beside_adapters
 
@@ -61,7 +61,7 @@ class Adapted:
     def config(self, seed: int = 0) -> LoraConfig:
         """With whole names, since the same short one occurs in several parts."""
         # Splitting alters a model, so this one serves only to be looked at.
-        module = self.base.skeleton(seed).module
+        module = self.base.lazy_model(seed).module
         model, names = self.base.split(module), {each: name for name, each in module.named_modules()}
         linears = {
             part: [names[each] for each in _linears(model.parts[part], model.vocabulary)]
@@ -78,19 +78,19 @@ class Adapted:
             trainable_token_indices=tokens or None,
         )
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
-        skeleton, config = self.base.skeleton(seed, dtype), self.config(seed)
+    def lazy_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> LazyModel:
+        lazy_model, config = self.base.lazy_model(seed, dtype), self.config(seed)
         with warnings.catch_warnings(action="ignore"):
             plain = replace(config, target_modules=list(config.target_modules or ()), modules_to_save=None)
             plain.trainable_token_indices = None
-            inject_adapter_in_model(plain, skeleton.module, ADAPTER)
+            inject_adapter_in_model(plain, lazy_model.module, ADAPTER)
         for layer in config.target_modules or ():
-            down, up = map(skeleton.module.get_parameter, adapter_names(layer))
+            down, up = map(lazy_model.module.get_parameter, adapter_names(layer))
             # peft's own distribution, but the same on every rank.
             bound = 1 / math.sqrt(down.shape[1])
             down.data.copy_(torch.from_numpy(seeded(seed, layer).uniform(-bound, bound, tuple(down.shape))))
-            skeleton.stored.update({down: down.data, up: up.data})
-        return skeleton
+            lazy_model.stored.update({down: down.data, up: up.data})
+        return lazy_model
 
     def split(self, module: Any) -> Model:
         model = self.base.split(module)

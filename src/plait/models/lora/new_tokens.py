@@ -69,18 +69,18 @@ def separate_new_rows(backbone: LazyModel, ids: range) -> None:
     module.set_output_embeddings(HeadWithNewRows(head, NewRows(ids, rows[head.weight])))
 
 
-def merge_new_rows(skeleton: LazyModel) -> LazyModel:
+def merge_new_rows(lazy_model: LazyModel) -> LazyModel:
     """Undo `separate_new_rows`, in place, with whatever values the rows now have."""
-    for name, layer in list(layers_with_new_rows(skeleton.module)):
+    for name, layer in list(layers_with_new_rows(lazy_model.module)):
         if isinstance(layer, EmbeddingWithNewRows):
             stock: Any = layer.stock
         else:
             stock = nn.Linear(layer.weight.shape[1], layer.out_features, bias=False, device="meta")
             stock.weight = layer.weight
-        skeleton.module.set_submodule(name, stock)
-        matrix, rows = skeleton.stored[stock.weight], skeleton.stored[layer.new_rows.weight]
-        skeleton.stored[stock.weight] = _Replaced(matrix, rows, layer.new_rows.ids)
-    return skeleton
+        lazy_model.module.set_submodule(name, stock)
+        matrix, rows = lazy_model.stored[stock.weight], lazy_model.stored[layer.new_rows.weight]
+        lazy_model.stored[stock.weight] = _Replaced(matrix, rows, layer.new_rows.ids)
+    return lazy_model
 
 
 def layers_with_new_rows(root: nn.Module) -> Iterator[tuple[str, EmbeddingWithNewRows | HeadWithNewRows]]:

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from plait.core.errors import RowError
 from plait.core.sample.preprocessor import Payload
-from plait.kernels.host_to_device import uploaded
+from plait.kernels.host_to_device import to_device
 
 
 def as_bytes(image: Image) -> Payload:
@@ -65,7 +65,7 @@ class Normalisation:
         return ((other(torch.from_numpy(pixels)) * deviation + mean) / self.scale).numpy()
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        mean, deviation = uploaded(self.moments, pixels.device).view(2, 3, 1, 1)
+        mean, deviation = to_device(self.moments, pixels.device).view(2, 3, 1, 1)
         return (pixels * self.scale).sub_(mean).div_(deviation)
 
 

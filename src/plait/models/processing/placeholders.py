@@ -84,7 +84,7 @@ class SpellingPreprocessor(MediaRules, ABC):
     def cut_scaled(self, phase: str, image: Image) -> Sequence[Payload]:
         return self.cut(phase, image)
 
-    def spell(self, input_ids: Sequence[int]) -> str:
+    def decode(self, input_ids: Sequence[int]) -> str:
         return self.processor.tokenizer.decode(input_ids)
 
     def tokenize(

@@ -50,7 +50,7 @@ class ProcessorFiles:
             self._files = {name: found for name in (_WHOLE, _MEDIUM, _VIDEO) if (found := origin.json(name))}
             whole = self._files.get(_WHOLE, {})
             if not (whole.get(self._section) or _MEDIUM in self._files):
-                raise origin.mistake("has no processor; save one beside the model")
+                raise origin.error("has no processor; save one beside the model")
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(origin.name, **options)
             self._base = loader.from_pretrained(origin.name, **options)
             refuse_unknown(self.given, self._base, defaults)
@@ -63,7 +63,7 @@ class ProcessorFiles:
             settings.chat_template or saved.get("chat_template") or template or self.tokenizer.chat_template
         )
         if not (chosen := one_template(chosen)):
-            raise origin.mistake("has no chat template; set model.chat_template")
+            raise origin.error("has no chat template; set model.chat_template")
         self.chat_template = chosen
 
     @cached_property

@@ -36,7 +36,7 @@ class Origin:
                 return extract_commit_hash(cached_file(self.name, index), None) or "main"
         return "main"
 
-    def mistake(self, complaint: str) -> PlaitError:
+    def error(self, complaint: str) -> PlaitError:
         return PlaitError(f"{self.key}: {self.name} {complaint}")
 
     @contextmanager
@@ -63,7 +63,7 @@ class Origin:
         with self.reading("config"):
             saved = self.json("config.json")
         if "auto_map" in saved and saved.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise self.mistake(
+            raise self.error(
                 "needs code from its repository, which plait never runs; "
                 "choose a copy in transformers' own format, whose name often ends in -hf"
             )
@@ -86,14 +86,14 @@ class Origin:
 
         with self.reading("weights"):
             if tensors := find_tensors(self.name, self.revision, "model.safetensors"):
-                skeleton = LazyModel.trace(tensors, dtype, lambda state: load(None, state_dict=state))
-                self._read_generation_config(skeleton.module)
+                lazy_model = LazyModel.trace(tensors, dtype, lambda state: load(None, state_dict=state))
+                self._read_generation_config(lazy_model.module)
             else:
-                skeleton = LazyModel.of_loaded(
+                lazy_model = LazyModel.of_loaded(
                     load(self.name, revision=self.revision, trust_remote_code=False)
                 )
-            self._tie(skeleton)
-        return skeleton
+            self._tie(lazy_model)
+        return lazy_model
 
     def _read_generation_config(self, module: Any) -> None:
         if module.can_generate():
@@ -102,24 +102,24 @@ class Origin:
                     self.name, revision=self.revision
                 )
 
-    def _tie(self, skeleton: LazyModel) -> None:
+    def _tie(self, lazy_model: LazyModel) -> None:
         """Some checkpoints store a tied matrix twice."""
-        module = skeleton.module
+        module = lazy_model.module
         for names in module.get_expanded_tied_weights_keys(all_submodels=True).items():
             copy, original = map(module.get_parameter, names)
             if copy is not original:
-                if not skeleton.are_equal(copy, original):
-                    raise self.mistake(
+                if not lazy_model.are_equal(copy, original):
+                    raise self.error(
                         f"has {' and '.join(names)} tied in its config, but they differ; "
                         "set tie_word_embeddings to false there"
                     )
                 owner, _, name = names[0].rpartition(".")
                 setattr(module.get_submodule(owner), name, original)
-                del skeleton.stored[copy]
+                del lazy_model.stored[copy]
 
     def require_complete(self, missing_tensors: Any) -> None:
         if missing := sorted(missing_tensors):
-            raise self.mistake(
+            raise self.error(
                 f"lacks {len(missing)} of its tensors, such as {missing[0]}; use a complete checkpoint"
             )
 

@@ -29,7 +29,9 @@ class LazyModel:
         cls, tensors: Mapping[str, FileTensor], dtype: torch.dtype, load: Callable[[dict[str, Tensor]], Any]
     ) -> Self:
         """`load` makes a module from a state dict. Buffers are read, and so are tensors that it converts."""
-        given = {key: stand_in(each.shape, dtype, value) for value, (key, each) in enumerate(tensors.items())}
+        given = {
+            key: dummy_tensor(each.shape, dtype, value) for value, (key, each) in enumerate(tensors.items())
+        }
         key_of = {_identity(tensor): key for key, tensor in given.items()}
 
         def unread(module: nn.Module) -> dict[nn.Parameter, str]:
@@ -58,7 +60,7 @@ class LazyModel:
         )
 
 
-def stand_in(shape: Sequence[int], dtype: torch.dtype, value: int = 0) -> Tensor:
+def dummy_tensor(shape: Sequence[int], dtype: torch.dtype, value: int = 0) -> Tensor:
     """Its rows overlap, so it is small. Its strides differ, so no rearrangement of it can pass for it."""
     strides = range(1, len(shape) + 1)
     numbers = 1 + sum(length * stride for length, stride in zip(shape, strides, strict=True))

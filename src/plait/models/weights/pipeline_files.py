@@ -46,11 +46,11 @@ def read_pipeline(origin: Origin) -> dict[str, dict[str, Any]]:
     extra += ["in_channels"] * (unet["in_channels"] != vae["latent_channels"])
     extra += ["cross_attention_dim"] * (not isinstance(unet["cross_attention_dim"], int))
     if extra:
-        raise origin.mistake(f"has a UNet with {extra[0]} set to {unet[extra[0]]}; {_SUPPORTED}")
+        raise origin.error(f"has a UNet with {extra[0]} set to {unet[extra[0]]}; {_SUPPORTED}")
     if (vae["in_channels"], vae["out_channels"]) != (3, 3):
-        raise origin.mistake(f"has a VAE that is not for RGB pictures; {_SUPPORTED}")
+        raise origin.error(f"has a VAE that is not for RGB pictures; {_SUPPORTED}")
     if (target := configs["scheduler"]["prediction_type"]) not in ("epsilon", "v_prediction", "sample"):
-        raise origin.mistake(f"has a scheduler that predicts {target}; {_SUPPORTED}")
+        raise origin.error(f"has a scheduler that predicts {target}; {_SUPPORTED}")
     return configs
 
 
@@ -58,15 +58,15 @@ def _check_components(origin: Origin, index: dict[str, Any]) -> None:
     for name, kind in CLASSES.items():
         found = index.get(name, [None])[-1]
         if found is None:
-            raise origin.mistake(f"is a {index.get('_class_name')} without a {name}; {_SUPPORTED}")
+            raise origin.error(f"is a {index.get('_class_name')} without a {name}; {_SUPPORTED}")
         if found != kind:
-            raise origin.mistake(f"has {found} as its {name}, where plait needs {kind}; {_SUPPORTED}")
+            raise origin.error(f"has {found} as its {name}, where plait needs {kind}; {_SUPPORTED}")
     # DDPM's defaults would otherwise stand in for a schedule that the UNet never saw.
     scheduler = diffusers().DDPMScheduler.load_config(
         origin.name, revision=origin.revision, subfolder="scheduler"
     )
     if not (scheduler.get("beta_schedule") or scheduler.get("trained_betas")):
-        raise origin.mistake(
+        raise origin.error(
             f"has {scheduler.get('_class_name')} as its scheduler, which has no beta schedule; "
             "plait supports those that have one, such as DDIM, PNDM, EulerDiscrete and DPMSolverMultistep"
         )

@@ -19,21 +19,21 @@ _SINGLE_FILE = "model.safetensors"
 
 
 class ShardWriter:
-    def __init__(self, skeleton: LazyModel, folder: Path) -> None:
-        self.skeleton, self.folder = skeleton, folder
-        self.parameters = dict(skeleton.module.named_parameters())
+    def __init__(self, lazy_model: LazyModel, folder: Path) -> None:
+        self.lazy_model, self.folder = lazy_model, folder
+        self.parameters = dict(lazy_model.module.named_parameters())
         aliases = (
-            dict(skeleton.module.named_parameters(remove_duplicate=False)).keys() - self.parameters.keys()
+            dict(lazy_model.module.named_parameters(remove_duplicate=False)).keys() - self.parameters.keys()
         )
         self.state = {
-            name: each for name, each in skeleton.module.state_dict().items() if name not in aliases
+            name: each for name, each in lazy_model.module.state_dict().items() if name not in aliases
         }
         self.shards = _cut({name: tensor.nbytes for name, tensor in self.state.items()})
         """The names of each one's tensors."""
         self.files: list[str] = []
 
     def write(self) -> None:
-        module = self.skeleton.module
+        module = self.lazy_model.module
         # Written apart, since transformers refuses to save some that it reads, such as a temperature alone.
         if generation := getattr(module, "generation_config", None):
             module.generation_config = GenerationConfig()
@@ -52,7 +52,7 @@ class ShardWriter:
         )
         # Apart, since it deletes the shards that it finds.
         with quiet_transformers():
-            self.skeleton.module.save_pretrained(scratch, state_dict=tensors, max_shard_size=2**60)
+            self.lazy_model.module.save_pretrained(scratch, state_dict=tensors, max_shard_size=2**60)
         for file in list(scratch.iterdir()):
             file.replace(self.folder / (self.files[-1] if file.name == _SINGLE_FILE else file.name))
         shutil.rmtree(scratch)
@@ -67,7 +67,7 @@ class ShardWriter:
             )
 
     def _read(self, name: str) -> Tensor:
-        return self.skeleton.read(self.parameters[name]) if name in self.parameters else self.state[name]
+        return self.lazy_model.read(self.parameters[name]) if name in self.parameters else self.state[name]
 
 
 def _cut(sizes: Mapping[str, int]) -> list[list[str]]:

@@ -27,22 +27,22 @@ class Cut:
     """Whether other ranks of the group may have the same."""
 
 
-def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Parameter, Cut]:
+def split_layers(part: Part, num_kv_heads: int, spread: Spread) -> dict[nn.Parameter, Cut]:
     """Each rank takes some heads of each attention, and a run of each MLP. The rest stays whole."""
     ranks = spread.ranks
     cuts: dict[nn.Parameter, Cut] = {}
     for block in part.layers:
         for sublayer in find_sublayers(block):
             widening: list[ColumnParallelLinear | FusedHeads] = []
-            for name in sublayer.widening:
+            for name in sublayer.column_parallel:
                 stock: Any = block.get_submodule(name)
                 if name.endswith(FUSED):
                     widening.append(FusedHeads(stock, spread))
                     block.set_submodule(name, widening[-1])
                     continue
-                grouped = name in sublayer.by_key_heads
+                grouped = name in sublayer.kv_projections
                 own = (
-                    _key_rows(stock.out_features, key_heads, ranks)
+                    _key_rows(stock.out_features, num_kv_heads, ranks)
                     if grouped
                     else ranks.share(stock.out_features)
                 )
@@ -51,11 +51,11 @@ def split_layers(part: Part, key_heads: int, spread: Spread) -> dict[nn.Paramete
                 cuts |= {weight: Cut(_along(0, own, weight), grouped) for weight in outputs}
                 widening.append(ColumnParallelLinear(stock, spread))
                 block.set_submodule(name, widening[-1])
-            stock = block.get_submodule(sublayer.narrowing)
+            stock = block.get_submodule(sublayer.row_parallel)
             adapter, own = adapter_of(stock), ranks.share(stock.in_features)
             inputs = [stock.weight, *([adapter.down] if adapter else [])]
             cuts |= {weight: Cut(_along(1, own, weight)) for weight in inputs}
-            block.set_submodule(sublayer.narrowing, RowParallelLinear(stock, spread))
+            block.set_submodule(sublayer.row_parallel, RowParallelLinear(stock, spread))
             entry = block.get_submodule(sublayer.entry)
             divide_heads(entry, ranks.size)
             gather_on_entry(entry, widening, spread)

@@ -75,15 +75,15 @@ class WorkModel:
         size, learns, sharded = self.sizes[name], name in self.trainable, layout.sharding == "full"
         pieces = max(1, size.blocks // layout.pp * sharded)
         copies = range(0, (layout.dp or 1) * layout.tp, layout.tp)
-        gathered = size.parameters if sharded else size.learning_parameters
+        gathered = size.parameters if sharded else size.trainable_parameters
         gather, reduce = (
             pieces * self.cluster.ring_seconds(each / (layout.tp * layout.pp * pieces), copies)
-            for each in (gathered * self.budgets.number_bytes, size.learning_parameters * FP32_BYTES)
+            for each in (gathered * self.budgets.number_bytes, size.trainable_parameters * FP32_BYTES)
         )
         return gather * (learns or sharded), reduce * learns
 
     def updating(self, name: str, layout: Layout) -> float:
-        shard = self.sizes[name].learning_parameters / (layout.tp * layout.pp * (layout.dp or 1))
+        shard = self.sizes[name].trainable_parameters / (layout.tp * layout.pp * (layout.dp or 1))
         return UPDATE_BYTES * shard / self.cluster.gpu.memory_bandwidth * (name in self.trainable)
 
     def crowd(self, name: str, share: float) -> float:

@@ -15,7 +15,7 @@ from plait.core.sampler.batches import Batches
 from plait.distributed.world import World
 from plait.loader.fingerprinting import Fingerprints
 from plait.loader.workers import Workers
-from plait.models.interface import Source
+from plait.models.interface import ModelSource
 from plait.recipe import Recipe
 from plait.recipe.changes import LENGTH, Change, changes, stored_recipe
 from plait.recipe.earlier import keeping_earlier_ways
@@ -55,7 +55,7 @@ def is_finished(recipe: Recipe, output: Output, same: "SameRun") -> bool:
         return False
     if manifest:
         change = _listed([each for each in found if each.key in LENGTH]) or same.change(manifest)
-        change = change or base_change(manifest.run, same.source.skeleton(recipe.train.seed))
+        change = change or base_change(manifest.run, same.source.lazy_model(recipe.train.seed))
     else:
         change = _listed(found)
     if change:
@@ -71,7 +71,7 @@ class SameRun:
     """The run that is starting, to be held against a stored one. Its weights are compared as they load."""
 
     recipe: Recipe
-    source: Source
+    source: ModelSource
     workers: Workers
     batches: Batches
     fingerprints: Fingerprints
