@@ -64,7 +64,7 @@ def least_seconds(search, recipe):
             phase = plan.phases[name]
             for stage in phase.stages:
                 work = (stage.forward + stage.backward).of_each(batch, name).sum()
-                seconds[name, stage.first_rank] += work / phase.dp
+                seconds[name, stage.pp_rank] += work / phase.dp
         return max(seconds.values())
 
     return fmean(map(busiest, batches))

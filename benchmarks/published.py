@@ -126,8 +126,8 @@ def with_thin_ends(plan):
     """Takes a block's cost off the first stage, and off the last."""
     stages = list(plan.backbone.stages)
     share = -1 / len(stages[1].blocks)
-    forward, backward, products = (
-        getattr(stages[1], cost) * share for cost in ("forward", "backward", "products")
+    forward, backward, matmuls = (
+        getattr(stages[1], cost) * share for cost in ("forward", "backward", "matmuls")
     )
     for at in (0, -1):
         end = stages[at]
@@ -135,7 +135,7 @@ def with_thin_ends(plan):
             end,
             forward=end.forward + forward,
             backward=end.backward + backward,
-            products=end.products + products,
+            matmuls=end.matmuls + matmuls,
         )
     return replace(plan, phases={**plan.phases, BACKBONE: replace(plan.backbone, stages=tuple(stages))})
 

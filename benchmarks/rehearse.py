@@ -138,7 +138,7 @@ def sleepers(plan, world):
         if phase.stages_on(world.rank):
             group = world.group(phase.tp_group(world.rank)) if phase.tp > 1 else None
             runners[part] = Sleeper(part in plan.phases, TensorParallelGroup(group))
-            replicas = world.group(phase.copies(world.rank))
+            replicas = world.group(phase.dp_group(world.rank))
             store = FlatParameters(
                 {runners[part].weight: STEM_PLACE},
                 lambda *_: None,

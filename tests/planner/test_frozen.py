@@ -55,7 +55,7 @@ def test_new_tokens_cost_a_frozen_backbone_only_a_backward_pass_without_weight_g
 
     tokens = backbone(f"{training_only()} model.train_new=[tokens]")
     assert tokens.backward == backbone(training_only("vision_projector")).backward != Cost()
-    assert tokens.parameters_on(0, learning=True)["backbone"] < 0.1 * tokens.parameters_on(0)["backbone"]
+    assert tokens.parameters_on(0, trainable=True)["backbone"] < 0.1 * tokens.parameters_on(0)["backbone"]
 
 
 def test_sizes_count_the_models_parameters(omni):

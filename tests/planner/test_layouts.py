@@ -38,7 +38,7 @@ def filled(overrides, devices):
 def stages(overrides, devices):
     plan = make_plan(filled(overrides, devices), SIZES, cores(devices), TYPICAL)
     return {
-        name: [(len(each.blocks), each.first_rank) for each in phase.stages]
+        name: [(len(each.blocks), phase.ranks(at, 0)[0]) for at, each in enumerate(phase.stages)]
         for name, phase in plan.phases.items()
     }
 

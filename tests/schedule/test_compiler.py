@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.core.errors import ProgramError
+from plait.core.mesh import Mesh
 from plait.core.parts import PHASE_NAMES
 from plait.core.phases import Cost, Phase, Stage
 from plait.core.plan import Plan
@@ -26,9 +27,9 @@ from plait.schedule.compiler import compile_all, compile_rank
 from plait.schedule.verify import verify
 
 
-def phase(trainable, ranks=2, **changes):
+def phase(trainable, ranks=2, tp=1, **changes):
     stage = Stage(range(1), 0, 0, trainable, Cost(10, 1), Cost(20, 2))
-    return replace(Phase((stage,), ranks, "quadratic", True, 100, 10**6), **changes)
+    return replace(Phase((stage,), Mesh(dp=ranks, tp=tp), "quadratic", True, 100, 10**6), **changes)
 
 
 def plan_of(vision=None, backbone=None):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks.checkout import ROOT
 from plait.core.errors import ProgramError
+from plait.core.mesh import Mesh
 from plait.core.phases import Cost, Phase, Stage
 from plait.core.plan import Pipeline, Plan
 from plait.core.program import (
@@ -36,8 +37,13 @@ LINEAR, CURVED = (Cost(1), Cost(2)), (Cost(10, 1), Cost(20, 2))
 
 def phase(name, places, dp=1, tp=1, learns=True, flops=CURVED, **more):
     """`places` has each stage's first rank and position."""
-    stages = [Stage(range(at, at + 1), *place, (name,) * learns, *flops) for at, place in enumerate(places)]
-    return Phase(tuple(stages), dp, "quadratic", False, 100, 0, tp=tp, **more)
+    first, last = min(places)[0], max(places)[0]
+    mesh = Mesh(pp=(last - first) // (dp * tp) + 1, dp=dp, tp=tp, first_rank=first)
+    stages = [
+        Stage(range(at, at + 1), mesh.coordinate(rank, "pp"), position, (name,) * learns, *flops)
+        for at, (rank, position) in enumerate(places)
+    ]
+    return Phase(tuple(stages), mesh, "quadratic", False, 100, 0, **more)
 
 
 def plain(depth, chunks=1, flops=LINEAR, **more):

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.core.mesh import Mesh
 from plait.core.parts import BACKBONE, PHASE_NAMES, PartSize
 from plait.core.shapes import BatchShape, Load
 
@@ -82,8 +83,8 @@ class Stage:
     """A run of a phase's blocks. The first has the stem, and the last has the head and any projector."""
 
     blocks: range
-    first_rank: int
-    """Its replicas follow each other from here."""
+    pp_rank: int
+    """Its coordinate along the `pp` axis of its phase's mesh. Interleaved stages share one."""
     position: int
     """Along the pipeline. The backbone's devices hold the positions from 0, in turn."""
     trainable: tuple[str, ...]
@@ -91,7 +92,7 @@ class Stage:
     forward: Cost
     backward: Cost
     """Seconds of computing on each of its ranks, with any recomputation."""
-    products: Cost = Cost()
+    matmuls: Cost = Cost()
     """The seconds to multiply once by each of its blocks' matrices."""
     flops: tuple[Cost, Cost] = (Cost(), Cost())
     """Forward and backward, on all its ranks together, as `mfu` counts them."""
@@ -102,7 +103,7 @@ class Stage:
     def weight_gradients(self, part: str) -> Cost:
         """The seconds that those of its blocks' matrices take."""
         blocks, _ = self.sizes[part].trainable_shares(True) if part in self.sizes else (1, 1)
-        return self.products if blocks == 1 else self.products * blocks
+        return self.matmuls if blocks == 1 else self.matmuls * blocks
 
     @property
     def slices(self) -> int:
@@ -115,7 +116,7 @@ class Phase:
     """The backbone, or an encoder or generator together with its projector."""
 
     stages: tuple[Stage, ...]
-    dp: int
+    mesh: Mesh
     cost_model: CostModel
     balanced: bool
     microbatch_tokens: int
@@ -128,8 +129,7 @@ class Phase:
     width: int = 0
     """Numbers per token between its stages."""
     deepstack: tuple[range, ...] = ()
-    """As in `PartSize`."""
-    tp: int = 1
+    """For each deepstack feature, the blocks to which it travels along with the hidden states."""
     num_kv_heads: int = 1
     sequence_parallel: bool = True
     """Whether a tensor group's ranks each keep only their own tokens outside attention and the MLP."""
@@ -140,6 +140,14 @@ class Phase:
     """Whether its stem and its head share a matrix that learns."""
 
     @property
+    def dp(self) -> int:
+        return self.mesh.dp
+
+    @property
+    def tp(self) -> int:
+        return self.mesh.tp
+
+    @property
     def trainable(self) -> tuple[str, ...]:
         return self.stages[-1].trainable
 
@@ -148,12 +156,12 @@ class Phase:
         return self.width * (1 + sum(self.stages[stage].blocks.start in blocks for blocks in self.deepstack))
 
     @property
-    def traded_width(self) -> int:
+    def exchanged_width(self) -> int:
         """Of the rows that the backbone trades with the other phases."""
         return self.width * (1 + len(self.deepstack))
 
     @property
-    def computes_jointly(self) -> bool:
+    def has_collectives(self) -> bool:
         """Whether its passes have collectives inside them."""
         return self.tp > 1 or self.sharded
 
@@ -166,56 +174,52 @@ class Phase:
         return sum((stage.backward for stage in self.stages), Cost())
 
     def ranks(self, stage: int, replica: int) -> range:
-        """Those that compute a microbatch together."""
-        first = self.stages[stage].first_rank + replica * self.tp
-        return range(first, first + self.tp)
+        """The TP group that computes a stage for one replica."""
+        return self.tp_group(self.mesh.rank_at(pp=self.stages[stage].pp_rank, dp=replica))
 
     def stages_on(self, rank: int) -> Sequence[int]:
-        if rank not in self._stages_on:
-            held = (
-                at for at, stage in enumerate(self.stages) if 0 <= rank - stage.first_rank < self.dp * self.tp
-            )
-            self._stages_on[rank] = tuple(held)
-        return self._stages_on[rank]
+        return self._stages_by_pp_rank[self.mesh.coordinate(rank, "pp")] if rank in self.mesh.ranks else ()
 
     @cached_property
-    def _stages_on(self) -> dict[int, Sequence[int]]:
-        return {}
+    def _stages_by_pp_rank(self) -> list[Sequence[int]]:
+        return [
+            tuple(at for at, stage in enumerate(self.stages) if stage.pp_rank == pp_rank)
+            for pp_rank in range(self.mesh.pp)
+        ]
 
-    def parameters_on(self, rank: int, *, learning: bool = False) -> dict[str, float]:
-        """With `learning`, only those that learn if their part does."""
+    def parameters_on(self, rank: int, *, trainable: bool = False) -> dict[str, float]:
+        """Each part's parameters on a rank. `trainable` counts only those that train if their part does."""
         held: dict[str, float] = {}
         for stage in self.stages_on(rank):
             for part, size in self.stages[stage].sizes.items():
-                count = size.trainable_parameters if learning else size.parameters
+                count = size.trainable_parameters if trainable else size.parameters
                 held[part] = held.get(part, 0) + count / (self.tp if part in PHASE_NAMES else 1)
         return held
 
     def replica_of(self, rank: int) -> int | None:
-        held = self.stages_on(rank)
-        return (rank - self.stages[held[0]].first_rank) // self.tp if held else None
+        """A rank's data-parallel replica, or None if it holds no stage."""
+        return self.mesh.coordinate(rank, "dp") if self.stages_on(rank) else None
 
-    def copies(self, rank: int) -> range:
-        """The ranks that hold the same weights as this one."""
-        first = self.stages[self.stages_on(rank)[0]].first_rank
-        return range(first + (rank - first) % self.tp, first + self.dp * self.tp, self.tp)
+    def dp_group(self, rank: int) -> range:
+        """The ranks that hold the same weights. They reduce gradients, and ZeRO and FSDP shard over them."""
+        return self.mesh.group(rank, "dp")
 
     def tp_group(self, rank: int) -> range:
-        return self.ranks(self.stages_on(rank)[0], self.replica_of(rank) or 0)
+        """The ranks that split each block's matrices, and compute a microbatch together."""
+        return self.mesh.group(rank, "tp")
 
-    def key_sharers(self, rank: int) -> range:
-        """The ranks of its tensor group that hold the same key and value heads."""
-        count, group = max(1, self.tp // self.num_kv_heads), self.tp_group(rank)
-        return group[group.index(rank) // count * count :][:count]
+    def kv_group(self, rank: int) -> range:
+        """The ranks of a TP group that replicate the same key and value heads."""
+        return self.mesh.subgroup(rank, "tp", max(1, self.tp // self.num_kv_heads))
 
-    def companions(self, rank: int) -> range:
-        """The ranks that start each pass together."""
-        first = self.stages[self.stages_on(rank)[0]].first_rank
-        return range(first, first + self.dp * self.tp) if self.sharded else self.tp_group(rank)
+    def lockstep_group(self, rank: int) -> range:
+        """The ranks that start each pass together, because it has collectives among them."""
+        return self.mesh.group(rank, "dp", "tp") if self.sharded else self.tp_group(rank)
 
-    def tied_pair(self, rank: int) -> tuple[int, ...]:
-        """This rank and the one at the pipeline's other end, if each holds a copy of a tied matrix."""
-        ends, held = (self.stages[0].first_rank, self.stages[-1].first_rank), self.stages_on(rank)
-        if not self.tied or ends[0] == ends[1] or not {0, len(self.stages) - 1}.intersection(held):
+    def embedding_group(self, rank: int) -> tuple[int, ...]:
+        """This rank and its peer at the pipeline's other end, if each holds a copy of a tied embedding."""
+        ends = {self.stages[0].pp_rank, self.stages[-1].pp_rank}
+        if not self.tied or len(ends) == 1 or rank not in self.mesh.ranks:
             return ()
-        return tuple(sorted(end + rank - self.stages[held[0]].first_rank for end in ends))
+        pair = tuple(self.mesh.group(rank, "pp")[end] for end in sorted(ends))
+        return pair if rank in pair else ()

@@ -65,7 +65,7 @@ class Plan:
     overlap: bool = False
     """Whether tensor-parallel collectives move in chunks, beside their products."""
     links: Links = Links()
-    number_bytes: int = 2
+    element_bytes: int = 2
     moments: int = 2
     """That the optimizer keeps for each weight."""
     least_chunk_tokens: int = LEAST_CHUNK_TOKENS["cpu"]
@@ -81,7 +81,7 @@ class Plan:
         return self.phases[BACKBONE]
 
     @property
-    def overlaps_replicas(self) -> bool:
+    def overlaps_dp_collectives(self) -> bool:
         """Whether the backbone's weights are gathered as a step begins, and reduced before it has ended."""
         fills = self.pipeline.bubbles != "none" if self.pipeline else self.jointly
         return fills and bool(self.backbone.trainable)
@@ -104,12 +104,12 @@ class Plan:
 
     def gathers_last(self, part: str) -> bool:
         """Whether a step ends by gathering the weights that it has updated."""
-        return not (self.shards(part) or (part == BACKBONE and self.overlaps_replicas))
+        return not (self.shards(part) or (part == BACKBONE and self.overlaps_dp_collectives))
 
     def slices(self, phase: str) -> bool:
         """Whether its passes may run in slices. Not so with collectives of its own."""
         fine = self.pipeline is not None and self.pipeline.bubbles == "fine"
-        return fine and phase in ENCODERS and not self.phases[phase].computes_jointly
+        return fine and phase in ENCODERS and not self.phases[phase].has_collectives
 
     def shards(self, part: str) -> bool:
         return part in self.phases and self.phases[part].sharded
@@ -127,7 +127,7 @@ class Plan:
             samples[items.sample] |= learns
         return passes | {generator: samples[batch.items[generator].sample] for generator in batch.generators}
 
-    def learning_parts(self, batch: BatchShape, rank: int) -> tuple[str, ...]:
+    def trainable_parts(self, batch: BatchShape, rank: int) -> tuple[str, ...]:
         """A rank's parts that get a gradient. As in one process, the optimizer leaves the rest alone."""
         phases = [self.phases[name] for name in (BACKBONE, *batch.items)] if len(batch) else []
         stages = [phase.stages[at] for phase in phases for at in phase.stages_on(rank)]
@@ -139,9 +139,9 @@ class Plan:
             name
             for name, phase in self.phases.items()
             if any(
-                len({self.node_of_rank[rank] for rank in phase.ranks(stage, replica)}) > 1
-                for stage in range(len(phase.stages) * (phase.tp > 1))
-                for replica in range(phase.dp)
+                len({self.node_of_rank[rank] for rank in group}) > 1
+                for group in phase.mesh.groups("tp")
+                if phase.stages_on(group[0])
             )
         ]
 
@@ -154,10 +154,13 @@ class Plan:
             if phase.stages_on(rank)
         ]
         others = [
-            *(group(rank) for phase, rank in held for group in (phase.tp_group, phase.key_sharers)),
-            *map(self.backbone.tied_pair, range(self.ranks)),
+            *(group(rank) for phase, rank in held for group in (phase.tp_group, phase.kv_group)),
+            *map(self.backbone.embedding_group, range(self.ranks)),
         ]
-        return {*(phase.copies(rank) for phase, rank in held), *(group for group in others if len(group) > 1)}
+        return {
+            *(phase.dp_group(rank) for phase, rank in held),
+            *(group for group in others if len(group) > 1),
+        }
 
     def group(self, transfer: Transfer, rank: int) -> Sequence[int]:
         """The ranks that take part in a transfer of this one's."""
@@ -165,11 +168,11 @@ class Plan:
             case SendRecv():
                 return transfer.source, transfer.target
             case ReduceScatterGradients(part) | AllGatherWeights(part):
-                return self.phases[phase_of(part)].copies(rank)
+                return self.phases[phase_of(part)].dp_group(rank)
             case AllReduceTensorParallel(part):
                 return self.phases[phase_of(part)].tp_group(rank)
             case AllReduceEmbedding():
-                return self.backbone.tied_pair(rank)
+                return self.backbone.embedding_group(rank)
         return range(self.ranks)
 
 
@@ -178,7 +181,7 @@ def overlap_chunks(tokens: int, least: int) -> int:
     return max(1, min(_MOST_CHUNKS, tokens // least))
 
 
-def differentiates(plan: Plan, passes: Mapping[str, NDArray[np.bool_]], microbatch: Microbatch) -> bool:
+def has_backward(plan: Plan, passes: Mapping[str, NDArray[np.bool_]], microbatch: Microbatch) -> bool:
     """Whether a microbatch has a backward pass at its stage. `passes` is from `Plan.passes_gradients`."""
     phase = plan.phases[microbatch.phase]
     if phase.stages[microbatch.stage].trainable:
@@ -188,7 +191,7 @@ def differentiates(plan: Plan, passes: Mapping[str, NDArray[np.bool_]], microbat
     return microbatch.phase not in ENCODERS and bool(passes[microbatch.phase][members].any())
 
 
-def traded_items(
+def exchanged_items(
     plan: Plan, batch: BatchShape, microbatch: Microbatch
 ) -> tuple[list[ItemKey], list[ItemKey]]:
     """The items whose rows a forward pass takes from another phase, and those whose rows it gives."""

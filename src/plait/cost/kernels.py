@@ -23,7 +23,7 @@ _ACCUMULATING_BYTES = 8
 @dataclass(frozen=True)
 class PartTimer:
     gpu: Gpu
-    number_bytes: int
+    element_bytes: int
     size: PartSize
     tp: int = 1
     sequence_parallel: bool = True
@@ -104,7 +104,7 @@ class PartTimer:
         inner = max(0, size.activation_width - UNSPLIT_WIDTHS * rows) / self.tp
         edges = _EDGE_WIDTHS * rows / (self.tp if self.sequence_parallel else 1)
         forward = Cost(
-            self._streaming(self.number_bytes * (inner + edges)),
+            self._streaming(self.element_bytes * (inner + edges)),
             fixed=size.blocks * size.matrices * self.gpu.kernels.launches,
         )
         return forward * _BACKWARD_TRAFFIC if backward else forward

@@ -28,21 +28,21 @@ def usable_bytes(memory: int) -> float:
     return _UNFRAGMENTED * (memory - PROCESS_BYTES)
 
 
-def logits_bytes(logits: float, chunk: int, number_bytes: int) -> float:
+def logits_bytes(logits: float, chunk: int, element_bytes: int) -> float:
     """They are cut into equal chunks. The loss has two at a time, and in bf16 a copy of one."""
     chunks = max(1, math.ceil(logits / chunk))
-    return logits / chunks * (FP32_BYTES * min(chunks, 2) + number_bytes * (number_bytes < FP32_BYTES))
+    return logits / chunks * (FP32_BYTES * min(chunks, 2) + element_bytes * (element_bytes < FP32_BYTES))
 
 
 def bytes_per_weight(
-    number_bytes: int, moments: int, replicas: int, blocks: int, *, learns: float, sharded: bool
+    element_bytes: int, moments: int, replicas: int, blocks: int, *, learns: float, sharded: bool
 ) -> float:
     """The share that `learns` has an fp32 gradient, and a shard of the moments and of any master copy."""
-    resident = number_bytes + FP32_BYTES * learns
+    resident = element_bytes + FP32_BYTES * learns
     if not sharded:
-        return resident + learns * FP32_BYTES * (moments + (number_bytes < FP32_BYTES)) / replicas
+        return resident + learns * FP32_BYTES * (moments + (element_bytes < FP32_BYTES)) / replicas
     # Of the rank's blocks, the one that computes is whole, and so is the one that is fetched meanwhile.
-    shard = FP32_BYTES * (2 + moments) * learns + number_bytes * (1 - learns)
+    shard = FP32_BYTES * (2 + moments) * learns + element_bytes * (1 - learns)
     return shard / replicas + resident * min(1, 2 / blocks)
 
 

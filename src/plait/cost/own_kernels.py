@@ -62,7 +62,7 @@ class OwnTimer(PartTimer):
             return super()._between(backward)
         numbers = self._block.traffic(self.tp, self.sequence_parallel)[backward]
         each = Cost(
-            self._streaming(self.number_bytes * numbers),
+            self._streaming(self.element_bytes * numbers),
             fixed=self._block.kernels(learns=True)[backward] * rates.kernel_seconds,
         )
         return each * size.blocks

@@ -25,7 +25,7 @@ class Slicing:
         """Of a pass that takes `length`."""
         stage = plan.phases[microbatch.phase].stages[microbatch.stage]
         size, load = stage.sizes[microbatch.phase], batch.load(microbatch.phase, microbatch.members)
-        projections = min(1.0, 4 * size.width**2 * size.blocks / size.block_weights) * stage.products.of(load)
+        projections = min(1.0, 4 * size.width**2 * size.blocks / size.block_weights) * stage.matmuls.of(load)
         attention = min(1.0, (projections + stage.forward.quadratic * load.squares) / stage.forward.of(load))
         block = length / len(stage.blocks)
         halves = block * attention, block * (1 - attention)

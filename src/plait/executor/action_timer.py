@@ -53,4 +53,4 @@ class ActionTimer:
                 return self.plan.group(transfer, self.world.rank)
             case Post() | Update():
                 return ()
-        return self.plan.phases[action.microbatch.phase].companions(self.world.rank)
+        return self.plan.phases[action.microbatch.phase].lockstep_group(self.world.rank)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from plait.core.plan import Plan, traded_items
+from plait.core.plan import Plan, exchanged_items
 from plait.core.program import AllToAll, Forward, Microbatch, Post, RankProgram, SendRecv
 from plait.core.shapes import BatchShape, ItemKey
 from plait.distributed.collectives import Pending, start_send_recv, waiting
@@ -62,7 +62,7 @@ class Boundary:
             match action:
                 case Forward(microbatch):
                     for shelf, items in zip(
-                        shelves, traded_items(self.plan, self.batch, microbatch), strict=True
+                        shelves, exchanged_items(self.plan, self.batch, microbatch), strict=True
                     ):
                         shelf.uses.update(items)
                 case Post(AllToAll(phase, gradients, sends)):

@@ -103,7 +103,8 @@ class _Step:
         )
         # A part whose only items failed to decode has no gradient, rather than a gradient of zero.
         self.learning_rates = {
-            part: learning_rates[part] for part in executor.plan.learning_parts(step.counted, self.world.rank)
+            part: learning_rates[part]
+            for part in executor.plan.trainable_parts(step.counted, self.world.rank)
         }
         model = executor.model
         self.compiled = [runner.compiled for runner in model.runners.values() if runner.compiled]

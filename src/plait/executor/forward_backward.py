@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS
-from plait.core.plan import Plan, differentiates
+from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Forward, Microbatch, Recompute, Slices
 from plait.devices import describe
 from plait.distributed.collectives import Pending, wait_for
@@ -181,7 +181,7 @@ class Passes:
     def _take_leaves(self, microbatch: Microbatch) -> list[Leaf]:
         phase, members, stage = microbatch.phase, microbatch.members, microbatch.stage
         if stage:
-            wanted = differentiates(self.plan, self.passes_gradients, microbatch.at(stage - 1))
+            wanted = has_backward(self.plan, self.passes_gradients, microbatch.at(stage - 1))
             rows = self.carried.pop((microbatch, False)).requires_grad_(wanted)
             return [(rows, partial(self.carried.__setitem__, (microbatch, True)))]
         taken: Mapping[str, Sequence[int]] = {phase: members} if phase in GENERATORS else {}

@@ -71,7 +71,7 @@ def place(
         for part in stages:
             with making_room(world.rank, f"the weights of the {part} part", part):
                 lots += placer.load(part, runners[part], stages[part], part in frozen)
-    no_rows = torch.empty(0, plan.backbone.traded_width, dtype=dtype, device=world.device)
+    no_rows = torch.empty(0, plan.backbone.exchanged_width, dtype=dtype, device=world.device)
     return PlacedModel(runners, lots, model.vocabulary, no_rows, model.generator_weight)
 
 
@@ -136,7 +136,7 @@ class _Placer:
             accumulate_in_place(root, runner.spread.gradients, compiled)
 
         if self.plan.shards(name):
-            replicas = self.world.group(self.plan.phases[name].copies(self.world.rank))
+            replicas = self.world.group(self.plan.phases[name].dp_group(self.world.rank))
             runner.sharded = ShardedPart(_units(part, stages), replicas, device)
             self.sharded |= runner.sharded.load(self._read_rows, self.dtype)
         else:
@@ -154,9 +154,9 @@ class _Placer:
     def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[ParameterGroup]:
         """Each weight comes with the place where it is first read."""
         phase, rank = self.plan.phases[phase_of(name)], self.world.rank
-        replicas = self.world.group(phase.copies(rank))
-        pair = phase.tied_pair(rank)
-        kinds: dict[tuple[bool, range, bool], list[nn.Parameter]] = {}
+        replicas = self.world.group(phase.dp_group(rank))
+        pair = phase.embedding_group(rank)
+        kinds: dict[tuple[bool, Sequence[int], bool], list[nn.Parameter]] = {}
         for weight in learning:
             sharers, is_matrix = self._sharers(weight, phase), len(self._region(weight)) > 1
             tied = bool(pair) and weight in self.vocabulary
@@ -184,11 +184,11 @@ class _Placer:
             for (is_matrix, sharers, tied), members in kinds.items()
         ]
 
-    def _sharers(self, weight: nn.Parameter, phase: Phase) -> range:
+    def _sharers(self, weight: nn.Parameter, phase: Phase) -> Sequence[int]:
         rank = self.world.rank
         if weight not in self.cuts:
             return phase.tp_group(rank)
-        return phase.key_sharers(rank) if self.cuts[weight].by_key_heads else range(rank, rank + 1)
+        return phase.kv_group(rank) if self.cuts[weight].by_key_heads else (rank,)
 
     def _region(self, weight: nn.Parameter) -> Region:
         return self.cuts[weight].region if weight in self.cuts else whole(self.stored[weight].shape)
@@ -213,7 +213,7 @@ def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorParallelGroup]:
             wanted = plan.overlap and phase.sequence_parallel and len(nodes) == 1
             with world.watchdog.impatiently("tries symmetric memory"):
                 able[name] = wanted and has_symmetric_memory(
-                    groups[name], world.device, phase.width * plan.number_bytes
+                    groups[name], world.device, phase.width * plan.element_bytes
                 )
     everywhere = world.gather(able)
     return {

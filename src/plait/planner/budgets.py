@@ -53,7 +53,7 @@ class Budgets:
     gpu: Gpu
 
     @property
-    def number_bytes(self) -> int:
+    def element_bytes(self) -> int:
         """An open precision counts as fp32."""
         return NUMBER_BYTES.get(self.recipe.train.precision, NUMBER_BYTES["fp32"])
 
@@ -79,7 +79,7 @@ class Budgets:
         for part in parts_of(phase):
             size, own = self.sizes[part], part == phase
             each = bytes_per_weight(
-                self.number_bytes,
+                self.element_bytes,
                 moments(self.recipe),
                 replicas,
                 -(-size.blocks // layout.pp),
@@ -106,7 +106,7 @@ class Budgets:
         )
         kept *= not (phase in ENCODERS and phase in self.recipe.model.frozen)
         kept += sum(self.sizes[part].activation_width for part in parts_of(phase) if part != phase)
-        return max(kept, 1) * self.number_bytes, working * self.number_bytes
+        return max(kept, 1) * self.element_bytes, working * self.element_bytes
 
     def microbatch_tokens(self, layouts: Layouts) -> int:
         widest = max(sum(self.token_bytes(name, layout)) for name, layout in layouts.items())

@@ -46,12 +46,12 @@ def make_plan(
 ) -> Plan:
     """From a recipe that has been filled in. A pipeline's stages are cut for the `typical` samples."""
     parallel, budgets = recipe.parallel.with_preset(), Budgets(recipe, sizes, cluster.gpu)
-    schedule, tokens, number_bytes = parallel.schedule, parallel.microbatch_tokens, budgets.number_bytes
+    schedule, tokens, element_bytes = parallel.schedule, parallel.microbatch_tokens, budgets.element_bytes
     assert isinstance(tokens, int)
     layouts = complete_layouts(parallel, sizes, len(cluster))
     backbone, trainable = layouts[BACKBONE], [part for part in sizes if part not in recipe.model.frozen]
     cut_for = typical if schedule.stage_split == "cost" else None
-    cutter = Cutter(sizes, layouts, trainable, cut_for, cluster.gpu, number_bytes, budgets.execution)
+    cutter = Cutter(sizes, layouts, trainable, cut_for, cluster.gpu, element_bytes, budgets.execution)
     # A longer sample goes alone, but seldom in every stage at once.
     beyond = max(0, int(typical.tokens.max(initial=0)) - tokens) if typical else 0
     longest = tokens + beyond // min(backbone.pp, 2)
@@ -62,11 +62,12 @@ def make_plan(
         stages = cutter.separate()
     else:
         stages = cutter.shared()
+    meshes = cutter.meshes(separate=parallel.strategy == "disttrain")
     held = {name: budgets.held(name, layouts, tokens, longest) for name in layouts}
     phases = {
         name: Phase(
             stages=tuple(stages[name]),
-            dp=layout.dp or 1,
+            mesh=meshes[name],
             cost_model=_cost_model(recipe, name),
             balanced=weaving == "auto" or name in (schedule.balance or ()),
             microbatch_tokens=tokens,
@@ -75,7 +76,6 @@ def make_plan(
             joined_tokens=budgets.joined_tokens(tokens),
             width=sizes[name].width,
             deepstack=sizes[name].deepstack,
-            tp=layout.tp,
             num_kv_heads=sizes[name].num_kv_heads,
             sequence_parallel=bool(layout.sequence_parallel),
             sharded=layout.sharding == "full" and layout.dp != 1,
@@ -103,22 +103,22 @@ def make_plan(
         pipeline if parallel.is_pipelined else None,
         jointly=weaving == "auto",
         overlap=bool(schedule.overlap),
-        links=_links(phases[BACKBONE], cluster, number_bytes),
-        number_bytes=number_bytes,
+        links=_links(phases[BACKBONE], cluster, element_bytes),
+        element_bytes=element_bytes,
         moments=moments(recipe),
         least_chunk_tokens=cluster.gpu.least_chunk_tokens,
         execution=budgets.execution,
     )
 
 
-def _links(backbone: Phase, cluster: Cluster, number_bytes: int) -> Links:
-    rank = backbone.stages[0].first_rank
+def _links(backbone: Phase, cluster: Cluster, element_bytes: int) -> Links:
+    rank = backbone.ranks(0, 0)[0]
     latency, token = (
-        cluster.ring_seconds(size, backbone.tp_group(rank)) for size in (0, backbone.width * number_bytes)
+        cluster.ring_seconds(size, backbone.tp_group(rank)) for size in (0, backbone.width * element_bytes)
     )
-    weights = backbone.parameters_on(rank, learning=True)[BACKBONE] * bool(backbone.trainable)
+    weights = backbone.parameters_on(rank, trainable=True)[BACKBONE] * bool(backbone.trainable)
     gather, reduce = (
-        cluster.ring_seconds(weights * size, backbone.copies(rank)) for size in (number_bytes, FP32_BYTES)
+        cluster.ring_seconds(weights * size, backbone.dp_group(rank)) for size in (element_bytes, FP32_BYTES)
     )
     return Links(latency, token - latency, gather, reduce)
 

@@ -79,7 +79,7 @@ def _count_actions(timeline: Timeline, plan: Plan) -> int:
     leaders = (
         spans
         for rank, spans in zip(timeline.ranks, timeline.computing, strict=True)
-        if rank % plan.backbone.tp == 0
+        if plan.backbone.mesh.coordinate(rank, "tp") == 0
     )
     return played + 3 * fillers + 2 * sum(map(len, leaders)) * bool(plan.pipeline)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from plait.core.mesh import Mesh, side_by_side
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PartSize, parts_of, upstream_of
 from plait.core.phases import Cost, Execution, Launches, Stage
 from plait.core.shapes import BatchShape
@@ -31,13 +32,13 @@ class Cutter:
     typical: BatchShape | None
     """The work that stages are made equal in. Without it they get equal numbers of blocks."""
     gpu: Gpu
-    number_bytes: int
+    element_bytes: int
     execution: Execution | None = None
 
     def shared(self) -> dict[str, list[Stage]]:
         """Encoders ahead of the backbone and generators behind it, all on the backbone's devices."""
         phases, layout = list(self.layouts), self.layouts[BACKBONE]
-        count, width = layout.pp * layout.virtual_stages, (layout.dp or 1) * layout.tp
+        count = layout.pp * layout.virtual_stages
         chain = [(phase, block) for phase in phases for block in range(self.sizes[phase].blocks)]
         if self.typical is None:
             ahead = chain.index((BACKBONE, 0))
@@ -50,37 +51,40 @@ class Cutter:
             for phase, links in groupby(chain[run.start : run.stop], key=lambda link: link[0]):
                 blocks = [block for _, block in links]
                 held = range(blocks[0], blocks[-1] + 1)
-                stages[phase].append(self.stage(phase, held, position % layout.pp * width, position))
+                stages[phase].append(self.stage(phase, held, position % layout.pp, position))
         return stages
 
     def nested(self, *, generator_last: bool) -> dict[str, list[Stage]]:
         """Each phase over all the devices. The backbone may leave room for a generator on its last."""
         drawing = sum(self._cost(phase, 0) for phase in self.layouts if phase in GENERATORS) * generator_last
-        return {phase: self._own(phase, 0, drawing * (phase == BACKBONE)) for phase in self.layouts}
+        return {phase: self._own(phase, drawing * (phase == BACKBONE)) for phase in self.layouts}
 
     def separate(self) -> dict[str, list[Stage]]:
-        """Each phase on its own devices, the widest first so that tensor groups stay inside nodes."""
-        layouts, stages, first_rank = self.layouts, {}, 0
-        for phase in sorted(layouts, key=lambda name: (-layouts[name].tp, name != BACKBONE)):
-            stages[phase] = self._own(phase, first_rank)
-            first_rank += layouts[phase].pp * (layouts[phase].dp or 1) * layouts[phase].tp
-        return {phase: stages[phase] for phase in layouts}
+        """Each phase on its own devices."""
+        return {phase: self._own(phase) for phase in self.layouts}
 
-    def _own(self, phase: str, first_rank: int, after: float = 0.0) -> list[Stage]:
+    def meshes(self, *, separate: bool) -> dict[str, Mesh]:
+        """Each phase's mesh. Unless they are `separate`, all cover the backbone's devices."""
+        own = {name: Mesh(pp=each.pp, dp=each.dp or 1, tp=each.tp) for name, each in self.layouts.items()}
+        if not separate:
+            devices = len(own[BACKBONE].ranks)
+            return {name: replace(mesh, pp=devices // (mesh.dp * mesh.tp)) for name, mesh in own.items()}
+        # The widest go first, so that TP groups stay inside nodes.
+        names = sorted(own, key=lambda name: (-own[name].tp, name != BACKBONE))
+        return dict(zip(names, side_by_side(own[name] for name in names), strict=True))
+
+    def _own(self, phase: str, after: float = 0.0) -> list[Stage]:
         """`after` is further work for the last stage."""
         layout, blocks = self.layouts[phase], self.sizes[phase].blocks
-        count, width = layout.pp * layout.virtual_stages, (layout.dp or 1) * layout.tp
+        count = layout.pp * layout.virtual_stages
         costs = self.block_costs(phase)
         costs[-1] += after
         runs = cut_by_cost(costs, count) if any(costs) else cut_evenly(blocks, count)
         backbone_stages = self.layouts[BACKBONE].pp * self.layouts[BACKBONE].virtual_stages
         start = -count if phase in ENCODERS else 0 if phase == BACKBONE else backbone_stages
-        return [
-            self.stage(phase, run, first_rank + at % layout.pp * width, start + at)
-            for at, run in enumerate(runs)
-        ]
+        return [self.stage(phase, run, at % layout.pp, start + at) for at, run in enumerate(runs)]
 
-    def stage(self, phase: str, blocks: range, first_rank: int = 0, position: int = 0) -> Stage:
+    def stage(self, phase: str, blocks: range, pp_rank: int = 0, position: int = 0) -> Stage:
         sizes, layout = stage_sizes(self.sizes, phase, blocks), self.layouts[phase]
         costs, products = (
             self._modelled(phase, sizes, layout),
@@ -110,7 +114,7 @@ class Cutter:
         learning = tuple(part for part in sizes if part in self.trainable)
         return Stage(
             blocks,
-            first_rank,
+            pp_rank,
             position,
             learning,
             costs.forward,
@@ -156,7 +160,7 @@ class Cutter:
             upstream = upstream or part in self.trainable
 
     def _timer(self, phase: str, size: PartSize, layout: Layout) -> PartTimer:
-        arguments = self.gpu, self.number_bytes, size, layout.tp, layout.sequence_parallel is not False
+        arguments = self.gpu, self.element_bytes, size, layout.tp, layout.sequence_parallel is not False
         if self.execution and isinstance(self.gpu.kernels, OwnKernels):
             compiled, attention = self.execution.compiled, self.execution.attention[phase]
             return OwnTimer(*arguments, rates=self.gpu.kernels, compiled=compiled, attention=attention)

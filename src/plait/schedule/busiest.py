@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.mesh import Mesh
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import Ints
@@ -30,9 +31,12 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
     if plan.ranks <= most and not (plan.pipeline and plan.ranks > _FEW):
         return Busiest(dict.fromkeys(range(plan.ranks), 1), 1.0)
     if isinstance(shares, Assignment):
+        # The smallest groups of ranks that hold whole TP groups of every phase.
         size = math.lcm(*(phase.tp for phase in plan.phases.values()))
-        count, group_of = plan.ranks // size, {name: ranks // size for name, ranks in shares.rank_of.items()}
-        group_of_rank = np.arange(plan.ranks) // size
+        count = plan.ranks // size
+        coarse = Mesh(dp=count, tp=size)
+        group_of = {name: coarse.coordinate(ranks, "dp") for name, ranks in shares.rank_of.items()}
+        group_of_rank = coarse.coordinate(np.arange(plan.ranks), "dp")
     else:
         count = count_replica_groups(plan)
         teams = shares * count // plan.backbone.dp
@@ -57,6 +61,8 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
 
 def _standing_for(rank: int, plan: Plan) -> int:
     """Ranks that share all their tensor groups do the same, so the first stands for them all."""
-    groups = [each.tp_group(rank) for each in plan.phases.values() if each.stages_on(rank)]
-    alike = math.gcd(*map(len, groups)) or 1
-    return 0 if groups and groups[0].index(rank) % alike else alike
+    meshes = [each.mesh for each in plan.phases.values() if each.stages_on(rank)]
+    if not meshes:
+        return 1
+    alike = meshes[0].subgroup(rank, "tp", math.gcd(*(mesh.tp for mesh in meshes)))
+    return len(alike) if rank == alike[0] else 0

@@ -94,7 +94,7 @@ def _compile(
 
 def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> dict[int, CompiledStep]:
     batch, plan, digest = assignment.batch, assignment.plan, assignment.digest()
-    if any(phase.computes_jointly for phase in plan.phases.values()):
+    if any(phase.has_collectives for phase in plan.phases.values()):
         lockstep = Lockstep(assignment)
         return {rank: CompiledStep(lockstep.program(rank), digest) for rank in ranks}
     prices = Prices.of(batch, plan)

@@ -24,5 +24,5 @@ def forward_only(plan: Plan) -> Plan:
 
 def catching_up(plan: Plan, rank: int) -> RankProgram:
     """Gathers the weights that a step leaves for the next one to gather, which may then do so again."""
-    behind = plan.overlaps_replicas and plan.backbone.stages_on(rank)
+    behind = plan.overlaps_dp_collectives and plan.backbone.stages_on(rank)
     return complete([AllGatherWeights(BACKBONE)] if behind else [])

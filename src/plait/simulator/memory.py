@@ -59,11 +59,11 @@ def peak_activations(
 def _state_bytes(name: str, plan: Plan, rank: int) -> float:
     phase = plan.phases[name]
     blocks = sum(len(phase.stages[stage].blocks) for stage in phase.stages_on(rank))
-    learning = phase.parameters_on(rank, learning=True)
+    learning = phase.parameters_on(rank, trainable=True)
     return sum(
         count
         * bytes_per_weight(
-            plan.number_bytes,
+            plan.element_bytes,
             plan.moments,
             phase.dp,
             blocks,
@@ -80,7 +80,7 @@ def _logits(microbatch: Microbatch, batch: BatchShape, plan: Plan, kind: str) ->
         return 0.0
     words = backbone.stages[-1].sizes[BACKBONE].vocabulary / (backbone.width * backbone.tp)
     return logits_bytes(
-        words * batch.load(BACKBONE, microbatch.members).supervised, CHUNK_LOGITS[kind], plan.number_bytes
+        words * batch.load(BACKBONE, microbatch.members).supervised, CHUNK_LOGITS[kind], plan.element_bytes
     )
 
 
@@ -93,4 +93,4 @@ def _token_bytes(plan: Plan, name: str, at: int) -> tuple[float, float]:
     )
     kept *= name not in ENCODERS or name in stage.trainable
     kept += sum(size.activation_width for part, size in stage.sizes.items() if part != name)
-    return kept * plan.number_bytes, working * plan.number_bytes
+    return kept * plan.element_bytes, working * plan.element_bytes

@@ -171,14 +171,14 @@ class _Player:
             return True
         if (
             isinstance(action, Update | WeightGradients | Slices)
-            or not self.plan.phases[action.microbatch.phase].computes_jointly
+            or not self.plan.phases[action.microbatch.phase].has_collectives
         ):
             rank.spend(rank.clock + self.timing.computing(action, number))
             return True
         if self.one_queue and rank.queue:
             return False
         phase = self.plan.phases[action.microbatch.phase]
-        group, own = self._played(phase.companions(number)), self._played(phase.tp_group(number))
+        group, own = self._played(phase.lockstep_group(number)), self._played(phase.tp_group(number))
         rank.at_meeting = True
         if not self._all_here(action, own):
             return False

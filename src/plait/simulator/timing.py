@@ -32,7 +32,7 @@ from plait.simulator.play import Timing
 
 class ClusterTiming(Timing):
     def __init__(self, batch: BatchShape, plan: Plan, cluster: Cluster) -> None:
-        self.batch, self.plan, self.cluster, self.number_bytes = batch, plan, cluster, plan.number_bytes
+        self.batch, self.plan, self.cluster, self.element_bytes = batch, plan, cluster, plan.element_bytes
         self.hides_transfers = cluster.gpu.hides_transfers
 
     def computing(self, action: Computation | Update, rank: int) -> float:
@@ -73,7 +73,7 @@ class ClusterTiming(Timing):
 
     def _products(self, microbatch: Microbatch) -> float:
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
-        return stage.products.of(self.batch.load(microbatch.phase, microbatch.members))
+        return stage.matmuls.of(self.batch.load(microbatch.phase, microbatch.members))
 
     def stalls(self, action: Computation, rank: int) -> Mapping[str, float]:
         name = action.microbatch.phase
@@ -89,14 +89,14 @@ class ClusterTiming(Timing):
         if phase.sharded:
             size = phase.stages[action.microbatch.stage].sizes[name]
             widths = {
-                "weights": self.number_bytes * size.parameters,
+                "weights": self.element_bytes * size.parameters,
                 "gradients": FP32_BYTES
                 * size.trainable_parameters
                 * (learns and isinstance(action, Backward)),
             }
             moving = {
                 cause: size.blocks
-                * self.cluster.ring_seconds(width / (size.blocks * phase.tp), phase.copies(rank))
+                * self.cluster.ring_seconds(width / (size.blocks * phase.tp), phase.dp_group(rank))
                 for cause, width in widths.items()
                 if width
             }
@@ -111,7 +111,7 @@ class ClusterTiming(Timing):
             return 0.0
         tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
         return count * self.cluster.ring_seconds(
-            tokens * phase.width * self.number_bytes, phase.tp_group(rank)
+            tokens * phase.width * self.element_bytes, phase.tp_group(rank)
         )
 
     def _tensor_stall(self, action: Computation, phase: Phase, rank: int) -> float:
@@ -120,7 +120,7 @@ class ClusterTiming(Timing):
         tokens = self.batch.load(microbatch.phase, microbatch.members).tokens
         chunks = self.plan.chunks(tokens)
         ring = self.cluster.ring_seconds(
-            tokens * phase.width * self.number_bytes / chunks, phase.tp_group(rank)
+            tokens * phase.width * self.element_bytes / chunks, phase.tp_group(rank)
         )
         stalls = TensorStalls(
             2 * size.blocks * chunks * ring * bool(tokens),
@@ -156,7 +156,7 @@ class ClusterTiming(Timing):
             case ReduceScatterGradients(part):
                 return ring(FP32_BYTES * self._parameters(part, group[0]), group), 0.0
             case AllGatherWeights(part):
-                return ring(self.number_bytes * self._parameters(part, group[0]), group), 0.0
+                return ring(self.element_bytes * self._parameters(part, group[0]), group), 0.0
             case AllReduceEmbedding():
                 backbone = self.plan.backbone
                 size = backbone.stages[0].sizes[BACKBONE].vocabulary / (backbone.tp * backbone.dp)
@@ -177,11 +177,11 @@ class ClusterTiming(Timing):
 
     def _bytes(self, phase: str, members: Sequence[int], stage: int | None) -> float:
         if stage is None:
-            rows, width = self.batch.items[phase].backbone_tokens, float(self.plan.backbone.traded_width)
+            rows, width = self.batch.items[phase].backbone_tokens, float(self.plan.backbone.exchanged_width)
         else:
             rows = self.batch.tokens_of(phase)
             width = self.plan.phases[phase].width_into(stage) / self.plan.phases[phase].tp
-        return sum(map(rows.item, members)) * width * self.number_bytes
+        return sum(map(rows.item, members)) * width * self.element_bytes
 
     def _parameters(self, part: str, rank: int) -> float:
-        return self.plan.phases[phase_of(part)].parameters_on(rank, learning=True).get(part, 0)
+        return self.plan.phases[phase_of(part)].parameters_on(rank, trainable=True).get(part, 0)

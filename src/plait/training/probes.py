@@ -13,7 +13,7 @@ from scipy.optimize import nnls
 
 from plait.core.parts import BACKBONE, GENERATORS, PartSize
 from plait.core.phases import Cost
-from plait.core.plan import Plan, differentiates
+from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.sample.preprocessor import Preprocessor
 from plait.core.shapes import BatchShape, Load, SampleShape
@@ -102,7 +102,7 @@ def _thinned(recipe: Recipe, sizes: Mapping[str, PartSize], world: World) -> Pla
     plan = make_plan(fill_in(plain, sizes, world.cluster), sizes, world.cluster)
     trainable = [part for part in sizes if part not in recipe.model.frozen]
     cutter = Cutter(
-        sizes, dict.fromkeys(plan.phases, Layout()), trainable, None, world.cluster.gpu, plan.number_bytes
+        sizes, dict.fromkeys(plan.phases, Layout()), trainable, None, world.cluster.gpu, plan.element_bytes
     )
 
     def runs(blocks: int) -> list[range]:
@@ -167,7 +167,7 @@ def _step(shapes: Sequence[SampleShape], plan: Plan, preprocessor: Preprocessor)
         for stage in range(len(plan.phases[name].stages)):
             microbatch = Microbatch(name, tuple(range(len(tokens))), stage)
             inputs[microbatch] = bundle
-            forwards.append(Forward(microbatch, differentiates(plan, passes, microbatch)))
+            forwards.append(Forward(microbatch, has_backward(plan, passes, microbatch)))
     backwards = [Backward(each.microbatch) for each in reversed(forwards) if each.keep]
     return PreparedStep(CompiledStep([*forwards, *backwards], ""), batch, batch, inputs, [])
 

@@ -78,7 +78,7 @@ class WorkModel:
         gathered = size.parameters if sharded else size.trainable_parameters
         gather, reduce = (
             pieces * self.cluster.ring_seconds(each / (layout.tp * layout.pp * pieces), copies)
-            for each in (gathered * self.budgets.number_bytes, size.trainable_parameters * FP32_BYTES)
+            for each in (gathered * self.budgets.element_bytes, size.trainable_parameters * FP32_BYTES)
         )
         return gather * (learns or sharded), reduce * learns
 
@@ -114,9 +114,9 @@ class WorkModel:
         return max(float(tokens.clip(max=budget).sum()) / (_FILL * budget), int((2 * tokens > budget).sum()))
 
     def _cutter(self, name: str, layout: Layout) -> Cutter:
-        gpu, number_bytes = self.cluster.gpu, self.budgets.number_bytes
+        gpu, element_bytes = self.cluster.gpu, self.budgets.element_bytes
         return Cutter(
-            self.sizes, {name: layout}, self.trainable, self.batch, gpu, number_bytes, self.budgets.execution
+            self.sizes, {name: layout}, self.trainable, self.batch, gpu, element_bytes, self.budgets.execution
         )
 
     def _stage(self, name: str, layout: Layout) -> tuple[Stage, float, float]:
@@ -140,8 +140,8 @@ class WorkModel:
         passes, size = self.passes(name, budget), self.sizes[name]
         tokens = math.ceil(self.tokens(name) / passes)
         chunks = overlap_chunks(tokens, self.cluster.gpu.least_chunk_tokens) if overlap else 1
-        ring = self.cluster.ring_seconds(tokens * size.width * self.budgets.number_bytes / chunks, range(tp))
-        products = stage.products.of(Load(tokens, 0)) * self.cluster.gpu.hides_transfers
+        ring = self.cluster.ring_seconds(tokens * size.width * self.budgets.element_bytes / chunks, range(tp))
+        products = stage.matmuls.of(Load(tokens, 0)) * self.cluster.gpu.hides_transfers
         stalls = TensorStalls(2 * size.blocks * chunks * ring, products, chunks, sequence_parallel)
         backward = stalls.backward(with_weights=name in self.trainable, recomputes=recompute == "full")
         stalled = stalls.forward + backward * (name == BACKBONE or name in self.trainable)

@@ -50,9 +50,9 @@ class Assignment:
 
 def deal(batch: BatchShape, plan: Plan) -> Assignment:
     """The baseline: samples are dealt in turn, and items stay with their sample."""
-    samples = plan.round_robin(len(batch)) * plan.backbone.tp
-    followers = {phase: _beside(samples, phase, batch, plan) * plan.phases[phase].tp for phase in batch.items}
-    return Assignment(batch, plan, {BACKBONE: samples, **followers})
+    replica_of = plan.round_robin(len(batch))
+    followers = {phase: _local_replicas(replica_of, phase, batch, plan) for phase in batch.items}
+    return _on_replicas({BACKBONE: replica_of, **followers}, batch, plan)
 
 
 def assign(batch: BatchShape, plan: Plan) -> Assignment:
@@ -77,21 +77,26 @@ def by_phase(batch: BatchShape, plan: Plan) -> Assignment:
         cost = cost_of(name, batch, plan)
         return balance(cost, start, plan.phases[name].dp, local_search=plan.local_search)
 
-    rank_of = {BACKBONE: rebalanced(BACKBONE, plan.round_robin(len(batch))) * plan.backbone.tp}
-    for phase, items in batch.items.items():
-        home, tp = _beside(rank_of[BACKBONE], phase, batch, plan), plan.phases[phase].tp
-        replicas = rebalanced(phase, home)
-        if plan.nodewise and (replicas != home).any():
-            nodes = np.array(plan.node_of_rank[::tp], dtype=np.int64)
-            replicas = place_near(replicas, items.tokens, home, items.backbone_tokens, nodes)
-        rank_of[phase] = replicas * tp
+    replica_of = {BACKBONE: rebalanced(BACKBONE, plan.round_robin(len(batch)))}
+    for name, items in batch.items.items():
+        home, phase = _local_replicas(replica_of[BACKBONE], name, batch, plan), plan.phases[name]
+        replica_of[name] = rebalanced(name, home)
+        if plan.nodewise and (replica_of[name] != home).any():
+            nodes = np.array(plan.node_of_rank, dtype=np.int64)[phase.mesh.ranks_at(dp=np.arange(phase.dp))]
+            replica_of[name] = place_near(replica_of[name], items.tokens, home, items.backbone_tokens, nodes)
+    return _on_replicas(replica_of, batch, plan)
+
+
+def _on_replicas(replica_of: Mapping[str, Ints], batch: BatchShape, plan: Plan) -> Assignment:
+    rank_of = {name: plan.phases[name].mesh.ranks_at(dp=replicas) for name, replicas in replica_of.items()}
     return Assignment(batch, plan, rank_of)
 
 
-def _beside(rank_of_sample: Ints, phase: str, batch: BatchShape, plan: Plan) -> Ints:
-    """For each item, a replica on its sample's ranks. Where there are several, they take items in turn."""
-    samples = batch.items[phase].sample
-    return (rank_of_sample[samples] + np.arange(len(samples)) % plan.backbone.tp) // plan.phases[phase].tp
+def _local_replicas(replica_of_sample: Ints, phase: str, batch: BatchShape, plan: Plan) -> Ints:
+    """For each item, a replica of its phase on its sample's ranks. Several take the items round-robin."""
+    samples, backbone = batch.items[phase].sample, plan.backbone.mesh
+    ranks = backbone.ranks_at(dp=replica_of_sample[samples], tp=np.arange(len(samples)) % backbone.tp)
+    return plan.phases[phase].mesh.coordinate(ranks, "dp")
 
 
 def cost_of(name: str, batch: BatchShape, plan: Plan) -> PhaseCost:

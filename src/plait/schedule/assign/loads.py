@@ -14,11 +14,11 @@ def dealt_and_balanced(batch: BatchShape, plan: Plan) -> tuple[Seconds, Seconds]
     prices, shares = Prices.of(batch, plan), share_out(batch, plan)
 
     def of_ranks(assignment: Assignment) -> Seconds:
-        loads = np.zeros(plan.ranks)
-        for name, ranks in assignment.rank_of.items():
-            tp = plan.phases[name].tp
-            loads += np.bincount(ranks // tp, prices.both(name), plan.ranks // tp).repeat(tp)
-        return loads
+        loads = (
+            plan.phases[name].mesh.loads(ranks, prices.both(name))
+            for name, ranks in assignment.rank_of.items()
+        )
+        return sum(loads, np.zeros(plan.ranks))
 
     def of_replicas(replica_of: Ints) -> Seconds:
         totals = np.bincount(replica_of, prices.of_samples(), plan.backbone.dp)

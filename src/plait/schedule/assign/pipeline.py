@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from plait.core.parts import BACKBONE
-from plait.core.plan import Plan, differentiates
+from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
 from plait.cost.passes import gap_seconds, pass_seconds
@@ -62,15 +62,16 @@ class ReplicaGroup:
         if self.pipeline.weaving and name != BACKBONE:
             # Those on its backbone replica's ranks, at each device that their first stage spans.
             return [
-                rank // phase.tp
+                phase.mesh.coordinate(rank, "dp")
                 for device in range(self.pipeline.depth // len(phase.stages))
-                for rank in backbone.ranks(device, self.number)[:: phase.tp]
+                for rank in backbone.ranks(device, self.number)
+                if phase.mesh.coordinate(rank, "tp") == 0
             ]
         size = phase.dp // count_replica_groups(self.plan)
         return range(self.number * size, (self.number + 1) * size)
 
     def learns(self, microbatch: Microbatch) -> bool:
-        return differentiates(self.plan, self.passes_gradients, microbatch)
+        return has_backward(self.plan, self.passes_gradients, microbatch)
 
     def tokens(self, microbatch: Microbatch) -> int:
         return self.batch.load(microbatch.phase, microbatch.members).tokens

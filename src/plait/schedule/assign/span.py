@@ -16,8 +16,7 @@ def span(prices: Prices, rank_of: Mapping[str, Ints], *, jointly: bool = False) 
     batch, plan, links = prices.batch, prices.plan, prices.plan.links
 
     def loads(name: str, values: Seconds | Ints) -> Seconds:
-        tp = plan.phases[name].tp
-        return np.bincount(rank_of[name] // tp, values, plan.ranks // tp).repeat(tp).astype(np.float64)
+        return plan.phases[name].mesh.loads(rank_of[name], values)
 
     away = {name: rank_of[name] != rank_of[BACKBONE][items.sample] for name, items in batch.items.items()}
     in_step = not jointly and (plan.backbone.tp > 1 or any(each.any() for each in away.values()))

@@ -39,26 +39,26 @@ def lower(computations: Sequence[Computation], assignment: Assignment, rank: int
     if not len(batch):
         return []
     places = _Places(computations, batch)
-    windows = [places.of_gather()] if plan.overlaps_replicas else []
+    windows = [places.of_gather()] if plan.overlaps_dp_collectives else []
     windows += [places.of_exchange(exchange) for exchange in exchanges(assignment, rank)]
     # In the order in which their gradients are whole, so that each overlaps the backward passes left.
     for phase in (*batch.generators, BACKBONE, *batch.encoders):
         windows += [places.of_reduction(part, phase) for part in plan.phases[phase].trainable]
-    return [*_interleave(computations, windows), *_update(plan.learning_parts(batch, rank), plan)]
+    return [*_interleave(computations, windows), *_update(plan.trainable_parts(batch, rank), plan)]
 
 
 def ending(batch: BatchShape, plan: Plan, rank: int, reduced: Collection[str] = ()) -> list[Action]:
     """What follows a rank's last backward pass. The gradients of the `reduced` parts are summed already."""
     if not len(batch):
         return []
-    learning = plan.learning_parts(batch, rank)
+    learning = plan.trainable_parts(batch, rank)
     parts = [part for part in learning if part not in reduced]
     return [
         *complete([AllReduceTensorParallel(part) for part in parts if plan.phases[phase_of(part)].tp > 1]),
         # Sharded weights' gradients are reduced inside each backward pass.
         *complete([ReduceScatterGradients(part) for part in parts if not plan.shards(part)]),
         # Last, since a sum of two is the same at both ends, and NCCL's sums over replicas need not be.
-        *complete([AllReduceEmbedding()] if plan.backbone.tied_pair(rank) else []),
+        *complete([AllReduceEmbedding()] if plan.backbone.embedding_group(rank) else []),
         *_update(learning, plan),
     ]
 

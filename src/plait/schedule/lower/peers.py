@@ -1,7 +1,7 @@
 """Who may send whom a message under a plan, whatever the batch."""
 
 from collections.abc import Iterator
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.plan import Plan
@@ -30,6 +30,9 @@ def _pairs(plan: Plan, number: int) -> Iterator[tuple[int, int]]:
             continue
         earlier, later = (name, BACKBONE) if name in ENCODERS else (BACKBONE, name)
         # An item may be computed by any of the team's replicas.
-        for ends in product(groups(earlier, -1), groups(later, 0)):
-            for sources, targets in (ends, ends[::-1]):
-                yield from ((sources[each % len(sources)], each) for each in targets if each not in sources)
+        ends = (earlier, groups(earlier, -1)), (later, groups(later, 0))
+        for (sending, sources), (_, targets) in (ends, ends[::-1]):
+            mesh = plan.phases[sending].mesh
+            for source, target in product(sources, chain.from_iterable(targets)):
+                if target not in source:
+                    yield mesh.sender(source[0], target), target

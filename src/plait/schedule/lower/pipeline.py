@@ -44,8 +44,10 @@ def lower_team(
         for rank in filter(own.__contains__, task.ranks):
             own[rank].append(task)
         for source, cargo in task.needs:
+            mesh = team.phases[source.microbatch.phase].mesh
             for shard, rank in enumerate(task.ranks):
-                sender = source.ranks[(rank if cargo.stage is None else shard) % len(source.ranks)]
+                # Between stages each rank has a shard of the tokens. Between phases each has them all.
+                sender = mesh.sender(source.ranks[0], rank) if cargo.stage is None else source.ranks[shard]
                 if only and sender not in own:
                     sender = source.ranks[0]
                 if rank not in source.ranks and (ends := [end for end in (sender, rank) if end in own]):
@@ -54,7 +56,7 @@ def lower_team(
                         mail[end].append(letter)
     reduced = (
         _add_replicas_transfers(tasks, own, mail, team)
-        if team.plan.overlaps_replicas and len(team.batch)
+        if team.plan.overlaps_dp_collectives and len(team.batch)
         else ()
     )
     return {
@@ -83,7 +85,7 @@ def _add_replicas_transfers(
     for rank, letters in mail.items():
         passes = [task for task in own[rank] if task.microbatch.phase == BACKBONE]
         letters.append(_Letter(-1.0, AllGatherWeights(BACKBONE), taker=next(iter(passes), None)))
-        if backbone.tied_pair(rank):
+        if backbone.embedding_group(rank):
             continue
         last = next(reversed(passes), None)
         if backbone.tp > 1:
@@ -97,7 +99,7 @@ def _add_replicas_transfers(
 
 
 def _holds_collectives(task: Task, team: ReplicaGroup) -> bool:
-    return team.phases[task.microbatch.phase].computes_jointly
+    return team.phases[task.microbatch.phase].has_collectives
 
 
 def _end(task: Task) -> float:

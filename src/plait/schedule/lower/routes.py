@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from plait.core.parts import BACKBONE, ENCODERS
+from plait.core.parts import ENCODERS
 from plait.core.program import AllToAll, Route
 from plait.core.shapes import Ints
 from plait.schedule.assign.by_phase import Assignment
@@ -35,13 +35,15 @@ def _hops(assignment: Assignment) -> list[tuple[str, bool, Ints, Ints, Ints]]:
     backward = [(phase, True) for phase in (*batch.generators, *batch.encoders)]
     for phase, gradients in forward + backward:
         sides = [
-            (assignment.rank_of[BACKBONE][batch.items[phase].sample], plan.backbone.tp),
-            (assignment.rank_of[phase], plan.phases[phase].tp),
+            (assignment.home(phase), plan.backbone.mesh),
+            (assignment.rank_of[phase], plan.phases[phase].mesh),
         ]
         (source, senders), (target, receivers) = sides[:: -1 if enters_backbone(phase, gradients) else 1]
         # For each item, a column for each rank that needs it. A tensor group's ranks all have the same rows.
-        targets = target[:, None] + np.arange(receivers)
-        sources = source[:, None] + targets % senders
+        targets = receivers.ranks_at(
+            dp=receivers.coordinate(target, "dp")[:, None], tp=np.arange(receivers.tp)
+        )
+        sources = senders.sender(source[:, None], targets)
         moving = sources != targets
         if gradients:
             moving &= passes[phase][:, None]

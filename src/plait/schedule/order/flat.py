@@ -32,7 +32,7 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
     sending, lending, others = (
         own.packed({BACKBONE: sorted(each)}) for each in (senders, lenders, samples - senders - lenders)
     )
-    if assignment.plan.overlaps_replicas:
+    if assignment.plan.overlaps_dp_collectives:
         others = own.encoding_at_the_ends(others, opens=not (sending or lending))
     whole = [*lending, *others]
     staying = own.staying([*sending, *whole], batch.encoders)

@@ -53,7 +53,7 @@ class Lockstep:
         rest = own([BACKBONE])
         # The backbone's weights may come beside the encoders' work, and its gradients go beside it.
         plan = self.plan
-        gather = [AllGatherWeights(BACKBONE)] if plan.overlaps_replicas and len(batch) else []
+        gather = [AllGatherWeights(BACKBONE)] if plan.overlaps_dp_collectives and len(batch) else []
         early = [BACKBONE] if plan.backbone.trainable and not plan.backbone.sharded and len(batch) else []
         reduction = [ReduceScatterGradients(part) for part in early]
         return [
@@ -80,11 +80,11 @@ class Lockstep:
 
     def _microbatches(self, name: str, drawing: bool, rank: int, passes: PassMaker) -> list[Microbatch]:
         phase = self.plan.phases[name]
-        leader = rank - rank % phase.tp
+        leader = phase.tp_group(rank)[0]
         if not phase.sharded:
             return self._packed(name, drawing, [leader])[leader]
         if (name, drawing) not in self._shared_turns:
-            queues = self._packed(name, drawing, range(0, self.plan.ranks, phase.tp))
+            queues = self._packed(name, drawing, phase.dp_group(leader))
             turns = in_turns(name, queues, self._blanks)
             # Not `passes.size`, which would keep a record of every rank's every microbatch.
             tokens = self.batch.tokens_of(name).item

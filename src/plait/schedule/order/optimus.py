@@ -74,10 +74,9 @@ class Search:
         # Several encoders have one layout, and are scheduled as one.
         first = team.batch.encoders[0]
         phase, self.replicas = team.phases[first], team.replicas[first]
-        per_device = team.plan.backbone.dp * team.plan.backbone.tp
-        stages = range(len(phase.stages))
+        stages, mesh = range(len(phase.stages)), team.plan.backbone.mesh
         self.devices = [
-            [phase.ranks(at, replica)[0] // per_device for at in stages] for replica in self.replicas
+            [mesh.coordinate(phase.ranks(at, replica)[0], "pp") for at in stages] for replica in self.replicas
         ]
         samples = [sample for each in queue for sample in each.members]
         self.passes = [

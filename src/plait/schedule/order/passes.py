@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from plait.core.plan import Plan, differentiates
+from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Computation, Forward, Microbatch, Recompute
 from plait.core.shapes import BatchShape
 
@@ -15,7 +15,7 @@ class PassMaker:
         """Sizes that count in place of these microbatches' own."""
 
     def learns(self, microbatch: Microbatch) -> bool:
-        return differentiates(self.plan, self.passes_gradients, microbatch)
+        return has_backward(self.plan, self.passes_gradients, microbatch)
 
     def size(self, microbatch: Microbatch) -> int:
         return self.charged.get(microbatch, self.batch.load(microbatch.phase, microbatch.members).tokens)

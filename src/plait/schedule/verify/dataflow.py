@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from plait.core.errors import ProgramError
 from plait.core.parts import BACKBONE, phase_of
-from plait.core.plan import Plan, differentiates, traded_items
+from plait.core.plan import Plan, exchanged_items, has_backward
 from plait.core.program import (
     Action,
     AllGatherWeights,
@@ -67,15 +67,17 @@ class _Ledger:
     ) -> None:
         self.rank, self.batch, self.plan, self.passes_gradients = rank, batch, plan, passes
         self.tokens: set[Token] = {
-            ("unreduced gradients of", part) for part in plan.learning_parts(batch, rank)
+            ("unreduced gradients of", part) for part in plan.trainable_parts(batch, rank)
         }
         if len(batch):
             self.tokens.add(("the unsummed loss",))
-        self.tied: list[Token] = [("the summed tied gradients",)] if plan.backbone.tied_pair(rank) else []
+        self.tied: list[Token] = (
+            [("the summed tied gradients",)] if plan.backbone.embedding_group(rank) else []
+        )
         self.gaps_taken = 0
         """Of the backbone pass that must come next."""
         self.weights: list[Token] = []
-        if plan.overlaps_replicas and len(batch):
+        if plan.overlaps_dp_collectives and len(batch):
             self.tokens.add(("the updated shard of", BACKBONE))
             self.weights = [("the gathered weights",)]
 
@@ -133,7 +135,7 @@ class _Ledger:
     def _resume(self, whole: Forward | Backward, done: int) -> None:
         """A pass takes its inputs as it begins."""
         microbatch = whole.microbatch
-        taken, given = traded_items(self.plan, self.batch, microbatch)
+        taken, given = exchanged_items(self.plan, self.batch, microbatch)
         before, after = self._neighbours(microbatch)
         if done:
             self._spend([("slices of", whole, done)])
@@ -147,7 +149,7 @@ class _Ledger:
             self._spend(("the input gradient of", later) for later in after)
 
     def _end_forward(self, microbatch: Microbatch, keep: bool) -> None:
-        self._make(("the rows of", *item) for item in traded_items(self.plan, self.batch, microbatch)[1])
+        self._make(("the rows of", *item) for item in exchanged_items(self.plan, self.batch, microbatch)[1])
         self._make(("the input of", later) for later in self._neighbours(microbatch)[1])
         if keep:
             self._make([("activations of", microbatch)])
@@ -157,14 +159,14 @@ class _Ledger:
     def _end_backward(self, microbatch: Microbatch) -> None:
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
         self._need(("unreduced gradients of", part) for part in stage.trainable)
-        taken, before = traded_items(self.plan, self.batch, microbatch)[0], self._neighbours(microbatch)[0]
+        taken, before = exchanged_items(self.plan, self.batch, microbatch)[0], self._neighbours(microbatch)[0]
         self._make(("the gradient of", *item) for item in self._with_gradients(taken))
         self._make(
             ("the input gradient of", microbatch) for earlier in before if self._differentiates(earlier)
         )
 
     def _differentiates(self, microbatch: Microbatch) -> bool:
-        return differentiates(self.plan, self.passes_gradients, microbatch)
+        return has_backward(self.plan, self.passes_gradients, microbatch)
 
     def _neighbours(self, microbatch: Microbatch) -> tuple[list[Microbatch], list[Microbatch]]:
         """The same microbatch at the stage before, and at the stage after, where there is one."""
