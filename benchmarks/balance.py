@@ -15,7 +15,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from plait.core.shapes import BatchShape, Ints, SampleShape
-from plait.cost.phase import CostModel, PhaseCost, phase_cost
+from plait.cost.rank_load import CostModel, PhaseCost, phase_cost
 from plait.data.shapes_file import read_shapes
 from plait.schedule.assign.nodewise import off_node_volume, place_near
 from plait.schedule.assign.solvers import balance

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait.core.errors import PlaitError
 from plait.core.shapes import Ints
-from plait.cost.phase import phase_cost
+from plait.cost.rank_load import phase_cost
 from plait.distributed.all_to_all import all_to_all_objects
 from plait.distributed.launchers import node_name
 from plait.distributed.world import gather_over

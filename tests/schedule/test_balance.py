@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from plait.cost.phase import CostModel, PhaseCost, phase_cost
+from plait.cost.rank_load import CostModel, PhaseCost, phase_cost
 from plait.schedule.assign.solvers import balance
 from plait.schedule.assign.solvers.bound import lower_bound
 from plait.schedule.assign.solvers.greedy import greedy

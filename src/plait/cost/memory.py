@@ -4,7 +4,7 @@ import math
 
 from plait.core.parts import PartSize
 from plait.core.phases import Execution, Recomputation
-from plait.cost.blocks import Block
+from plait.cost.block_operators import Block
 
 FP32_BYTES = 4
 NUMBER_BYTES = {"fp32": FP32_BYTES, "bf16": 2}

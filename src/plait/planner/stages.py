@@ -11,9 +11,9 @@ from plait.core.phases import Cost, Execution, Launches, Stage
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Gpu, OwnKernels
 from plait.cost.flops import backward_flops, forward_flops
-from plait.cost.kernels import PartTimer
+from plait.cost.kernel_time import PartTimer
 from plait.cost.measured import PassCosts, converted, fingerprint, scaled
-from plait.cost.own_kernels import OwnTimer
+from plait.cost.own_kernel_time import OwnTimer
 from plait.planner.cuts import cut_by_cost, cut_evenly
 from plait.recipe import Layout
 

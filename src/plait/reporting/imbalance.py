@@ -7,7 +7,7 @@ import numpy as np
 
 from plait.core.parts import BACKBONE, PHASE_NAMES
 from plait.core.shapes import BatchShape
-from plait.cost.phase import PhaseCost
+from plait.cost.rank_load import PhaseCost
 from plait.schedule.assign.solvers import balance
 
 _USUAL_RANKS = (2, 8, 64)

@@ -23,10 +23,10 @@ from plait.core.program import (
 )
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
+from plait.cost.collectives import TensorStalls, exposed
 from plait.cost.memory import FP32_BYTES, UPDATE_BYTES
-from plait.cost.passes import pass_seconds
+from plait.cost.pass_time import pass_seconds
 from plait.cost.slices import Slicing, count_edge_rings, count_gaps
-from plait.cost.stalls import TensorStalls, exposed
 from plait.simulator.play import Timing
 
 

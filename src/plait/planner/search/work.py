@@ -12,8 +12,8 @@ from plait.core.phases import Recomputation, Stage
 from plait.core.plan import overlap_chunks
 from plait.core.shapes import Load
 from plait.cost.cluster import Cluster
+from plait.cost.collectives import TensorStalls
 from plait.cost.memory import FP32_BYTES, UPDATE_BYTES
-from plait.cost.stalls import TensorStalls
 from plait.planner.budgets import Budgets
 from plait.planner.cuts import cut_by_cost
 from plait.planner.stages import Cutter

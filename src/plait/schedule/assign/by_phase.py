@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.phase import PhaseCost, phase_cost
+from plait.cost.rank_load import PhaseCost, phase_cost
 from plait.schedule.assign.joint import balance_jointly
 from plait.schedule.assign.nodewise import place_near
 from plait.schedule.assign.prices import Prices

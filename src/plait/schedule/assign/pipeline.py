@@ -11,7 +11,7 @@ from plait.core.parts import BACKBONE
 from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.passes import gap_seconds, pass_seconds
+from plait.cost.pass_time import gap_seconds, pass_seconds
 from plait.cost.slices import count_edge_rings, count_gaps
 from plait.schedule.assign.pack import in_turns, pack_shares
 from plait.schedule.assign.prices import Prices, balance_seconds

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.passes import amortised
-from plait.cost.phase import PhaseCost
+from plait.cost.pass_time import amortised
+from plait.cost.rank_load import PhaseCost
 from plait.schedule.assign.solvers import balance
 
 Seconds = NDArray[np.float64]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from plait.cost.phase import PhaseCost
+from plait.cost.rank_load import PhaseCost
 
 
 def lower_bound(cost: PhaseCost, ranks: int) -> int:

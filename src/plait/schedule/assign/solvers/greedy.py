@@ -8,7 +8,7 @@ import heapq
 import numpy as np
 
 from plait.core.shapes import Ints
-from plait.cost.phase import PhaseCost
+from plait.cost.rank_load import PhaseCost
 
 # A round sorts all ranks. The heap is quicker where it would serve fewer than so many, or one in so many.
 LEAST_SERVED, LEAST_SHARE = 64, 16

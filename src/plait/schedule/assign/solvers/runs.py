@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.core.shapes import Ints
-from plait.cost.phase import PhaseCost
+from plait.cost.rank_load import PhaseCost
 
 
 class _Cut(NamedTuple):

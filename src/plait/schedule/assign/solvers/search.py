@@ -3,7 +3,7 @@
 import numpy as np
 
 from plait.core.shapes import Ints
-from plait.cost.phase import PhaseCost
+from plait.cost.rank_load import PhaseCost
 
 # A rank offers only its cheapest and dearest items, so that a round's work is linear in the ranks.
 OFFERED = 16

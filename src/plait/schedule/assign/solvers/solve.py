@@ -1,7 +1,7 @@
 """Which solver runs for which cost."""
 
 from plait.core.shapes import Ints
-from plait.cost.phase import PhaseCost
+from plait.cost.rank_load import PhaseCost
 from plait.schedule.assign.solvers.bound import lower_bound
 from plait.schedule.assign.solvers.greedy import greedy
 from plait.schedule.assign.solvers.runs import runs

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from plait.core.phases import AttentionKernel, Cost, Launches, Recomputation
-from plait.cost.blocks import Block, Passes
+from plait.cost.block_operators import Block, Passes
 from plait.cost.cluster import OwnKernels
-from plait.cost.kernels import PartTimer
+from plait.cost.kernel_time import PartTimer
 
 # Attention's backward pass makes the scores again, so it has five products for the forward pass's two.
 _ATTENTION_BACKWARD = 2.5
