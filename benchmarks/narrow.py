@@ -127,7 +127,7 @@ class SlowCluster:
         recipe = recipe_of(f"layout.backbone.tp={TP} microbatch_tokens={TOKENS} {keys}")
         recipe = fill_in(replace(recipe, train=replace(recipe.train, precision="fp32")), sizes, devices)
         plan = make_plan(recipe, sizes, devices)
-        world.form_groups(plan.groups())
+        world.form_groups(plan.process_groups())
         model, program = self._placed(sizes, plan, world), compile_all(batch, plan)
         given = {"boundaries": None, "targets": torch.zeros(1).long()}
         inputs = {action.microbatch: given for action in program[world.rank] if isinstance(action, Forward)}

@@ -184,7 +184,7 @@ def rehearse(keys, batches, world):
     recipe = fill_in(recipe_of(keys), SIZES, devices)
     plan = make_plan(recipe, SIZES, devices, batches[0])
     narrow = replace(plan, phases={name: replace(phase, width=1) for name, phase in plan.phases.items()})
-    world.form_groups(plan.groups())
+    world.form_groups(plan.process_groups())
     model = sleepers(plan, world)
     executor = Executor(model, ShardedOptimizer(model.lots, recipe.train, world.device), narrow, world)
     programs = [compile_all(batch, plan) for batch in batches]

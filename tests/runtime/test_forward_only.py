@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 from plait.core.program import AllReduceTotals, AllToAll, Forward, Post, SendRecv, Slices, Update, Wait
 from plait.schedule.compiler import compile_all
-from plait.schedule.validation import catching_up, forward_only
+from plait.schedule.validation import forward_only, pending_all_gather
 from plait.schedule.verify import verify
 from plait.schedule.verify.queue import check_queues
 from tests.schedule import test_bubbles, test_compiler, test_pipeline
@@ -17,7 +17,7 @@ def check(plan, rng):
     batch = test_pipeline.random_batch(rng, plan)
     program = compile_all(batch, forward_only(plan))
     verify(program, batch, forward_only(plan))
-    check_queues([catching_up(plan, rank) for rank in range(plan.ranks)], plan)
+    check_queues([pending_all_gather(plan, rank) for rank in range(plan.ranks)], plan)
     for action in (action for actions in program for action in actions):
         match action:
             case Forward(keep=False) | Slices(Forward(keep=False)) | Update(()) | Wait():

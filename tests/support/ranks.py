@@ -111,7 +111,7 @@ def _simulating(
         if "for the weights" in performs:
             # Whether or not splitting pays in so small a step.
             stack.enter_context(
-                mock.patch("plait.schedule.order.bubble_filling.Woven.__lt__", lambda *_: True)
+                mock.patch("plait.schedule.order.bubble_filling.FilledSchedule.__lt__", lambda *_: True)
             )
         if staggered:
             stack.enter_context(_staggered())
@@ -179,16 +179,16 @@ def _staggered():
 
 @contextmanager
 def _joining():
-    from plait.schedule.order.flat import _Share
+    from plait.schedule.order.flat import _RankItems
 
-    join, saved = _Share.joined, []
+    join, saved = _RankItems.joined, []
 
     def counted(share, forwards):
         joined = join(share, forwards)
         saved.append(len(forwards) - len(joined))
         return joined
 
-    with mock.patch.object(_Share, "joined", counted):
+    with mock.patch.object(_RankItems, "joined", counted):
         yield
     assert sum(_of_every_rank(sum(saved))) > 0, "no passes were joined"
 

@@ -106,7 +106,7 @@ class Plan:
         """Whether a step ends by gathering the weights that it has updated."""
         return not (self.shards(part) or (part == BACKBONE and self.overlaps_dp_collectives))
 
-    def slices(self, phase: str) -> bool:
+    def can_slice(self, phase: str) -> bool:
         """Whether its passes may run in slices. Not so with collectives of its own."""
         fine = self.pipeline is not None and self.pipeline.bubbles == "fine"
         return fine and phase in ENCODERS and not self.phases[phase].has_collectives
@@ -145,7 +145,7 @@ class Plan:
             )
         ]
 
-    def groups(self) -> set[Sequence[int]]:
+    def process_groups(self) -> set[Sequence[int]]:
         """Every group that a collective may span, short of all ranks."""
         held = [
             (phase, rank)

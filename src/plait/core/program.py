@@ -16,11 +16,11 @@ class Microbatch:
     phase: str
     members: tuple[int, ...]
     stage: int = 0
-    blank: int = 0
+    dummy: int = 0
     """Numbers those without members, with which a rank keeps step with the others that shard its weights."""
 
     def at(self, stage: int) -> "Microbatch":
-        return Microbatch(self.phase, self.members, stage, self.blank)
+        return Microbatch(self.phase, self.members, stage, self.dummy)
 
     def __str__(self) -> str:
         return f"{self.phase}{list(self.members)}" + (f" at stage {self.stage}" if self.stage else "")
@@ -107,8 +107,8 @@ class AllToAll:
     def __str__(self) -> str:
         sends = [f"{list(items)} to {peer}" for peer, items in self.sends]
         receives = [f"{list(items)} from {peer}" for peer, items in self.receives]
-        cargo = "gradients" if self.gradients else "conditions" if self.phase in GENERATORS else "outputs"
-        return f"exchange {self.phase} {cargo}: {', '.join(sends + receives) or 'nothing'}"
+        payload = "gradients" if self.gradients else "conditions" if self.phase in GENERATORS else "outputs"
+        return f"exchange {self.phase} {payload}: {', '.join(sends + receives) or 'nothing'}"
 
 
 @dataclass(frozen=True)
@@ -124,10 +124,10 @@ class SendRecv:
     """The stage whose input these are. None for the rows that items trade with the backbone."""
 
     def __str__(self) -> str:
-        cargo = f"{self.phase}{list(self.members)} " + (
+        payload = f"{self.phase}{list(self.members)} " + (
             "rows" if self.stage is None else f"stage {self.stage} inputs"
         )
-        return f"{'gradients of ' * self.gradients}{cargo} from {self.source} to {self.target}"
+        return f"{'gradients of ' * self.gradients}{payload} from {self.source} to {self.target}"
 
 
 @dataclass(frozen=True)

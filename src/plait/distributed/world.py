@@ -71,9 +71,9 @@ class World:
 
     def connect(self, plan: Plan) -> None:
         """Forms and warms all that the plan's transfers may use. Every rank must call this."""
-        self.form_groups(plan.groups())
+        self.form_groups(plan.process_groups())
         with self.watchdog.impatiently("connects to the other ranks"):
-            for ranks in sorted(self.subgroups.keys() & set(map(tuple, plan.groups()))):
+            for ranks in sorted(self.subgroups.keys() & set(map(tuple, plan.process_groups()))):
                 warmup.warm_group(self.subgroups[ranks], self.device)
             warmup.warm_pairs(message_peers(plan, self.rank), self.tensors, self.device)
             if len(plan.phases) > 1 and (not plan.pipeline or plan.pipeline.depth == 1):

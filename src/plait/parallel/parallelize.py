@@ -104,7 +104,7 @@ class _Placer:
         runner = StageModule(
             part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width
         )
-        if self.plan.slices(name):
+        if self.plan.can_slice(name):
             runner.allow_slices()
         if compiling:
             runner.compiled = part.compiled = CompiledBlocks()

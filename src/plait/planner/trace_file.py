@@ -13,7 +13,7 @@ from plait.cost.cluster import Cluster
 from plait.cost.memory import usable_bytes
 from plait.planner.prediction import PLAYED_RANKS
 from plait.recipe import ParallelSettings
-from plait.schedule.assign.loads import dealt_and_balanced
+from plait.schedule.assign.loads import round_robin_and_balanced
 from plait.schedule.compiler import compile_busiest
 from plait.simulator.memory import peak_bytes
 from plait.simulator.play import Span, play
@@ -65,7 +65,7 @@ def predicted_trace(batch: BatchShape, plan: Plan, cluster: Cluster, parallel: P
     """Of a large cluster, the lanes are those of the busiest ranks, and the loads those of all."""
     programs, _ = compile_busiest(batch, plan, PLAYED_RANKS)
     timeline = play(programs, plan, ClusterTiming(batch, plan, cluster))
-    dealt, balanced = dealt_and_balanced(batch, plan)
+    dealt, balanced = round_robin_and_balanced(batch, plan)
     trace = Trace(
         {
             "format_version": FORMAT_VERSION,

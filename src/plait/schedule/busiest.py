@@ -39,8 +39,10 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
         group_of_rank = coarse.coordinate(np.arange(plan.ranks), "dp")
     else:
         count = count_replica_groups(plan)
-        teams = shares * count // plan.backbone.dp
-        group_of = {BACKBONE: teams} | {name: teams[items.sample] for name, items in batch.items.items()}
+        of_sample = shares * count // plan.backbone.dp
+        group_of = {BACKBONE: of_sample} | {
+            name: of_sample[items.sample] for name, items in batch.items.items()
+        }
         group_of_rank = np.array([replica_group_of(plan, rank) for rank in range(plan.ranks)])
     loads, longest = np.zeros((2, len(group_of), count))
     for at, (name, groups) in enumerate(group_of.items()):

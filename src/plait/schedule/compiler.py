@@ -8,14 +8,14 @@ from plait.core.garbage_collection import without_gc
 from plait.core.plan import Plan
 from plait.core.program import Program, RankProgram
 from plait.core.shapes import BatchShape, Ints
-from plait.schedule.assign.by_phase import Assignment, assign, by_phase, deal
+from plait.schedule.assign.by_phase import Assignment, assign, assign_round_robin, by_phase
 from plait.schedule.assign.pipeline import ReplicaGroup, assign_samples, replica_group_of
 from plait.schedule.assign.prices import Prices
 from plait.schedule.assign.replicas import share_samples
 from plait.schedule.assign.span import idle_share, span
 from plait.schedule.busiest import Busiest, busiest_ranks
 from plait.schedule.lower.flat import lower
-from plait.schedule.lower.pipeline import lower_team
+from plait.schedule.lower.pipeline import lower_group
 from plait.schedule.order import auto, optimus, tasks
 from plait.schedule.order.disttrain import reordered
 from plait.schedule.order.flat import order
@@ -81,13 +81,13 @@ def _compile(
 ) -> dict[int, CompiledStep]:
     if isinstance(shares, Assignment):
         return _compile_flat(shares, ranks)
-    teams: dict[int, list[int]] = {}
+    groups: dict[int, list[int]] = {}
     for rank in ranks:
-        teams.setdefault(replica_group_of(plan, rank), []).append(rank)
+        groups.setdefault(replica_group_of(plan, rank), []).append(rank)
     programs: dict[int, RankProgram] = {}
-    for number, members in teams.items():
-        team = ReplicaGroup(batch, plan, number)
-        programs |= lower_team(_order_team(team, shares), team, members, only=only)
+    for number, members in groups.items():
+        group = ReplicaGroup(batch, plan, number)
+        programs |= lower_group(_order_group(group, shares), group, members, only=only)
     digest = hashlib.sha256(shares.tobytes()).hexdigest()
     return {rank: CompiledStep(programs[rank], digest) for rank in ranks}
 
@@ -99,21 +99,25 @@ def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> dict[int, Com
         return {rank: CompiledStep(lockstep.program(rank), digest) for rank in ranks}
     prices = Prices.of(batch, plan)
     idle = [
-        idle_share(prices, each.rank_of, jointly=each.jointly) for each in (assignment, deal(batch, plan))
+        idle_share(prices, each.rank_of, jointly=each.jointly)
+        for each in (assignment, assign_round_robin(batch, plan))
     ]
     return {
         rank: CompiledStep(lower(order(assignment, rank), assignment, rank), digest, *idle) for rank in ranks
     }
 
 
-def _order_team(team: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
-    if team.pipeline.weaving == "auto":
-        return auto.order(team, replica_of)
-    queues = team.pack(replica_of)
-    if team.pipeline.weaving == "optimus":
-        return optimus.order(team, queues[team.number])
+def _order_group(group: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
+    if group.pipeline.weaving == "auto":
+        return auto.order(group, replica_of)
+    queues = group.pack(replica_of)
+    if group.pipeline.weaving == "optimus":
+        return optimus.order(group, queues[group.number])
     candidates = [queues]
-    if team.pipeline.inter:
-        candidates.append({replica: reordered(queue, team) for replica, queue in queues.items()})
+    if group.pipeline.inter:
+        candidates.append({replica: reordered(queue, group) for replica, queue in queues.items()})
     # The heuristic sometimes loses, so the original order wins a tie.
-    return min((tasks.order(team.rounds(candidate), team) for candidate in candidates), key=tasks.finish)
+    return min(
+        (tasks.order(group.global_microbatches(candidate), group) for candidate in candidates),
+        key=tasks.finish,
+    )

@@ -22,7 +22,7 @@ def forward_only(plan: Plan) -> Plan:
     return replace(plan, phases=phases, links=replace(plan.links, gather=0.0, reduce=0.0))
 
 
-def catching_up(plan: Plan, rank: int) -> RankProgram:
+def pending_all_gather(plan: Plan, rank: int) -> RankProgram:
     """Gathers the weights that a step leaves for the next one to gather, which may then do so again."""
     behind = plan.overlaps_dp_collectives and plan.backbone.stages_on(rank)
     return complete([AllGatherWeights(BACKBONE)] if behind else [])

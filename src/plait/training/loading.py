@@ -46,7 +46,7 @@ def load(
     # Placing swaps layers, and with them the parameters' names and shapes.
     stored = {name: base.stored[weight] for name, weight in base.module.named_parameters()}
     shapes = {name: tuple(each.shape) for name, each in stored.items()}
-    world.form_groups(plan.groups())
+    world.form_groups(plan.process_groups())
     dtype = hardware.DTYPES[recipe.train.precision]
     parts = source.split(lazy_model.module)
     adapted = {

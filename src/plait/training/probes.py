@@ -43,7 +43,7 @@ def measure_phases(
 ) -> dict[str, MeasuredPhase]:
     """By fingerprint. All ranks compute at once, as they will in training, for about so many `seconds`."""
     plan, dtype = _thinned(recipe, source.sizes, world), hardware.DTYPES[recipe.train.precision]
-    world.form_groups(plan.groups())
+    world.form_groups(plan.process_groups())
     with world.together():
         lazy_model = source.lazy_model(recipe.train.seed)
     model = place(lazy_model, source.split(lazy_model.module), plan, recipe.model.frozen, dtype, world)

@@ -21,7 +21,7 @@ from plait.loader.workers import Workers
 from plait.parallel.parallelize import PlacedModel
 from plait.recipe import Recipe
 from plait.schedule.compiler import CompiledStep
-from plait.schedule.validation import catching_up, forward_only
+from plait.schedule.validation import forward_only, pending_all_gather
 
 
 class Validator:
@@ -38,7 +38,7 @@ class Validator:
             workers, batches, self.executor.plan, world, self.steps, fixed_noise=True, watch=watch
         )
         self.rejections = RejectionCount(batches.rows, recipe.data.max_rejected, log, "validation rows")
-        gathering, nothing = catching_up(training.plan, training.world.rank), BatchShape.of([])
+        gathering, nothing = pending_all_gather(training.plan, training.world.rank), BatchShape.of([])
         self.catching_up = PreparedStep(CompiledStep(gathering, ""), nothing, nothing, {}, [])
 
     def run(

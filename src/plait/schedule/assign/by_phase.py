@@ -36,7 +36,7 @@ class Assignment:
         """The rank that holds each item's sample."""
         return self.rank_of[BACKBONE][self.batch.items[phase].sample]
 
-    def travels(self, phase: str) -> NDArray[np.bool_]:
+    def is_remote(self, phase: str) -> NDArray[np.bool_]:
         """Whether each item is computed away from its sample."""
         return self.rank_of[phase] != self.home(phase)
 
@@ -48,7 +48,7 @@ class Assignment:
         return hashlib.sha256(b"".join(ranks.tobytes() for ranks in self.rank_of.values())).hexdigest()
 
 
-def deal(batch: BatchShape, plan: Plan) -> Assignment:
+def assign_round_robin(batch: BatchShape, plan: Plan) -> Assignment:
     """The baseline: samples are dealt in turn, and items stay with their sample."""
     replica_of = plan.round_robin(len(batch))
     followers = {phase: _local_replicas(replica_of, phase, batch, plan) for phase in batch.items}

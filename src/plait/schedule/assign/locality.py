@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from plait.core.shapes import Ints
 
 
-def redeal(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, node_of: Ints) -> Ints:
+def localize(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, node_of: Ints) -> Ints:
     """New ranks that keep every rank's count of each length.
 
     As many items as possible go to their destination, then to its node; the rest fill the remaining

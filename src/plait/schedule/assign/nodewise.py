@@ -12,7 +12,7 @@ from math import comb
 import numpy as np
 
 from plait.core.shapes import Ints
-from plait.schedule.assign.locality import redeal
+from plait.schedule.assign.locality import localize
 from plait.schedule.assign.matching import Wishes, match_exactly, match_greedily
 
 # Up to this many ways of sharing the batches among the nodes, all are tried.
@@ -47,7 +47,7 @@ def place_near(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, no
     kind = kinds.searchsorted(lengths)  # Quicker than `return_inverse`, which sorts indices.
     scarce = copies[kind] <= ranks
     near = permute_batches(rank_of[scarce], destination[scarce], volume[scarce], node_of)[rank_of]
-    near = permuted(redeal(near, kind, destination, volume, node_of))
+    near = permuted(localize(near, kind, destination, volume, node_of))
     # Re-dealing is greedy, and can lose to permuting alone.
     if _few_sharings(node_of) or distance(near) > distance(rank_of):
         return min(near, permuted(rank_of), rank_of, key=distance)

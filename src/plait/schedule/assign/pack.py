@@ -30,11 +30,11 @@ def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: i
 
 
 def pack_shares(
-    phase: str, shares: Mapping[int, Sequence[int]], tokens: Ints, budget: int, *, alike: bool
+    phase: str, shares: Mapping[int, Sequence[int]], tokens: Ints, budget: int, *, in_lockstep: bool
 ) -> dict[int, list[Microbatch]]:
     """Each replica's members. Those that go in step get microbatches as `alike` in number as can be."""
     packed = {replica: pack(phase, members, tokens, budget) for replica, members in shares.items()}
-    if not alike:
+    if not in_lockstep:
         return packed
     most = max(map(len, packed.values()))
     return {
@@ -43,14 +43,14 @@ def pack_shares(
     }
 
 
-def in_turns(
-    phase: str, queues: Mapping[int, Sequence[Microbatch]], blanks: Iterator[int] | None
+def lockstep_steps(
+    phase: str, queues: Mapping[int, Sequence[Microbatch]], dummies: Iterator[int] | None
 ) -> list[dict[int, Microbatch]]:
     """The replicas' first microbatches, then their second, and so on. `blanks` numbers fillers for gaps."""
-    turns = []
+    steps = []
     for row in zip_longest(*queues.values()):
-        filler = Microbatch(phase, (), blank=next(blanks)) if blanks else None
-        turns.append(
-            {replica: found for replica, each in zip(queues, row, strict=True) if (found := each or filler)}
+        dummy = Microbatch(phase, (), dummy=next(dummies)) if dummies else None
+        steps.append(
+            {replica: found for replica, each in zip(queues, row, strict=True) if (found := each or dummy)}
         )
-    return turns
+    return steps

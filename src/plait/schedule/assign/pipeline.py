@@ -13,14 +13,14 @@ from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
 from plait.cost.pass_time import gap_seconds, pass_seconds
 from plait.cost.slices import count_edge_rings, count_gaps
-from plait.schedule.assign.pack import in_turns, pack_shares
+from plait.schedule.assign.pack import lockstep_steps, pack_shares
 from plait.schedule.assign.prices import Prices, balance_seconds
 
 Queues = Mapping[int, Sequence[Microbatch]]
 """Each backbone replica's microbatches, in their order."""
-Turn = Mapping[int, Microbatch]
+LockstepStep = Mapping[int, Microbatch]
 """At most one microbatch of each replica."""
-Round = Mapping[str, Sequence[Turn]]
+GlobalMicrobatch = Mapping[str, Sequence[LockstepStep]]
 
 
 def count_replica_groups(plan: Plan) -> int:
@@ -54,7 +54,7 @@ class ReplicaGroup:
         self.passes_gradients = plan.passes_gradients(batch)
         self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
         self.replicas = {name: self._replicas_of(name) for name in self.phases}
-        self._blanks = count(1)
+        self._dummies = count(1)
         self._edges = [count_edge_rings(plan.backbone, at) for at in range(len(plan.backbone.stages))]
 
     def _replicas_of(self, name: str) -> Sequence[int]:
@@ -70,7 +70,7 @@ class ReplicaGroup:
         size = phase.dp // count_replica_groups(self.plan)
         return range(self.number * size, (self.number + 1) * size)
 
-    def learns(self, microbatch: Microbatch) -> bool:
+    def has_backward(self, microbatch: Microbatch) -> bool:
         return has_backward(self.plan, self.passes_gradients, microbatch)
 
     def tokens(self, microbatch: Microbatch) -> int:
@@ -93,7 +93,7 @@ class ReplicaGroup:
     def can_slice(self, microbatch: Microbatch, backward: bool) -> bool:
         """A frozen encoder's backward pass is only its projector's."""
         name = microbatch.phase
-        return self.plan.slices(name) and (not backward or name in self.phases[name].trainable)
+        return self.plan.can_slice(name) and (not backward or name in self.phases[name].trainable)
 
     def work(self, microbatch: Microbatch, backward: bool) -> float:
         """A pass's seconds outside its gaps."""
@@ -114,23 +114,23 @@ class ReplicaGroup:
             for replica, queue in self._packed(BACKBONE, shares).items()
         }
 
-    def rounds(self, queues: Queues) -> list[Round]:
+    def global_microbatches(self, queues: Queues) -> list[GlobalMicrobatch]:
         loads = {name: dict.fromkeys(self.replicas[name], 0.0) for name in self.batch.items}
-        rounds: list[Round] = []
-        for turn in self._turns(BACKBONE, queues):
-            samples = [sample for microbatch in turn.values() for sample in microbatch.members]
-            shared = {name: self._turns(name, self._share(name, samples, loads[name])) for name in loads}
-            rounds.append({BACKBONE: [turn], **shared})
-        return rounds
+        global_microbatches: list[GlobalMicrobatch] = []
+        for step in self._steps(BACKBONE, queues):
+            samples = [sample for microbatch in step.values() for sample in microbatch.members]
+            shared = {name: self._steps(name, self._share(name, samples, loads[name])) for name in loads}
+            global_microbatches.append({BACKBONE: [step], **shared})
+        return global_microbatches
 
     def _packed(self, name: str, shares: Mapping[int, Sequence[int]]) -> Queues:
         phase = self.phases[name]
         return pack_shares(
-            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, alike=phase.sharded
+            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, in_lockstep=phase.sharded
         )
 
-    def _turns(self, name: str, queues: Queues) -> Sequence[Turn]:
-        return in_turns(name, queues, self._blanks if self.phases[name].sharded else None)
+    def _steps(self, name: str, queues: Queues) -> Sequence[LockstepStep]:
+        return lockstep_steps(name, queues, self._dummies if self.phases[name].sharded else None)
 
     def _share(self, name: str, samples: Sequence[int], loads: dict[int, float]) -> Queues:
         """A round's items among the replicas: samples in turn, or largest first to the least loaded."""

@@ -27,101 +27,107 @@ from plait.schedule.lower.flat import ending
 from plait.schedule.order.tasks import Task
 
 
-class _Letter(NamedTuple):
+class _TimedTransfer(NamedTuple):
     time: float
     transfer: Transfer
-    maker: Task | None = None
-    taker: Task | None = None
+    producer: Task | None = None
+    consumer: Task | None = None
 
 
-def lower_team(
-    tasks: Sequence[Task], team: ReplicaGroup, ranks: Iterable[int], *, only: bool = False
+def lower_group(
+    tasks: Sequence[Task], group: ReplicaGroup, ranks: Iterable[int], *, only: bool = False
 ) -> Mapping[int, RankProgram]:
     """The programs of these of the team's ranks. If `only` they are played, a first sends for its group."""
     own: dict[int, list[Task]] = {rank: [] for rank in ranks}
-    mail: dict[int, list[_Letter]] = {rank: [] for rank in own}
+    transfers: dict[int, list[_TimedTransfer]] = {rank: [] for rank in own}
     for task in tasks:
         for rank in filter(own.__contains__, task.ranks):
             own[rank].append(task)
-        for source, cargo in task.needs:
-            mesh = team.phases[source.microbatch.phase].mesh
+        for source, payload in task.needs:
+            mesh = group.phases[source.microbatch.phase].mesh
             for shard, rank in enumerate(task.ranks):
                 # Between stages each rank has a shard of the tokens. Between phases each has them all.
-                sender = mesh.sender(source.ranks[0], rank) if cargo.stage is None else source.ranks[shard]
+                sender = mesh.sender(source.ranks[0], rank) if payload.stage is None else source.ranks[shard]
                 if only and sender not in own:
                     sender = source.ranks[0]
                 if rank not in source.ranks and (ends := [end for end in (sender, rank) if end in own]):
-                    letter = _Letter(source.end, SendRecv(sender, rank, *cargo), source, task)
+                    timed = _TimedTransfer(source.end, SendRecv(sender, rank, *payload), source, task)
                     for end in ends:
-                        mail[end].append(letter)
+                        transfers[end].append(timed)
     reduced = (
-        _add_replicas_transfers(tasks, own, mail, team)
-        if team.plan.overlaps_dp_collectives and len(team.batch)
+        _add_dp_collectives(tasks, own, transfers, group)
+        if group.plan.overlaps_dp_collectives and len(group.batch)
         else ()
     )
     return {
         rank: [
-            *_Outbox(rank, mail[rank], team).around(own[rank]),
-            *ending(team.batch, team.plan, rank, [BACKBONE] * (rank in reduced)),
+            *_TransferQueue(rank, transfers[rank], group).around(own[rank]),
+            *ending(group.batch, group.plan, rank, [BACKBONE] * (rank in reduced)),
         ]
         for rank in own
     }
 
 
-def _add_replicas_transfers(
+def _add_dp_collectives(
     tasks: Sequence[Task],
     own: Mapping[int, Sequence[Task]],
-    mail: Mapping[int, list[_Letter]],
-    team: ReplicaGroup,
+    transfers: Mapping[int, list[_TimedTransfer]],
+    group: ReplicaGroup,
 ) -> set[int]:
     """The backbone's weights come beside the first encoding, and its gradients go beside the last.
 
     The reduction follows all of the team's messages, which would otherwise wait behind it for the slowest
     team. Ranks with a tied matrix must wait for the end. Gives those that do not.
     """
-    backbone, reduced = team.plan.backbone, set[int]()
+    backbone, reduced = group.plan.backbone, set[int]()
     ends = [task.end for task in tasks if task.microbatch.phase == BACKBONE]
     time = max([0.0, *ends, *(source.end for task in tasks for source, _ in task.needs)])
-    for rank, letters in mail.items():
+    for rank, own_transfers in transfers.items():
         passes = [task for task in own[rank] if task.microbatch.phase == BACKBONE]
-        letters.append(_Letter(-1.0, AllGatherWeights(BACKBONE), taker=next(iter(passes), None)))
+        own_transfers.append(
+            _TimedTransfer(-1.0, AllGatherWeights(BACKBONE), consumer=next(iter(passes), None))
+        )
         if backbone.embedding_group(rank):
             continue
         last = next(reversed(passes), None)
         if backbone.tp > 1:
-            letters.append(_Letter(last.end if last else 0.0, AllReduceTensorParallel(BACKBONE), last))
+            own_transfers.append(
+                _TimedTransfer(last.end if last else 0.0, AllReduceTensorParallel(BACKBONE), last)
+            )
         # Passes with collectives inside must stand on the same side of it on all their ranks.
-        joint = (task for task in own[rank] if task.start < time and _holds_collectives(task, team))
+        joint = (task for task in own[rank] if task.start < time and _has_collectives(task, group))
         earlier = [*passes[-1:], *joint]
-        letters.append(_Letter(time, ReduceScatterGradients(BACKBONE), max(earlier, key=_end, default=None)))
+        own_transfers.append(
+            _TimedTransfer(time, ReduceScatterGradients(BACKBONE), max(earlier, key=_end, default=None))
+        )
         reduced.add(rank)
     return reduced
 
 
-def _holds_collectives(task: Task, team: ReplicaGroup) -> bool:
-    return team.phases[task.microbatch.phase].has_collectives
+def _has_collectives(task: Task, group: ReplicaGroup) -> bool:
+    return group.phases[task.microbatch.phase].has_collectives
 
 
 def _end(task: Task) -> float:
     return task.end
 
 
-class _Outbox:
-    def __init__(self, rank: int, mail: Sequence[_Letter], team: ReplicaGroup) -> None:
+class _TransferQueue:
+    def __init__(self, rank: int, transfers: Sequence[_TimedTransfer], group: ReplicaGroup) -> None:
         # A stable sort of a part of one list, so that ties too fall alike on both ranks of a message.
-        self.unposted = deque(sorted(mail, key=lambda letter: letter.time))
+        self.unposted = deque(sorted(transfers, key=lambda timed: timed.time))
         self.posted: deque[Transfer] = deque()
-        self.rank, self.team = rank, team
+        self.rank, self.group = rank, group
         self.actions: list[Action] = []
 
     def around(self, tasks: Sequence[Task]) -> list[Action]:
-        needed = {letter.taker: letter.transfer for letter in self.unposted if not self._sends(letter)}
+        needed = {timed.consumer: timed.transfer for timed in self.unposted if not self._sends(timed)}
         done: set[Task | None] = {None}
         for task, following in zip(tasks, [*tasks[1:], *tasks[-1:]], strict=True):
-            horizon = (task if _holds_collectives(task, self.team) else following).end
+            horizon = (task if _has_collectives(task, self.group) else following).end
             while self.unposted:
-                letter = self.unposted[0]
-                if not (letter.maker in done if self._sends(letter) else letter.time < horizon):
+                timed = self.unposted[0]
+                if not (timed.producer in done if self._sends(timed) else timed.time < horizon):
                     break
                 self._post_next()
             if task in needed:
@@ -133,9 +139,9 @@ class _Outbox:
         self._wait(len(self.posted))
         return self.actions
 
-    def _sends(self, letter: _Letter) -> bool:
+    def _sends(self, timed: _TimedTransfer) -> bool:
         """Whether it carries what this rank makes."""
-        transfer = letter.transfer
+        transfer = timed.transfer
         return (
             transfer.source == self.rank
             if isinstance(transfer, SendRecv)

@@ -17,11 +17,11 @@ from plait.schedule.assign.pipeline import ReplicaGroup
 Times = NDArray[np.float64]
 
 
-def reordered(queue: Sequence[Microbatch], team: ReplicaGroup) -> list[Microbatch]:
+def reordered(queue: Sequence[Microbatch], group: ReplicaGroup) -> list[Microbatch]:
     if len(queue) < 2:
         return list(queue)
     forward, backward = (
-        np.array([_times(each, team, direction) for each in queue]) for direction in (False, True)
+        np.array([_times(each, group, direction) for each in queue]) for direction in (False, True)
     )
     return [queue[index] for index in fill_intervals(forward, backward)]
 
@@ -64,18 +64,20 @@ def fill_intervals(forward: Times, backward: Times) -> list[int]:
     return chosen + tail[::-1]
 
 
-def _times(microbatch: Microbatch, team: ReplicaGroup, backward: bool) -> list[float]:
+def _times(microbatch: Microbatch, group: ReplicaGroup, backward: bool) -> list[float]:
     """A microbatch's time on each device along the pipeline, with its items spread over their replicas."""
-    depth, batch = team.pipeline.depth, team.batch
+    depth, batch = group.pipeline.depth, group.batch
     members = {BACKBONE: microbatch.members} | {
         name: tuple(table.of_samples(microbatch.members)) for name, table in batch.items.items()
     }
     times: dict[int, float] = {}
-    for name, phase in team.phases.items():
+    for name, phase in group.phases.items():
         for at, stage in enumerate(phase.stages):
-            shared = 0 <= stage.position < depth * team.pipeline.chunks
+            shared = 0 <= stage.position < depth * group.pipeline.chunks
             device = stage.position % depth if shared else stage.position
-            work = team.work(Microbatch(name, members[name], at), backward) * team.plan.backbone.dp / phase.dp
+            work = (
+                group.work(Microbatch(name, members[name], at), backward) * group.plan.backbone.dp / phase.dp
+            )
             # Encoders on devices of their own run side by side.
             times[device] = times.get(device, 0.0) + work if shared else max(times.get(device, 0.0), work)
     return [times[device] for device in sorted(times)]

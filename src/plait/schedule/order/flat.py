@@ -23,41 +23,41 @@ Items = Mapping[str, Sequence[int]]
 
 
 def order(assignment: Assignment, rank: int) -> list[Computation]:
-    batch, own = assignment.batch, _Share(assignment, rank)
+    batch, own = assignment.batch, _RankItems(assignment, rank)
     passes = PassMaker(batch, assignment.plan)
     samples = set(assignment.members(BACKBONE, rank))
-    senders = samples & _with_travellers(assignment, batch.generators)
+    senders = samples & _with_remote_items(assignment, batch.generators)
     # Where few items travel, those who encode them can get their gradients early.
-    lenders = (samples - senders) & _with_travellers(assignment, batch.encoders * assignment.jointly)
+    lenders = (samples - senders) & _with_remote_items(assignment, batch.encoders * assignment.jointly)
     sending, lending, others = (
         own.packed({BACKBONE: sorted(each)}) for each in (senders, lenders, samples - senders - lenders)
     )
     if assignment.plan.overlaps_dp_collectives:
         others = own.encoding_at_the_ends(others, opens=not (sending or lending))
     whole = [*lending, *others]
-    staying = own.staying([*sending, *whole], batch.encoders)
-    early = {phase: items[: _count_early(phase, items, assignment, rank)] for phase, items in staying.items()}
+    local = own.local([*sending, *whole], batch.encoders)
+    early = {phase: items[: _count_early(phase, items, assignment, rank)] for phase, items in local.items()}
 
     def encode(microbatch: Microbatch) -> list[Forward]:
-        needed = own.staying([microbatch], batch.encoders)
+        needed = own.local([microbatch], batch.encoders)
         left = {phase: sorted(set(needed[phase]) - set(early[phase])) for phase in needed}
         return own.joined(passes.hold(own.packed(left)))
 
-    guests, opening = passes.hold(own.packed(own.guests(batch.encoders))), passes.hold(own.packed(early))
+    foreign, opening = passes.hold(own.packed(own.foreign(batch.encoders))), passes.hold(own.packed(early))
     sent = [
         forward for microbatch in sending for forward in (*encode(microbatch), *passes.hold([microbatch]))
     ]
-    for_others = passes.at_once(own.packed(own.guests(batch.generators)))
-    computations: list[Computation] = [*guests, *opening, *sent]
+    for_others = passes.at_once(own.packed(own.foreign(batch.generators)))
+    computations: list[Computation] = [*foreign, *opening, *sent]
     for at, microbatch in enumerate(whole):
-        encoded, learns = encode(microbatch), passes.learns(microbatch)
-        computations += [*encoded, Forward(microbatch, keep=learns)]
+        encoded, has_backward = encode(microbatch), passes.has_backward(microbatch)
+        computations += [*encoded, Forward(microbatch, keep=has_backward)]
         # Late enough for the conditions to have come, and early enough for their gradients to get back.
         computations += for_others if at == (len(whole) - 1) // 2 else []
-        computations += passes.at_once(own.packed(own.staying([microbatch], batch.generators)))
-        computations += [Backward(microbatch)] * learns + passes.release(encoded)
+        computations += passes.at_once(own.packed(own.local([microbatch], batch.generators)))
+        computations += [Backward(microbatch)] * has_backward + passes.release(encoded)
     computations += [] if whole else for_others
-    computations += passes.at_once(own.packed(own.staying(sending, batch.generators)))
+    computations += passes.at_once(own.packed(own.local(sending, batch.generators)))
     backbone = [forward for forward in sent if forward.microbatch.phase == BACKBONE]
     encoders = [forward for forward in sent if forward.microbatch.phase != BACKBONE]
     # The guests' come last, since only their gradients come from afar.
@@ -65,41 +65,44 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
         computations
         + passes.release(backbone)
         + passes.release([*opening, *encoders])
-        + passes.release(guests)
+        + passes.release(foreign)
     )
 
 
-def _with_travellers(assignment: Assignment, phases: Sequence[str]) -> set[int]:
+def _with_remote_items(assignment: Assignment, phases: Sequence[str]) -> set[int]:
     """The samples that have an item on another rank."""
     items = assignment.batch.items
-    return {sample for phase in phases for sample in items[phase].sample[assignment.travels(phase)].tolist()}
+    return {
+        sample for phase in phases for sample in items[phase].sample[assignment.is_remote(phase)].tolist()
+    }
 
 
-def _count_early(encoder: str, staying: Sequence[int], assignment: Assignment, rank: int) -> int:
+def _count_early(encoder: str, local: Sequence[int], assignment: Assignment, rank: int) -> int:
     """How many of its own items a rank encodes first, to keep busy until the slowest sender is done."""
     cost = cost_of(encoder, assignment.batch, assignment.plan)
     each = cost.own + cost.padded
     sending = np.zeros(assignment.plan.ranks, dtype=np.int64)
-    np.add.at(sending, assignment.rank_of[encoder], each * assignment.travels(encoder))
-    done = sending[rank] + np.cumsum([0, *each[list(staying)]])
+    np.add.at(sending, assignment.rank_of[encoder], each * assignment.is_remote(encoder))
+    done = sending[rank] + np.cumsum([0, *each[list(local)]])
     return int(np.searchsorted(done, sending.max()))
 
 
-class _Share:
+class _RankItems:
     """A rank's items."""
 
     def __init__(self, assignment: Assignment, rank: int) -> None:
         self.assignment, self.rank = assignment, rank
         self.batch, self.phases = assignment.batch, assignment.plan.phases
 
-    def guests(self, phases: Sequence[str]) -> Items:
+    def foreign(self, phases: Sequence[str]) -> Items:
         """The items that this rank computes for the samples of others."""
-        rank_of, travels = self.assignment.rank_of, self.assignment.travels
+        rank_of, is_remote = self.assignment.rank_of, self.assignment.is_remote
         return {
-            phase: np.flatnonzero((rank_of[phase] == self.rank) & travels(phase)).tolist() for phase in phases
+            phase: np.flatnonzero((rank_of[phase] == self.rank) & is_remote(phase)).tolist()
+            for phase in phases
         }
 
-    def staying(self, microbatches: Sequence[Microbatch], phases: Sequence[str]) -> Items:
+    def local(self, microbatches: Sequence[Microbatch], phases: Sequence[str]) -> Items:
         """The items of these backbone microbatches that this rank computes itself."""
         samples = [sample for microbatch in microbatches for sample in microbatch.members]
         return {
@@ -111,8 +114,8 @@ class _Share:
         """The one with the most to encode goes last, to hide the reduction, and the next hides the gather."""
 
         def encoded(microbatch: Microbatch) -> int:
-            staying = self.staying([microbatch], self.batch.encoders)
-            return sum(self.batch.load(phase, tuple(items)).tokens for phase, items in staying.items())
+            local = self.local([microbatch], self.batch.encoders)
+            return sum(self.batch.load(phase, tuple(items)).tokens for phase, items in local.items())
 
         ordered = sorted(microbatches, key=encoded)
         return [*ordered[-2:-1], *ordered[:-2], *ordered[-1:]] if opens else ordered

@@ -15,7 +15,7 @@ from plait.schedule.order.tasks import Task
 class Job:
     actions: Sequence[tuple[Computation, float]]
     """With their work. There are two for a generator, and for a backward pass after a recomputation."""
-    round: int
+    mb_index: int
     due: float
     """In rounds. The least goes first."""
     tokens: int = 0
@@ -71,40 +71,40 @@ class Job:
 
 @dataclass(frozen=True)
 class JobMaker:
-    team: ReplicaGroup
+    group: ReplicaGroup
     patience: int
     """The rounds from an encoder's forward pass being due until its backward pass is."""
 
     def opening(
-        self, samples: Sequence[int], phases: Sequence[str], round_: int, *, spread: bool
+        self, samples: Sequence[int], phases: Sequence[str], mb_index: int, *, spread: bool
     ) -> Iterator[Job]:
         """With `spread`, one for each rank of a device, or a rank would wait for its tensor group."""
-        team = self.team
-        for name, items in team.batch.items_of(samples, phases).items():
-            phase = team.phases[name]
-            least = team.plan.backbone.tp // phase.tp if spread else 1
-            for microbatch in pack(name, items, team.batch.tokens_of(name), phase.microbatch_tokens, least):
-                yield self._job(microbatch, False, round_)
+        group = self.group
+        for name, items in group.batch.items_of(samples, phases).items():
+            phase = group.phases[name]
+            least = group.plan.backbone.tp // phase.tp if spread else 1
+            for microbatch in pack(name, items, group.batch.tokens_of(name), phase.microbatch_tokens, least):
+                yield self._job(microbatch, False, mb_index)
 
     def following(self, job: Job, stage: int, backward: bool, release: float) -> Job:
         microbatch = job.action.microbatch.at(stage)
-        following = self._job(microbatch, backward, job.round)
+        following = self._job(microbatch, backward, job.mb_index)
         following.release = release
         if job.recomputed:
             following.drop_graph()
             if backward:
-                again = Recompute(microbatch), self.team.work(microbatch, False)
+                again = Recompute(microbatch), self.group.work(microbatch, False)
                 following.actions, following.slicing = [again, *following.actions], None
         return following
 
-    def _job(self, microbatch: Microbatch, backward: bool, round_: int) -> Job:
-        team, learns = self.team, self.team.learns(microbatch)
-        work, tokens = team.work(microbatch, backward), team.tokens(microbatch)
-        action = Backward(microbatch) if backward else Forward(microbatch, learns)
+    def _job(self, microbatch: Microbatch, backward: bool, mb_index: int) -> Job:
+        group, has_backward = self.group, self.group.has_backward(microbatch)
+        work, tokens = group.work(microbatch, backward), group.tokens(microbatch)
+        action = Backward(microbatch) if backward else Forward(microbatch, has_backward)
         if microbatch.phase not in ENCODERS:
-            both = [(action, work), (Backward(microbatch), team.work(microbatch, True))]
-            return Job(both[: 1 + learns], round_, due=-1)
+            both = [(action, work), (Backward(microbatch), group.work(microbatch, True))]
+            return Job(both[: 1 + has_backward], mb_index, due=-1)
         slicing = None
-        if team.can_slice(microbatch, backward):
-            slicing = Slicing.of(work, microbatch, backward, team.batch, team.plan)
-        return Job([(action, work)], round_, round_ + backward * self.patience, tokens, slicing)
+        if group.can_slice(microbatch, backward):
+            slicing = Slicing.of(work, microbatch, backward, group.batch, group.plan)
+        return Job([(action, work)], mb_index, mb_index + backward * self.patience, tokens, slicing)

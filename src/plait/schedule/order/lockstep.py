@@ -22,7 +22,7 @@ from plait.core.program import (
     Wait,
 )
 from plait.schedule.assign.by_phase import Assignment
-from plait.schedule.assign.pack import in_turns, pack_shares
+from plait.schedule.assign.pack import lockstep_steps, pack_shares
 from plait.schedule.lower.flat import complete, ending
 from plait.schedule.lower.routes import exchanges
 from plait.schedule.order.passes import PassMaker
@@ -31,11 +31,11 @@ from plait.schedule.order.passes import PassMaker
 class Lockstep:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.batch, self.plan = assignment, assignment.batch, assignment.plan
-        draws = np.zeros(len(self.batch), dtype=bool)
+        generates = np.zeros(len(self.batch), dtype=bool)
         for phase in self.batch.generators:
-            draws[self.batch.items[phase].sample] = True
-        self._draws, self._blanks = draws, count(1)
-        self._shared_turns: dict[tuple[str, bool], Sequence[tuple[Mapping[int, Microbatch], int]]] = {}
+            generates[self.batch.items[phase].sample] = True
+        self._generates, self._dummies = generates, count(1)
+        self._shared_steps: dict[tuple[str, bool], Sequence[tuple[Mapping[int, Microbatch], int]]] = {}
 
     def program(self, rank: int) -> list[Action]:
         batch, passes = self.batch, PassMaker(self.batch, self.plan)
@@ -44,10 +44,10 @@ class Lockstep:
         def moving(phases: Sequence[str], gradients: bool) -> list[Transfer]:
             return [each for each in routed if each.phase in phases and each.gradients == gradients]
 
-        def own(phases: Sequence[str], drawing: bool = False) -> list[Microbatch]:
-            return [each for phase in phases for each in self._microbatches(phase, drawing, rank, passes)]
+        def own(phases: Sequence[str], generating: bool = False) -> list[Microbatch]:
+            return [each for phase in phases for each in self._microbatches(phase, generating, rank, passes)]
 
-        encoded, drawing = passes.hold(own(batch.encoders)), passes.hold(own([BACKBONE], drawing=True))
+        encoded, generating = passes.hold(own(batch.encoders)), passes.hold(own([BACKBONE], generating=True))
         conditions, returning = moving(batch.generators, False), moving(batch.generators, True)
         # The samples that draw nothing hide both of the generator's exchanges.
         rest = own([BACKBONE])
@@ -61,7 +61,7 @@ class Lockstep:
             *encoded,
             *map(Wait, gather),
             *complete(moving(batch.encoders, False)),
-            *drawing,
+            *generating,
             *map(Post, conditions),
             *passes.at_once(rest[: len(rest) // 2]),
             *map(Wait, conditions),
@@ -69,7 +69,7 @@ class Lockstep:
             *map(Post, returning),
             *passes.at_once(rest[len(rest) // 2 :]),
             *map(Wait, returning),
-            *passes.release(drawing),
+            *passes.release(generating),
             *complete(moving(batch.encoders, True)),
             *complete([AllReduceTensorParallel(part) for part in early if plan.backbone.tp > 1]),
             *map(Post, reduction),
@@ -78,31 +78,31 @@ class Lockstep:
             *ending(batch, plan, rank, early),
         ]
 
-    def _microbatches(self, name: str, drawing: bool, rank: int, passes: PassMaker) -> list[Microbatch]:
+    def _microbatches(self, name: str, generating: bool, rank: int, passes: PassMaker) -> list[Microbatch]:
         phase = self.plan.phases[name]
         leader = phase.tp_group(rank)[0]
         if not phase.sharded:
-            return self._packed(name, drawing, [leader])[leader]
-        if (name, drawing) not in self._shared_turns:
-            queues = self._packed(name, drawing, phase.dp_group(leader))
-            turns = in_turns(name, queues, self._blanks)
+            return self._packed(name, generating, [leader])[leader]
+        if (name, generating) not in self._shared_steps:
+            queues = self._packed(name, generating, phase.dp_group(leader))
+            steps = lockstep_steps(name, queues, self._dummies)
             # Not `passes.size`, which would keep a record of every rank's every microbatch.
             tokens = self.batch.tokens_of(name).item
-            self._shared_turns[name, drawing] = [
-                (turn, max(sum(map(tokens, each.members)) for each in turn.values())) for turn in turns
+            self._shared_steps[name, generating] = [
+                (step, max(sum(map(tokens, each.members)) for each in step.values())) for step in steps
             ]
         # All must keep a turn's activations, or none, so each is charged the largest.
-        own = {turn[leader]: largest for turn, largest in self._shared_turns[name, drawing]}
+        own = {step[leader]: largest for step, largest in self._shared_steps[name, generating]}
         passes.charged |= own
         return list(own)
 
-    def _packed(self, name: str, drawing: bool, leaders: Sequence[int]) -> dict[int, list[Microbatch]]:
+    def _packed(self, name: str, generating: bool, leaders: Sequence[int]) -> dict[int, list[Microbatch]]:
         phase, rank_of = self.plan.phases[name], self.assignment.rank_of[name]
-        wanted: NDArray[np.bool_] | bool = self._draws == drawing if name == BACKBONE else True
+        wanted: NDArray[np.bool_] | bool = self._generates == generating if name == BACKBONE else True
         members = np.flatnonzero(np.isin(rank_of, leaders) & wanted)
         shares: dict[int, list[int]] = {leader: [] for leader in leaders}
         for member, leader in zip(members.tolist(), rank_of[members].tolist(), strict=True):
             shares[leader].append(member)
         return pack_shares(
-            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, alike=phase.sharded
+            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, in_lockstep=phase.sharded
         )

@@ -9,11 +9,11 @@ from typing import NamedTuple
 class Slot(NamedTuple):
     backward: bool
     position: int
-    round: int
+    mb_index: int
 
 
 def one_f_one_b(
-    rounds: int, depth: int, chunks: int, device: int, beyond: int = 0, short: bool = False
+    num_microbatches: int, depth: int, chunks: int, device: int, beyond: int = 0, short: bool = False
 ) -> list[Slot]:
     """One device's slots, with `beyond` more devices behind the last. `short` is Optimus's warm-up.
 
@@ -23,10 +23,10 @@ def one_f_one_b(
 
     def passes(backward: bool) -> list[Slot]:
         return [
-            Slot(backward, chunk * depth + device, round_)
-            for first in range(0, rounds, depth)
+            Slot(backward, chunk * depth + device, mb_index)
+            for first in range(0, num_microbatches, depth)
             for chunk in (reversed(range(chunks)) if backward else range(chunks))
-            for round_ in range(first, first + depth)
+            for mb_index in range(first, first + depth)
         ]
 
     later = depth - 1 - device + beyond
@@ -34,20 +34,24 @@ def one_f_one_b(
     forwards, backwards = passes(False), passes(True)
     steady = [slot for pair in zip(forwards[warm_up:], backwards, strict=False) for slot in pair]
     slots = [*forwards[:warm_up], *steady, *backwards[len(steady) // 2 :]]
-    return [slot for slot in slots if slot.round < rounds]
+    return [slot for slot in slots if slot.mb_index < num_microbatches]
 
 
-def ahead_of(first_device: list[Slot], position: int, rounds: int) -> Iterator[Slot]:
+def ahead_of(first_device: list[Slot], position: int, num_microbatches: int) -> Iterator[Slot]:
     """For a device at a negative position: position 0's order, a round earlier for each step ahead."""
-    yield from (Slot(False, position, round_) for round_ in range(min(-position, rounds)))
+    yield from (Slot(False, position, mb_index) for mb_index in range(min(-position, num_microbatches)))
     for slot in first_device:
-        round_ = slot.round if slot.backward else slot.round - position
-        if slot.position == 0 and round_ < rounds:
-            yield Slot(slot.backward, position, round_)
+        mb_index = slot.mb_index if slot.backward else slot.mb_index - position
+        if slot.position == 0 and mb_index < num_microbatches:
+            yield Slot(slot.backward, position, mb_index)
 
 
-def behind(position: int, rounds: int) -> list[Slot]:
-    return [Slot(backward, position, round_) for round_ in range(rounds) for backward in (False, True)]
+def behind(position: int, num_microbatches: int) -> list[Slot]:
+    return [
+        Slot(backward, position, mb_index)
+        for mb_index in range(num_microbatches)
+        for backward in (False, True)
+    ]
 
 
 def in_time_order(
@@ -60,9 +64,11 @@ def in_time_order(
 
     def wake(device: int) -> None:
         if device in blocked and queues[device]:
-            backward, position, round_ = queues[device][0]
+            backward, position, mb_index = queues[device][0]
             before = position + (1 if backward else -1)
-            source = Slot(backward, before, round_) if before < positions else Slot(False, position, round_)
+            source = (
+                Slot(backward, before, mb_index) if before < positions else Slot(False, position, mb_index)
+            )
             if before < 0 or source in ends:
                 blocked.remove(device)
                 ready = ends.get(source, 0.0)

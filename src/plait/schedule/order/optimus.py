@@ -14,27 +14,27 @@ from statistics import fmean
 
 from plait.core.program import Backward, Forward, Microbatch
 from plait.schedule.assign.pipeline import ReplicaGroup
-from plait.schedule.order.bubble_filling import Pattern, weave
+from plait.schedule.order.bubble_filling import FillPolicy, fill_bubbles
 from plait.schedule.order.one_f_one_b import Slot, in_time_order, one_f_one_b
 from plait.schedule.order.tasks import Task
 
 _MOST_SPLITS, _MOST_MOVES = 64, 12
 
 
-def order(team: ReplicaGroup, queue: Sequence[Microbatch]) -> list[Task]:
-    def pattern(short_warm_up: bool) -> Pattern:
-        pinned = [(0, True)] * len(queue)
-        if any(team.batch.items_of(each.members, team.batch.encoders) for each in queue):
-            pinned = Search(team, queue, short_warm_up).best().pinned
-        return Pattern(pinned, fills=team.pipeline.bubbles == "fine", short_warm_up=short_warm_up)
+def order(group: ReplicaGroup, microbatches: Sequence[Microbatch]) -> list[Task]:
+    def policy(short_warm_up: bool) -> FillPolicy:
+        pinned = [(0, True)] * len(microbatches)
+        if any(group.batch.items_of(each.members, group.batch.encoders) for each in microbatches):
+            pinned = _SplitSearch(group, microbatches, short_warm_up).best().pinned
+        return FillPolicy(pinned, fills=group.pipeline.bubbles == "fine", short_warm_up=short_warm_up)
 
     # A shorter warm-up lets later microbatches be encoded later, but leaves the pipeline no slack.
-    warm_ups = (False, True) if team.pipeline.chunks > 1 and team.pipeline.bubbles == "fine" else (False,)
-    return min(weave(team, queue, pattern(short)) for short in warm_ups).connected()
+    warm_ups = (False, True) if group.pipeline.chunks > 1 and group.pipeline.bubbles == "fine" else (False,)
+    return min(fill_bubbles(group, microbatches, policy(short)) for short in warm_ups).connected()
 
 
 @dataclass(frozen=True)
-class Outcome:
+class _Candidate:
     length: float
     overruns: Sequence[float]
     """How far each replica's work reaches beyond its bubbles, at both ends together."""
@@ -66,39 +66,42 @@ class Bubbles:
         return times[at] - (times[at] - times[at - 1]) * (totals[at] - goal) / (totals[at] - totals[at - 1])
 
 
-class Search:
+class _SplitSearch:
     """Times count from the backbone's first pass."""
 
-    def __init__(self, team: ReplicaGroup, queue: Sequence[Microbatch], short_warm_up: bool) -> None:
-        self.team, self.queue, self.rounds = team, queue, len(queue)
+    def __init__(self, group: ReplicaGroup, microbatches: Sequence[Microbatch], short_warm_up: bool) -> None:
+        self.group, self.microbatches, self.num_microbatches = group, microbatches, len(microbatches)
         # Several encoders have one layout, and are scheduled as one.
-        first = team.batch.encoders[0]
-        phase, self.replicas = team.phases[first], team.replicas[first]
-        stages, mesh = range(len(phase.stages)), team.plan.backbone.mesh
+        first = group.batch.encoders[0]
+        phase, self.replicas = group.phases[first], group.replicas[first]
+        stages, mesh = range(len(phase.stages)), group.plan.backbone.mesh
         self.devices = [
             [mesh.coordinate(phase.ranks(at, replica)[0], "pp") for at in stages] for replica in self.replicas
         ]
-        samples = [sample for each in queue for sample in each.members]
+        samples = [sample for each in microbatches for sample in each.members]
         self.passes = [
             Microbatch(name, tuple(items))
-            for name, items in team.batch.items_of(samples, team.batch.encoders).items()
+            for name, items in group.batch.items_of(samples, group.batch.encoders).items()
         ]
         self.forward, self.backward = (
-            [sum(team.work(each.at(at), backward) for each in self.passes) / self.rounds for at in stages]
+            [
+                sum(group.work(each.at(at), backward) for each in self.passes) / self.num_microbatches
+                for at in stages
+            ]
             for backward in (False, True)
         )
         self.paces = list(zip(accumulate(self.forward), accumulate(self.forward, max), strict=True))
         """When each stage ends its first microbatch, and how long each further one takes."""
-        self.largest = max(self.passes, key=lambda each: team.work(each, False))
+        self.largest = max(self.passes, key=lambda each: group.work(each, False))
         self._play_backbone(short_warm_up)
         self.inner = {devices: self._inner_forwards(devices) for devices in set(map(tuple, self.devices))}
 
-    def best(self) -> Outcome:
-        count, replicas = self.rounds, len(self.replicas)
-        if self.team.pipeline.bubbles == "none":
-            return Outcome(0.0, [], [], [(self.replicas[at % replicas], True) for at in range(count)])
+    def best(self) -> _Candidate:
+        count, replicas = self.num_microbatches, len(self.replicas)
+        if self.group.pipeline.bubbles == "none":
+            return _Candidate(0.0, [], [], [(self.replicas[at % replicas], True) for at in range(count)])
         if math.comb(count + replicas - 1, count) <= _MOST_SPLITS:
-            return min(map(self.evaluate, _splits(count, replicas)), key=lambda outcome: outcome.length)
+            return min(map(self.evaluate, _splits(count, replicas)), key=lambda candidate: candidate.length)
         best = self.evaluate(self._proportional())
         for _ in range(_MOST_MOVES):
             split, by_overrun = list(best.split), sorted(range(replicas), key=best.overruns.__getitem__)
@@ -110,7 +113,7 @@ class Search:
             best = moved
         return best
 
-    def evaluate(self, split: Sequence[int]) -> Outcome:
+    def evaluate(self, split: Sequence[int]) -> _Candidate:
         """Coarse first. Then the critical replica moves a microbatch into the inner bubbles, while it can."""
         moves = self._moves(split)
 
@@ -128,7 +131,7 @@ class Search:
         ends = self._backward_ends(
             pinned, [total - early for total, early in zip(split, coarse, strict=True)]
         )
-        return Outcome(
+        return _Candidate(
             length=delay + max(self.end, *ends),
             overruns=[max(front, 0.0) + end - self.end for front, end in zip(overruns, ends, strict=True)],
             split=split,
@@ -142,7 +145,7 @@ class Search:
             for replica, total in enumerate(split)
             for count in range(1, total + 1)
         )
-        return [replica for _, replica in overruns] if self.team.pipeline.bubbles == "fine" else []
+        return [replica for _, replica in overruns] if self.group.pipeline.bubbles == "fine" else []
 
     def _order(
         self, split: Sequence[int], coarse: Sequence[int]
@@ -156,7 +159,7 @@ class Search:
         early = sorted(
             ((place, replica) for replica, count in enumerate(coarse) for place in range(count)), reverse=True
         )
-        delay = max(self.team.plan.links.gather, *map(self._overrun, range(len(coarse)), coarse))
+        delay = max(self.group.plan.links.gather, *map(self._overrun, range(len(coarse)), coarse))
         pinned, taken, first, period = [], 0, sum(self.forward), max(self.forward)
         for needed in self.needed:
             if taken < len(inner) and inner[taken][0] <= needed:
@@ -182,7 +185,7 @@ class Search:
     def _inner_forwards(self, devices: Sequence[int]) -> list[list[float]]:
         """When each stage would finish a replica's first, second and later microbatches in inner bubbles."""
         finishes, free = [], [0.0] * len(devices)
-        for _ in range(self.rounds):
+        for _ in range(self.num_microbatches):
             time = 0.0
             for at, device in enumerate(devices):
                 time = free[at] = self.bubbles[device].finish(max(time, free[at]), self.forward[at])
@@ -213,14 +216,15 @@ class Search:
             for devices in self.devices
         ]
         split, each = [0] * len(idle), max(map(sum, zip(self.forward, self.backward, strict=True)))
-        for _ in range(self.rounds):
+        for _ in range(self.num_microbatches):
             split[min(range(len(idle)), key=lambda at: split[at] * each - idle[at])] += 1
         return split
 
     def _play_backbone(self, short_warm_up: bool) -> None:
-        team, depth, positions = self.team, self.team.pipeline.depth, len(self.team.plan.backbone.stages)
+        group, depth, positions = self.group, self.group.pipeline.depth, len(self.group.plan.backbone.stages)
         slots = [
-            one_f_one_b(self.rounds, depth, team.pipeline.chunks, at, 0, short_warm_up) for at in range(depth)
+            one_f_one_b(self.num_microbatches, depth, group.pipeline.chunks, at, 0, short_warm_up)
+            for at in range(depth)
         ]
         passes = {
             (backward, at): self._mean_pass(backward, at)
@@ -236,31 +240,31 @@ class Search:
             ends[slot] = max(ready, free) + length
             spans[device].append((max(ready, free), ends[slot], room))
         self.bubbles = list(map(Bubbles, spans))
-        self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.rounds)]
-        self.returned = [ends[Slot(True, 0, at)] for at in range(self.rounds)]
-        self.end = self.returned[-1] + team.plan.links.reduce
+        self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.num_microbatches)]
+        self.returned = [ends[Slot(True, 0, at)] for at in range(self.num_microbatches)]
+        self.end = self.returned[-1] + group.plan.links.reduce
 
     def _mean_pass(self, backward: bool, position: int) -> tuple[float, float]:
         """Its length, and the encoder work that fits in its gaps."""
-        team, queue = self.team, [each.at(position) for each in self.queue]
-        gaps = [team.gaps(Backward(each) if backward else Forward(each, True)) for each in queue]
+        group, microbatches = self.group, [each.at(position) for each in self.microbatches]
+        gaps = [group.gaps(Backward(each) if backward else Forward(each, True)) for each in microbatches]
         count, gap = gaps[0][0], fmean(length for _, length in gaps)
-        length = fmean(team.work(each, backward) for each in queue) + count * gap
-        if backward and position + 1 == len(team.plan.backbone.stages):
-            samples = [sample for each in queue for sample in each.members]
-            for name, items in team.batch.items_of(samples, team.batch.generators).items():
-                drawing = Microbatch(name, tuple(items))
-                length += (team.work(drawing, False) + team.work(drawing, True)) / (
-                    self.rounds * team.plan.backbone.tp
+        length = fmean(group.work(each, backward) for each in microbatches) + count * gap
+        if backward and position + 1 == len(group.plan.backbone.stages):
+            samples = [sample for each in microbatches for sample in each.members]
+            for name, items in group.batch.items_of(samples, group.batch.generators).items():
+                images = Microbatch(name, tuple(items))
+                length += (group.work(images, False) + group.work(images, True)) / (
+                    self.num_microbatches * group.plan.backbone.tp
                 )
-        return length, count * self._room(gap) * all(team.can_slice(each, False) for each in self.passes)
+        return length, count * self._room(gap) * all(group.can_slice(each, False) for each in self.passes)
 
     def _room(self, idle: float) -> float:
         """Of a bubble: as many of the smallest pieces as fit."""
-        team, largest, piece = self.team, self.largest, max(self.forward)
-        if team.can_slice(largest, False):
-            piece /= team.phases[largest.phase].stages[0].slices
-        return idle // piece * piece if team.pipeline.bubbles == "fine" else 0.0
+        group, largest, piece = self.group, self.largest, max(self.forward)
+        if group.can_slice(largest, False):
+            piece /= group.phases[largest.phase].stages[0].slices
+        return idle // piece * piece if group.pipeline.bubbles == "fine" else 0.0
 
 
 def _splits(count: int, parts: int) -> Iterator[list[int]]:

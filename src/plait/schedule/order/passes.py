@@ -14,7 +14,7 @@ class PassMaker:
         self.charged: dict[Microbatch, int] = {}
         """Sizes that count in place of these microbatches' own."""
 
-    def learns(self, microbatch: Microbatch) -> bool:
+    def has_backward(self, microbatch: Microbatch) -> bool:
         return has_backward(self.plan, self.passes_gradients, microbatch)
 
     def size(self, microbatch: Microbatch) -> int:
@@ -24,15 +24,15 @@ class PassMaker:
         """For those with a loss of their own, whose backward passes need not wait."""
         computations: list[Computation] = []
         for microbatch in microbatches:
-            learns = self.learns(microbatch)
-            computations += [Forward(microbatch, keep=learns), *[Backward(microbatch)] * learns]
+            has_backward = self.has_backward(microbatch)
+            computations += [Forward(microbatch, keep=has_backward), *[Backward(microbatch)] * has_backward]
         return computations
 
     def hold(self, microbatches: Sequence[Microbatch]) -> list[Forward]:
         """Forward passes whose backward ones come later, from `release`."""
         forwards = []
         for microbatch in microbatches:
-            keep = self.learns(microbatch) and self.size(microbatch) <= self.room[microbatch.phase]
+            keep = self.has_backward(microbatch) and self.size(microbatch) <= self.room[microbatch.phase]
             self.room[microbatch.phase] -= self.size(microbatch) if keep else 0
             forwards.append(Forward(microbatch, keep))
         return forwards
@@ -46,6 +46,6 @@ class PassMaker:
             if forward.keep:
                 self.room[microbatch.phase] += self.size(microbatch)
                 held.append(Backward(microbatch))
-            elif self.learns(microbatch):
+            elif self.has_backward(microbatch):
                 recomputed += [Recompute(microbatch), Backward(microbatch)]
         return held + recomputed

@@ -16,7 +16,7 @@ _CANDIDATES = 6
 
 
 @dataclass(eq=False)
-class Lane:
+class ReadyQueue:
     """The ranks of a stage's replica."""
 
     ranks: range
@@ -35,23 +35,23 @@ class Lane:
         ]
 
 
-class Board:
-    def __init__(self, team: ReplicaGroup, takers: range | None) -> None:
+class ReadyQueues:
+    def __init__(self, group: ReplicaGroup, takers: range | None) -> None:
         """Only lanes within `takers`, if given, take offered jobs."""
-        self.team = team
-        devices = [team.plan.backbone.ranks(device, team.number) for device in range(team.pipeline.depth)]
-        self.lanes = {ranks: Lane(ranks) for ranks in devices}
-        for name in team.batch.items:
-            for replica in team.replicas[name]:
-                for stage in range(len(team.phases[name].stages)):
-                    ranks = team.phases[name].ranks(stage, replica)
-                    lane = self.lanes.setdefault(ranks, Lane(ranks))
+        self.group = group
+        devices = [group.plan.backbone.ranks(device, group.number) for device in range(group.pipeline.depth)]
+        self.by_ranks = {ranks: ReadyQueue(ranks) for ranks in devices}
+        for name in group.batch.items:
+            for replica in group.replicas[name]:
+                for stage in range(len(group.phases[name].stages)):
+                    ranks = group.phases[name].ranks(stage, replica)
+                    queue = self.by_ranks.setdefault(ranks, ReadyQueue(ranks))
                     if stage == 0 and (takers is None or ranks[0] in takers):
-                        lane.takes[name] = replica
+                        queue.takes[name] = replica
         self.of_device = [
-            [lane for lane in self.lanes.values() if lane.ranks[0] in ranks] for ranks in devices
+            [queue for queue in self.by_ranks.values() if queue.ranks[0] in ranks] for ranks in devices
         ]
-        self.offered: dict[str, deque[Job]] = {name: deque() for name in team.batch.items}
+        self.offered: dict[str, deque[Job]] = {name: deque() for name in group.batch.items}
         self.held: Counter[tuple[str, int]] = Counter()
         """The tokens whose activations each encoder's replica holds."""
         self.all_held: Counter[str] = Counter()
@@ -59,26 +59,26 @@ class Board:
     def bind(self, job: Job, replica: int) -> None:
         microbatch = job.action.microbatch
         job.replica = replica
-        self.put(job, self.team.phases[job.phase].ranks(microbatch.stage, replica))
+        self.put(job, self.group.phases[job.phase].ranks(microbatch.stage, replica))
         if isinstance(job.action, Forward) and microbatch.stage == 0 and job.phase in ENCODERS:
             self.held[job.phase, replica] += job.held_tokens
             self.all_held[job.phase] += job.held_tokens
 
     def put(self, job: Job, ranks: range) -> None:
         job.ranks = ranks
-        insort(self.lanes[ranks].jobs, job, key=lambda job: job.due)
+        insort(self.by_ranks[ranks].jobs, job, key=lambda job: job.due)
 
-    def take(self, job: Job, lane: Lane) -> None:
+    def take(self, job: Job, queue: ReadyQueue) -> None:
         if job.ranks is None:
             self.offered[job.phase].remove(job)
-            self.bind(job, lane.takes[job.phase])
+            self.bind(job, queue.takes[job.phase])
 
     def free_activations(self, job: Job) -> None:
         self.held[job.phase, job.replica] -= job.held_tokens
         self.all_held[job.phase] -= job.held_tokens
 
-    def has_room(self, lane: Lane, job: Job) -> bool:
-        return job.phase not in lane.draining and self._fits(job, lane.takes[job.phase])
+    def has_room(self, queue: ReadyQueue, job: Job) -> bool:
+        return job.phase not in queue.draining and self._fits(job, queue.takes[job.phase])
 
     def can_run(self, job: Job) -> bool:
         """A recomputation needs room too, and costs little memory while it waits for that."""
@@ -86,25 +86,25 @@ class Board:
 
     def _fits(self, job: Job, replica: int) -> bool:
         held = self.held[job.phase, replica]
-        return not held or held + job.tokens <= self.team.phases[job.phase].held_tokens
+        return not held or held + job.tokens <= self.group.phases[job.phase].held_tokens
 
-    def _wants(self, lane: Lane, job: Job) -> bool:
+    def _wants(self, queue: ReadyQueue, job: Job) -> bool:
         """A backward pass must follow its forward one, so a lane with more than its share takes no more."""
         name = job.phase
-        share = self.all_held[name] / len(self.team.replicas[name])
-        return self.has_room(lane, job) and self.held[name, lane.takes[name]] <= share
+        share = self.all_held[name] / len(self.group.replicas[name])
+        return self.has_room(queue, job) and self.held[name, queue.takes[name]] <= share
 
-    def takers(self, job: Job) -> Iterator[Lane]:
-        return (lane for lane in self.lanes.values() if job.phase in lane.takes)
+    def takers(self, job: Job) -> Iterator[ReadyQueue]:
+        return (queue for queue in self.by_ranks.values() if job.phase in queue.takes)
 
-    def candidates(self, lane: Lane, by: float) -> list[Job]:
+    def candidates(self, queue: ReadyQueue, by: float) -> list[Job]:
         """What the lane could start by then, the most urgent first."""
         jobs = (
-            list(islice((job for job in lane.jobs if job.release <= by and self.can_run(job)), _CANDIDATES))
-            if lane.jobs
+            list(islice((job for job in queue.jobs if job.release <= by and self.can_run(job)), _CANDIDATES))
+            if queue.jobs
             else []
         )
-        for name in lane.takes:
-            if (offers := self.offered[name]) and offers[0].release <= by and self._wants(lane, offers[0]):
+        for name in queue.takes:
+            if (offers := self.offered[name]) and offers[0].release <= by and self._wants(queue, offers[0]):
                 jobs.append(offers[0])
         return sorted(jobs, key=lambda job: (job.due, not job.done)) if len(jobs) > 1 else jobs

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.program import Backward, Computation, Forward, Microbatch
-from plait.schedule.assign.pipeline import ReplicaGroup, Round
+from plait.schedule.assign.pipeline import GlobalMicrobatch, ReplicaGroup
 from plait.schedule.order.one_f_one_b import Slot, ahead_of, behind, one_f_one_b
 
 # Of the shortest task. 1F1B is full of ties, which any delay on the links breaks one way.
 _HOP_SHARE = 1e-4
 
 
-class Cargo(NamedTuple):
+class Payload(NamedTuple):
     """As a `SendRecv` names it."""
 
     phase: str
@@ -31,7 +31,7 @@ class Task:
     work: float
     opening: "Task | None" = None
     """Where the pass has run in slices: the first, which takes its inputs."""
-    needs: list[tuple["Task", Cargo]] = field(default_factory=list)
+    needs: list[tuple["Task", Payload]] = field(default_factory=list)
     start: float = 0.0
     end: float = 0.0
 
@@ -44,38 +44,38 @@ class Task:
         return isinstance(self.action, Backward)
 
 
-def order(rounds: Sequence[Round], team: ReplicaGroup) -> list[Task]:
+def order(microbatches: Sequence[GlobalMicrobatch], group: ReplicaGroup) -> list[Task]:
     """Timed by their costs. Each rank's tasks are listed in the order in which it runs them."""
     stages_at: dict[int, list[tuple[str, int]]] = {}
-    for name, phase in team.phases.items():
+    for name, phase in group.phases.items():
         for at, each in enumerate(phase.stages):
             stages_at.setdefault(each.position, []).append((name, at))
     # Each is a task, or the tasks that the replicas of a sharded phase run in step.
     joint: list[list[Task]] = []
-    for backward, position, round_ in _slots(len(rounds), team):
+    for backward, position, mb_index in _slots(len(microbatches), group):
         for name, stage in stages_at.get(position, [])[:: -1 if backward else 1]:
-            phase = team.phases[name]
-            for turn in rounds[round_][name]:
-                staged = {replica: microbatch.at(stage) for replica, microbatch in turn.items()}
+            phase = group.phases[name]
+            for step in microbatches[mb_index][name]:
+                staged = {replica: microbatch.at(stage) for replica, microbatch in step.items()}
                 tasks = [
                     Task(
-                        Backward(each) if backward else Forward(each, team.learns(each)),
+                        Backward(each) if backward else Forward(each, group.has_backward(each)),
                         phase.ranks(stage, replica),
-                        team.work(each, backward),
+                        group.work(each, backward),
                     )
                     for replica, each in staged.items()
-                    if not backward or team.learns(each)
+                    if not backward or group.has_backward(each)
                 ]
                 joint += [tasks] if phase.sharded and tasks else [[task] for task in tasks]
-    return connect(joint, team)
+    return connect(joint, group)
 
 
-def connect(joint: Sequence[Sequence[Task]], team: ReplicaGroup) -> list[Task]:
+def connect(joint: Sequence[Sequence[Task]], group: ReplicaGroup) -> list[Task]:
     """Link ordered tasks to what they need, and time them. Those listed together run in step."""
     tasks = [task for each in joint for task in each]
     _link(
         [task for task in tasks if isinstance(task.action, Forward | Backward) and task.microbatch.members],
-        team,
+        group,
     )
     _time(joint)
     return tasks
@@ -85,23 +85,23 @@ def finish(tasks: Sequence[Task]) -> float:
     return max((task.end for task in tasks), default=0.0)
 
 
-def _slots(rounds: int, team: ReplicaGroup) -> Iterator[Slot]:
-    depth, chunks = team.pipeline.depth, team.pipeline.chunks
-    positions = {stage.position for phase in team.phases.values() for stage in phase.stages}
+def _slots(num_microbatches: int, group: ReplicaGroup) -> Iterator[Slot]:
+    depth, chunks = group.pipeline.depth, group.pipeline.chunks
+    positions = {stage.position for phase in group.phases.values() for stage in phase.stages}
     beyond = [position for position in positions if position >= depth * chunks]
-    devices = [one_f_one_b(rounds, depth, chunks, device, len(beyond)) for device in range(depth)]
+    devices = [one_f_one_b(num_microbatches, depth, chunks, device, len(beyond)) for device in range(depth)]
     for slots in devices:
         yield from slots
     for position in sorted(positions):
         if position < 0:
-            yield from ahead_of(devices[0], position, rounds)
+            yield from ahead_of(devices[0], position, num_microbatches)
         elif position in beyond:
-            yield from behind(position, rounds)
+            yield from behind(position, num_microbatches)
 
 
-def _link(tasks: Sequence[Task], team: ReplicaGroup) -> None:
-    batch = team.batch
-    last = {name: len(phase.stages) - 1 for name, phase in team.phases.items()}
+def _link(tasks: Sequence[Task], group: ReplicaGroup) -> None:
+    batch = group.batch
+    last = {name: len(phase.stages) - 1 for name, phase in group.phases.items()}
     task_of = {
         (task.backward, task.microbatch.phase, task.microbatch.stage, member): task
         for task in tasks
@@ -115,8 +115,8 @@ def _link(tasks: Sequence[Task], team: ReplicaGroup) -> None:
         needs = (task.opening or task).needs
         earlier = stage + 1 if backward else stage - 1
         if 0 <= earlier <= last[phase]:
-            cargo = Cargo(phase, members, backward, max(stage, earlier))
-            needs.append((task_of[backward, phase, earlier, members[0]], cargo))
+            payload = Payload(phase, members, backward, max(stage, earlier))
+            needs.append((task_of[backward, phase, earlier, members[0]], payload))
             continue
         # Rows come from the far end of the phase before, or gradients from the start of the one after.
         sources: dict[tuple[Task, str], list[int]] = {}
@@ -125,7 +125,7 @@ def _link(tasks: Sequence[Task], team: ReplicaGroup) -> None:
                 members, batch.generators if backward else batch.encoders
             ).items():
                 for item in items:
-                    if not backward or team.passes_gradients[name][item]:
+                    if not backward or group.passes_gradients[name][item]:
                         source = task_of[backward, name, 0 if backward else last[name], item]
                         sources.setdefault((source, name), []).append(item)
         elif (phase in ENCODERS) == backward:
@@ -138,7 +138,7 @@ def _link(tasks: Sequence[Task], team: ReplicaGroup) -> None:
                 ]
                 sources.setdefault((source, phase), []).append(item)
         needs += [
-            (source, Cargo(name, tuple(items), backward, None)) for (source, name), items in sources.items()
+            (source, Payload(name, tuple(items), backward, None)) for (source, name), items in sources.items()
         ]
 
 

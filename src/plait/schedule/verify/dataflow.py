@@ -87,7 +87,7 @@ class _Ledger:
         match action:
             case Slices(whole, slices):
                 phase = self.plan.phases[whole.microbatch.phase]
-                if not self.plan.slices(whole.microbatch.phase):
+                if not self.plan.can_slice(whole.microbatch.phase):
                     raise ProgramError("slices what is not an encoder's pass without collectives")
                 if slices.stop > phase.stages[whole.microbatch.stage].slices:
                     raise ProgramError("runs more slices than the pass has")
