@@ -10,12 +10,15 @@ from plait.core.step import Step
 if TYPE_CHECKING:
     import torch
 
+_Path = str | os.PathLike[str]
+_Recipe = _Path | Mapping[str, Any]
+
 DEMO_FOLDER = Path("runs/demo")
 MAX_NEW_TOKENS = 256
 
 
 def train(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    recipe: _Recipe,
     overrides: Sequence[str] = (),
     *,
     restart: bool = False,
@@ -24,7 +27,7 @@ def train(
     """Train, and return the folder that holds the trained model.
 
     `recipe` is a YAML file or a mapping of the same form, and `overrides` are `dotted.key=value`.
-    A run resumes from its output's newest checkpoint, unless it is to `restart`. A mistake raises
+    A run resumes from its output's newest checkpoint, unless it is to `restart`. Bad input raises
     `PlaitError`. Ctrl-C and SIGTERM save a checkpoint, and then raise `KeyboardInterrupt` or `SystemExit`.
     Each of `callbacks` is told of every step. If one raises, the run likewise saves and then raises that.
     """
@@ -41,11 +44,7 @@ def train(
 
 
 def export(
-    output: str | os.PathLike[str],
-    overrides: Sequence[str] = (),
-    *,
-    step: int | None = None,
-    to: str | os.PathLike[str] | None = None,
+    output: _Path, overrides: Sequence[str] = (), *, step: int | None = None, to: _Path | None = None
 ) -> Path:
     """Write a run's newest checkpoint, or that of a `step`, as a Hugging Face folder, and return the folder.
 
@@ -57,12 +56,7 @@ def export(
     return export.export(Path(output).expanduser().absolute(), overrides, step, target)
 
 
-def profile(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str] = (),
-    *,
-    to: str | os.PathLike[str] | None = None,
-) -> Path | None:
+def profile(recipe: _Recipe, overrides: Sequence[str] = (), *, to: _Path | None = None) -> Path | None:
     """Measure the model's blocks and the links on the devices at hand, for `train` to plan from.
 
     Returns the cluster file: `to`, or else the one in the cache. Under torchrun only rank 0 has it.
@@ -79,11 +73,7 @@ def profile(
 
 
 def plan(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str] = (),
-    *,
-    cluster: str | os.PathLike[str],
-    kernels: str = "plait",
+    recipe: _Recipe, overrides: Sequence[str] = (), *, cluster: _Path, kernels: str = "plait"
 ) -> dict[str, Any]:
     """The best plan for a cluster, as `simulate` gives it, with its `recipe` lines and its `runners_up`."""
     from plait.recipe import load_recipe
@@ -93,14 +83,14 @@ def plan(
 
 
 def simulate(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    recipe: _Recipe,
     overrides: Sequence[str] = (),
     *,
-    cluster: str | os.PathLike[str],
+    cluster: _Path,
     kernels: str = "plait",
-    to: str | os.PathLike[str] | None = None,
+    to: _Path | None = None,
 ) -> dict[str, Any]:
-    """Predict a run on a cluster file, or on such as `h100:64`. `to` is a folder for the results.
+    """Predict a run on a cluster file, or on a preset such as `h100:64`. `to` is a folder for the results.
 
     `kernels` is `plait` for those that plait runs, or `megatron` for fused ones, to compare with papers.
     """
@@ -112,12 +102,7 @@ def simulate(
     )
 
 
-def verify(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str] = (),
-    *,
-    cluster: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
+def verify(recipe: _Recipe, overrides: Sequence[str] = (), *, cluster: _Path | None = None) -> dict[str, Any]:
     """Run the layout on CPU ranks with a shrunken model, and compare its gradients with one process's.
 
     With a `cluster`, whatever the recipe leaves open is planned for that. The verdict is under `passed`.
@@ -128,7 +113,7 @@ def verify(
     return verdict.verify(load_recipe(recipe, overrides), cluster)
 
 
-def report(output: str | os.PathLike[str]) -> Path:
+def report(output: _Path) -> Path:
     """Write one self-contained page about the run or the simulation in a folder, and return its path."""
     from plait.reporting.page.writing import write_report
 
@@ -136,10 +121,7 @@ def report(output: str | os.PathLike[str]) -> Path:
 
 
 def check_data(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str] = (),
-    *,
-    shapes: str | os.PathLike[str] | None = None,
+    recipe: _Recipe, overrides: Sequence[str] = (), *, shapes: _Path | None = None
 ) -> dict[str, Any]:
     """Read and decode every row, and report the bad ones, the lengths and the imbalance to expect.
 
@@ -153,7 +135,7 @@ def check_data(
     )
 
 
-def load(folder: str | os.PathLike[str], *, dtype: "str | torch.dtype" = "float32") -> Any:
+def load(folder: _Path, *, dtype: "str | torch.dtype" = "float32") -> Any:
     """A trained model, as a transformers `PreTrainedModel` in `dtype` on the CPU.
 
     It also has its `tokenizer`, and `prepare(row, media_root=".")`, which turns a row of training data
@@ -168,18 +150,18 @@ def generate(
     model: Any,
     prompt: str,
     *,
-    images: Sequence[str | os.PathLike[str]] = (),
-    audios: Sequence[str | os.PathLike[str]] = (),
-    videos: Sequence[str | os.PathLike[str]] = (),
-    draw: str | os.PathLike[str] | None = None,
+    images: Sequence[_Path] = (),
+    audios: Sequence[_Path] = (),
+    videos: Sequence[_Path] = (),
+    draw: _Path | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
     steps: int | None = None,
     guidance: float | None = None,
     seed: int = 0,
 ) -> str:
-    """Ask a model, given as a folder or as what `load` returned, and return its words.
+    """Ask a model, given as a folder or as what `load` returned, and return its answer.
 
-    With `draw` it also draws a picture into that file, by `steps` of denoising from `seed`'s noise.
+    With `draw` it also generates an image into that file, by `steps` of denoising from `seed`'s noise.
     """
     from plait.inference.asking import ask
 
@@ -187,8 +169,8 @@ def generate(
     return ask(model, prompt, media, draw, max_new_tokens, steps=steps, guidance=guidance, seed=seed)
 
 
-def demo(folder: str | os.PathLike[str] = DEMO_FOLDER) -> None:
-    """Train a small model, offline, on pictures and sounds made in `folder`, and show what it learned."""
+def demo(folder: _Path = DEMO_FOLDER) -> None:
+    """Train a small model, offline, on images and sounds made in `folder`, and show what it learned."""
     from plait.demonstration.run import run_demo
 
     run_demo(Path(folder))

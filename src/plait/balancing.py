@@ -33,14 +33,14 @@ class _Offer(NamedTuple):
     lengths: list[int]
     costs: tuple[float, bool]
     node: str
-    mistake: str | None
+    error: str | None
 
 
 class Balanced(Generic[Item]):
-    """What `post_balance` gives."""
+    """The result of `post_balance`: this rank's items, and the way back to their owners."""
 
     items: list[Item]
-    """Those that this rank is to compute."""
+    """The items that this rank is to compute."""
 
     def __init__(
         self, own: Sequence[Item], owner: Ints, worker: Ints, group: dist.ProcessGroup | None
@@ -50,7 +50,7 @@ class Balanced(Generic[Item]):
         self.items = self._move(own, owner, worker)
 
     def restore(self, results: Sequence[Result]) -> list[Result]:
-        """From a result for each of `items` to one for each that this rank gave. All ranks must call it."""
+        """Takes a result for each of `items`, and returns one for each item given. All ranks must call it."""
         if len(results) != len(self.items):
             raise PlaitError(
                 f"restore takes a result for each of the {len(self.items)} items, not {len(results)}"
@@ -64,14 +64,14 @@ class Balanced(Generic[Item]):
     def _move(self, values: Sequence[Any], sources: Ints, targets: Ints) -> list[Any]:
         if self._group is None or (sources == targets).all():
             return list(values)
-        rank, parcels = self._group.rank(), defaultdict[int, dict[int, Any]](dict)
+        rank, payloads = self._group.rank(), defaultdict[int, dict[int, Any]](dict)
         for number, value in zip(np.flatnonzero(sources == rank).tolist(), values, strict=True):
-            parcels[int(targets[number])][number] = value
-        held = parcels.pop(rank, {})
-        arrived, buffers = all_to_all_objects(parcels, self._group)
+            payloads[int(targets[number])][number] = value
+        held = payloads.pop(rank, {})
+        arrived, buffers = all_to_all_objects(payloads, self._group)
         self._buffers += buffers
-        for parcel in arrived.values():
-            held |= parcel
+        for payload in arrived.values():
+            held |= payload
         return [held[number] for number in sorted(held)]
 
 
@@ -83,7 +83,7 @@ def post_balance(
     padded: bool = False,
     group: dist.ProcessGroup | None = None,
 ) -> Balanced[Item]:
-    """Share all ranks' items out anew, so that the slowest finishes soonest. Every rank must call this.
+    """Redistribute all ranks' items, so that the slowest finishes soonest. Every rank must call this.
 
     An item is anything that pickles; its tensors travel as tensors, and their gradients come back.
     One of length n costs n + `attention` * n**2. If `padded`, each costs as much as its rank's longest.
@@ -95,9 +95,9 @@ def post_balance(
     offer = _offer(items, lengths, attention, padded)
     offers = gather_over(offer, group) if group else [offer]
     for rank, each in enumerate(offers):
-        if each.mistake or each.costs != offers[0].costs:
+        if each.error or each.costs != offers[0].costs:
             raise PlaitError(
-                f"post_balance on rank {rank}: {each.mistake or 'its costs differ from the first'}"
+                f"post_balance on rank {rank}: {each.error or 'its costs differ from the first'}"
             )
     owner = np.repeat(np.arange(len(offers)), [len(each.lengths) for each in offers])
     return Balanced(items, owner, _workers(offers, owner), group)
@@ -110,17 +110,17 @@ def _own_group(world: object) -> dist.ProcessGroup:
 
 
 def _offer(items: Sequence[Any], lengths: Sequence[int], attention: float, padded: bool) -> _Offer:
-    """A mistake is told to all, so that none is left waiting."""
+    """Describes this rank's items. An error is sent to all ranks, so that none is left waiting."""
     try:
         whole = list(map(operator.index, lengths))
-        mistake = None
+        error = None
     except TypeError:
-        whole, mistake = [], "lengths must be whole numbers"
-    if not mistake and (len(whole) != len(items) or not all(0 <= each < 2**31 for each in whole)):
-        mistake = f"each of the {len(items)} items needs a length of 0 or more, but lengths is {whole[:8]}"
+        whole, error = [], "lengths must be whole numbers"
+    if not error and (len(whole) != len(items) or not all(0 <= each < 2**31 for each in whole)):
+        error = f"each of the {len(items)} items needs a length of 0 or more, but lengths is {whole[:8]}"
     if not (math.isfinite(attention) and 0 <= attention <= 1):
-        mistake = f"attention is {attention}; it must be from 0 to 1"
-    return _Offer(whole, (attention, padded), node_name(), mistake)
+        error = f"attention is {attention}; it must be from 0 to 1"
+    return _Offer(whole, (attention, padded), node_name(), error)
 
 
 def _workers(offers: Sequence[_Offer], owner: Ints) -> Ints:

@@ -90,7 +90,12 @@ def test_only_a_step_of_several_tasks_is_joined(monkeypatch):
     monkeypatch.delenv("MASTER_PORT")
     monkeypatch.setenv("SLURM_STEP_NODELIST", "gpu[07-09,12],spare")
     rank_info = find_rank_info()
-    assert (rank_info.rank, rank_info.ranks, rank_info.alone, rank_info.address[0]) == (1, 2, False, "gpu07")
+    assert (rank_info.rank, rank_info.ranks, rank_info.single_node, rank_info.address[0]) == (
+        1,
+        2,
+        False,
+        "gpu07",
+    )
     monkeypatch.setenv("SLURM_STEP_ID", "1")
     assert find_rank_info().address != rank_info.address
     monkeypatch.setenv("SLURM_PTY_PORT", "1")

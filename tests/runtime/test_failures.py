@@ -148,7 +148,7 @@ def test_a_stall_is_blamed_on_the_ranks_that_wait_for_none():
         "  rank 0 is at `wait sum loss`, held up by rank 2",
         "  rank 1 is at `wait rows from 2 to 1`, held up by rank 2",
     ]
-    for excuse in ({"still_s": 59}, {"patient": True}):
+    for excuse in ({"still_s": 59}, {"untimed": True}):
         assert verdict(statuses | {2: statuses[2]._replace(**excuse)}, [], 60) is None
         assert "rank 2 does not answer" in verdict(statuses | {2: statuses[2]._replace(**excuse)}, [2], 60)
     many = verdict(dict.fromkeys(range(3072), statuses[0]), [1234], 60)

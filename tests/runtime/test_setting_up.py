@@ -75,7 +75,7 @@ def test_a_rank_keeps_to_the_cores_near_its_gpu(tmp_path, monkeypatch, listed, a
     monkeypatch.setattr(hardware, "_PCI_DEVICES", tmp_path)
     monkeypatch.setattr(Description, "pci_address", "0000:1b:00.0")
     with mock.patch.object(os, "sched_setaffinity", create=True) as bind:
-        hardware.keep_near(torch.device("cpu"), tuple(allowed), 2)
+        hardware.bind_to_numa_node(torch.device("cpu"), tuple(allowed), 2)
     assert [call.args for call in bind.call_args_list] == [(0, expected)] * bool(expected)
 
 
@@ -163,7 +163,7 @@ def test_a_stalled_rank_leaves_its_flight_record(watching, tmp_path):
         with mock.patch.object(dog, "_end"):
             dog.doing("waits")
             until(record.file.exists)
-            dog.doing("goes on", patient=True)
+            dog.doing("goes on", untimed=True)
             until(lambda: not record.file.parent.exists())
         dog.doing("waits")
         until(lambda: ended.is_set() and record.file.exists() and record.file.stat().st_size)
@@ -180,6 +180,6 @@ def test_the_watchdog_is_patient_only_while_the_compiler_works(watching):
         assert not ended.wait(2)
         return graph
 
-    with dog.patient_with_compiling():
+    with dog.untimed_while_compiling():
         torch.compile(lambda x: x + 1, backend=slow)(torch.ones(1))
         assert ended.wait(30)

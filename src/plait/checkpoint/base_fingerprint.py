@@ -1,4 +1,4 @@
-"""Marks by which a run knows its base model again, wherever that has been moved."""
+"""Fingerprints by which a run recognizes its base model, wherever that has been moved."""
 
 import json
 import math
@@ -25,11 +25,11 @@ _OF_TEMPLATE = ("chat_template.jinja", "chat_template.json")
 _OF_PIPELINE = ("model_index.json", "unet/config.json", "vae/config.json", "scheduler/scheduler_config.json")
 # These say who saved a file, or where from.
 _PROVENANCE = ("transformers_version", "_diffusers_version", "_name_or_path", "name_or_path", "is_local")
-_MARKED_ROWS, _MOST_NUMBERS_READ_WHOLE = 4, 2**16
+_SAMPLED_ROWS, _MOST_ELEMENTS_READ_WHOLE = 4, 2**16
 
 
 def fingerprint_model_files(model: ModelSettings, *, of_hub: bool = True) -> dict[str, dict[str, int]]:
-    """By the recipe's key, a checksum of each file that is not weights. The model must have been opened."""
+    """Checksums each file that is not weights, by recipe key. The model must have been opened."""
     text = (_CONFIG, *_OF_TOKENIZER, *(() if model.chat_template else _OF_TEMPLATE))
     wanted: list[tuple[str, str | None, tuple[str, ...]]] = [
         ("model.pretrained", model.pretrained, (*text, *_OF_PROCESSOR)),
@@ -49,38 +49,30 @@ def model_files_change(run: Run, model: ModelSettings, *, of_hub: bool = True) -
     for key, files in fingerprint_model_files(model, of_hub=of_hub).items():
         before = run.model_files.get(key, files)
         for name in before | files:
-            if before.get(name) != files.get(name):
-                how = (
-                    "no longer has its"
-                    if name not in files
-                    else "has another"
-                    if name in before
-                    else "now has a"
-                )
-                return f"the model ({key}) {how} {name}"
+            if name not in files:
+                return f"the model ({key}) no longer has its {name}"
+            if before.get(name) != files[name]:
+                return f"the model ({key}) {'has another' if name in before else 'now has a'} {name}"
     return None
 
 
-def fingerprint_new_weights(stored: Mapping[str, Stored], learning: Collection[str]) -> dict[str, float]:
-    """Of new weights. Those that learn are left out, since a checkpoint has all there is to them."""
-    return {
-        name: _sum(each)
-        for name, each in stored.items()
-        if not isinstance(each, FileTensor) and name not in learning
-    }
+def fingerprint_new_weights(stored: Mapping[str, Stored], trainable: Collection[str]) -> dict[str, float]:
+    """Sums part of each newly initialized frozen weight. A checkpoint holds the trainable ones whole."""
+    new = (name for name, each in stored.items() if not isinstance(each, FileTensor))
+    return {name: _sum(stored[name]) for name in new if name not in trainable}
 
 
 def fingerprint_stored_weights(stored: Mapping[str, Stored]) -> dict[str, int]:
-    """Those that come from files are the same to the bit on any machine."""
+    """Checksums each weight that comes from a file, which is bit-identical on any machine."""
     return {name: _checksum(each) for name, each in stored.items() if isinstance(each, FileTensor)}
 
 
-def base_change(run: Run, lazy_model: LazyModel) -> str | None:
-    parameters = dict(lazy_model.module.named_parameters())
+def base_change(run: Run, model: LazyModel) -> str | None:
+    parameters = dict(model.module.named_parameters())
     for name in run.base | run.base_checksums:
         if name not in parameters:
             return f"the model (model.pretrained, or a piece) no longer has {name}"
-        stored = lazy_model.stored[parameters[name]]
+        stored = model.stored[parameters[name]]
         if name in run.base_checksums:
             is_same = _checksum(stored) == run.base_checksums[name]
         else:
@@ -101,7 +93,7 @@ def _checksums(origin: Origin, names: tuple[str, ...]) -> Iterator[tuple[str, in
 
 
 def _found(origin: Origin, name: str) -> Path | None:
-    """What opening the model has not fetched, it has not read."""
+    """Looks only in the cache: a file that opening the model has not fetched is one that it has not read."""
     with suppress(OSError):
         if path := cached_file(origin.name, name, revision=origin.revision, local_files_only=True):
             return Path(path)
@@ -109,7 +101,7 @@ def _found(origin: Origin, name: str) -> Path | None:
 
 
 def _content_checksum(path: Path) -> int:
-    """The same for a file that has only been saved anew."""
+    """A checksum that stays the same if the file is only saved again."""
     content = path.read_bytes()
     with suppress(ValueError):
         if path.suffix == ".json" and isinstance(values := json.loads(content), dict):
@@ -118,19 +110,19 @@ def _content_checksum(path: Path) -> int:
 
 
 def _sum(stored: Stored) -> float:
-    """Of its first and last rows, or of a vector."""
+    """The sum of absolute values of a tensor's first and last rows."""
     return sum(float(stored[each].double().nan_to_num(0, 0, 0).abs().sum()) for each in _rows(stored, 2))
 
 
 def _checksum(stored: Stored) -> int:
-    is_small, checksum = math.prod(stored.shape) <= _MOST_NUMBERS_READ_WHOLE, 0
-    for region in [whole(stored.shape)] if is_small else _rows(stored, _MARKED_ROWS):
+    is_small, checksum = math.prod(stored.shape) <= _MOST_ELEMENTS_READ_WHOLE, 0
+    for region in [whole(stored.shape)] if is_small else _rows(stored, _SAMPLED_ROWS):
         checksum = zlib.crc32(stored[region].detach().float().numpy().tobytes(), checksum)
     return checksum
 
 
 def _rows(stored: Stored, count: int) -> list[tuple[slice, ...]]:
-    """Evenly from its first to its last. A vector is one row."""
+    """Picks rows evenly from a tensor's first to its last. A vector is one row."""
     if not (region := whole(stored.shape))[1:]:
         return [region]
     chosen = sorted({(stored.shape[0] - 1) * at // (count - 1) for at in range(count)})

@@ -1,4 +1,4 @@
-"""A rank's share of the training state, as boxes within the model's own tensors."""
+"""A rank's shard of the training state, as boxes within the unsharded tensors."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +14,14 @@ from plait.parallel.optimizer import ShardedOptimizer
 @dataclass(frozen=True, eq=False)
 class Chunk:
     kind: str
-    """The weights, or one of their moments."""
+    """Either the weights, or one of AdamW's moments."""
     name: str
     region: Region
     values: Tensor
 
 
 def key_of(name: str, region: Region) -> str:
-    """In its file, such as `lm_head.weight[0:512,0:64]`."""
+    """A chunk's key in its file, such as `lm_head.weight[0:512,0:64]`."""
     return f"{name}[{','.join(f'{span.start}:{span.stop}' for span in region)}]"
 
 
@@ -30,7 +30,7 @@ def file_of(kind: str, rank: int) -> str:
 
 
 def chunks_of(optimizer: ShardedOptimizer, *, copies: bool) -> Iterator[Chunk]:
-    """Views of the live state. Without `copies`, all ranks' chunks together cover each tensor once."""
+    """Yields views of the live state. Without `copies`, all ranks' chunks cover each tensor exactly once."""
     for lot in (lot for lot in optimizer.lots if copies or lot.counts):
         for piece in lot.store.pieces():
             name, region = lot.weights[piece.parameter]
@@ -45,7 +45,7 @@ def chunks_of(optimizer: ShardedOptimizer, *, copies: bool) -> Iterator[Chunk]:
 
 
 def boxes(region: Region, start: int, stop: int) -> Iterator[Region]:
-    """The fewest that hold these of a region's numbers, in reading order."""
+    """The fewest boxes that cover a region's elements from `start` to `stop`, in row-major order."""
     if start == stop:
         return
     if not region:

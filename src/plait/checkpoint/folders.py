@@ -15,14 +15,14 @@ class CheckpointFolders:
         self.whole, self.scratch, self.damaged, self.discard = whole, scratch, damaged, discard
 
     def steps(self) -> list[int]:
-        """The newest first."""
+        """The steps that have a checkpoint, newest first."""
         try:
             names = [path.name for path in self.whole.iterdir()]
         except (FileNotFoundError, NotADirectoryError):
             names = []
         except OSError as error:
             raise PlaitError(
-                f"cannot read {self.whole} ({error.strerror}); mend that, and try again"
+                f"cannot read {self.whole} ({error.strerror}); fix that, and try again"
             ) from None
         return _steps_among(names)
 
@@ -44,7 +44,7 @@ class CheckpointFolders:
             self.discard(self.of(old))
 
     def set_aside_after(self, step: int) -> None:
-        """A run that goes on from this step has found the later ones damaged."""
+        """Moves later checkpoints away. A run that resumes from this step has found them damaged."""
         for later in (each for each in self.steps() if each > step):
             self.damaged.mkdir(exist_ok=True)
             target = self.damaged / self.of(later).name

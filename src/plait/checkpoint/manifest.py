@@ -34,19 +34,19 @@ class FileChecksum:
 @dataclass(frozen=True)
 class Progress:
     step: CountOrZero = 0
-    """Those done. Batch k and its rates are functions of k, so this is the position in both."""
+    """The steps done. Batches and learning rates are functions of the step, so this is all their state."""
     accepted_rows: CountOrZero = 0
     rejected_rows: CountOrZero = 0
     nonfinite: CountOrZero = 0
-    """The steps in a row, up to this one, that were skipped."""
+    """The number of consecutive steps, up to this one, that were skipped."""
     unvalidated: bool = False
     """Whether the validation after this step was cut short, and so is still to do."""
     recent_rows: tuple[tuple[CountOrZero, CountOrZero], ...] = ()
-    """Of a few stretches of the last steps, the rows drawn and the rows rejected."""
+    """The rows drawn and the rows rejected, for each of a few stretches of recent steps."""
     listed_rows: CountOrZero | None = None
-    """The lines of `rejected.jsonl`. Later ones are from steps that will be run again."""
+    """The number of lines in `rejected.jsonl`. Later lines are from steps that will be run again."""
     vanished_row: CountOrZero | None = None
-    """One whose media vanished, if that stopped the run."""
+    """The row whose media vanished, if that stopped the run."""
     sampled_video: bool = False
     """Whether any step had frames from a video file, so that the export must sample frames alike."""
 
@@ -54,9 +54,9 @@ class Progress:
 @dataclass(frozen=True)
 class DataFingerprint:
     rows: tuple[CountOrZero, ...]
-    """Of each source."""
+    """The number of rows in each source."""
     first_batch: CountOrZero
-    """A checksum of its rows' numbers."""
+    """A checksum of the first batch's row numbers."""
     contents: tuple[tuple[CountOrZero, CountOrZero, CountOrZero | None], ...] = ()
     """Some rows, each with the `text` and `media` of its `RowFingerprint`."""
     files: tuple[tuple[CountOrZero, CountOrZero | None], ...] = ()
@@ -78,11 +78,11 @@ class Devices:
 @dataclass(frozen=True)
 class Run:
     recipe: dict[str, Any]
-    """With every choice filled in."""
+    """The recipe with every `auto` resolved."""
     steps: Count
     data: DataFingerprint
     base: dict[str, float]
-    """A few numbers' sum from each tensor of the model that it began with, unless that has a checksum."""
+    """A partial sum of each tensor of the base model that has no checksum."""
     devices: Devices
     same_rows_until: CountOrZero | None = 0
     """In a run that plait 0.1.0 began, the step up to which its rows are known to train as they did there.
@@ -90,9 +90,9 @@ class Run:
     None in a run that began later. Checkpoints of 0.1.0 lack the key.
     """
     base_checksums: dict[str, CountOrZero] = field(default_factory=dict)
-    """Of some rows of each tensor in that model's files. Checkpoints of 0.1.0 lack this and the next."""
+    """A checksum of some rows of each tensor in the base model's files. Format 1 lacks this and the next."""
     model_files: dict[str, dict[str, CountOrZero]] = field(default_factory=dict)
-    """By the recipe's key, a checksum of each of that model's other files."""
+    """A checksum of each of the base model's other files, by recipe key."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Manifest:
     format: int
     progress: Progress
     updates: dict[str, CountOrZero]
-    """Of each part, as AdamW counts them."""
+    """AdamW's step count for each part."""
     run: Run
     files: dict[str, FileChecksum]
 
@@ -110,7 +110,7 @@ class Manifest:
 
 
 def read_manifest(folder: Path, step: int | None = None) -> Manifest:
-    """`step` is the one in the folder's name."""
+    """Reads a checkpoint's manifest, which must be of `step` if that is given."""
     return read_manifest_file(folder / MANIFEST, step)
 
 
@@ -149,12 +149,12 @@ def read_manifest_file(file: Path, step: int | None = None) -> Manifest:
 
 
 def _from_format_1(manifest: Manifest) -> Manifest:
-    """The fields that it lacks have their defaults, but its recipe must say what 0.1.0 did."""
+    """Adds the settings that describe 0.1.0's behaviour to the recipe. Missing fields keep their defaults."""
     return replace(manifest, run=replace(manifest.run, recipe=with_earlier_ways(manifest.run.recipe)))
 
 
 def _take_checksum(content: Any) -> bool:
-    """Removes it, and says whether it fits. Format 1 has none."""
+    """Removes the checksum from `content`, and says whether it matches. Format 1 has none."""
     if not isinstance(content, dict):
         return False
     if (checksum := content.pop(_CHECKSUM, None)) is None:
@@ -187,4 +187,4 @@ def _unread(path: Path, error: OSError) -> Exception:
     """A failing mount or a permission is no reason to give a checkpoint up."""
     if isinstance(error, FileNotFoundError):
         return Damaged(f"{path.name} is missing")
-    return PlaitError(f"cannot read {path} ({error.strerror}); mend that, and run the command again")
+    return PlaitError(f"cannot read {path} ({error.strerror}); fix that, and run the command again")

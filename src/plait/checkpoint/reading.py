@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, of which any part can be read, however the ranks that wrote them had them cut."""
+"""Reads any slice of a checkpoint's tensors, however they were sharded when saved."""
 
 import json
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class SavedTensor:
     name: str
     shape: Sequence[int]
     chunks: Sequence[tuple[int, Region]]
-    """Each with the rank that wrote it."""
+    """The rank that wrote each chunk, and its region."""
 
     def __getitem__(self, region: Region, /) -> Tensor:
         values = torch.empty(shape_of(region))
@@ -51,14 +51,14 @@ class SavedTensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Its files have been checked."""
+    """A checkpoint whose files have passed their checksums."""
 
     folder: Path
     manifest: Manifest
 
-    def over(self, lazy_model: LazyModel) -> LazyModel:
+    def over(self, model: LazyModel) -> LazyModel:
         """The model with the saved weights in place of those that it began with."""
-        parameters = dict(lazy_model.module.named_parameters())
+        parameters = dict(model.module.named_parameters())
         for name, entry in self._index.items():
             if name not in parameters or list(parameters[name].shape) != entry["shape"]:
                 raise PlaitError(
@@ -66,17 +66,17 @@ class Checkpoint:
                     "use the model, and the version of transformers, that the run began with"
                 )
         saved = {parameters[name]: tensor for name, tensor in self.weights.items()}
-        return replace(lazy_model, stored=lazy_model.stored | saved)
+        return replace(model, stored=model.stored | saved)
 
     @property
     def weights(self) -> dict[str, SavedTensor]:
         return {name: self._tensor(WEIGHTS, name) for name in self._index}
 
     def restore(self, optimizer: ShardedOptimizer) -> None:
-        """Its weights were read through `over`."""
+        """Restores the optimizer's moments and step counts. The weights are loaded through `over`."""
         for chunk in chunks_of(optimizer, copies=True):
             if chunk.name not in self._index:
-                raise PlaitError(f"{self.folder} lacks {chunk.name}, which learns in this model")
+                raise PlaitError(f"{self.folder} lacks {chunk.name}, which is trainable in this model")
             if chunk.kind != WEIGHTS:
                 read_into(chunk.values, self._tensor(chunk.kind, chunk.name), chunk.region)
         optimizer.set_updates(self.manifest.updates)

@@ -41,7 +41,7 @@ def write_chunks(
         for kind in dict.fromkeys(chunk.kind for chunk in chunks):
             file, of_kind = file_of(kind, group.rank()), [chunk for chunk in chunks if chunk.kind == kind]
             files[file] = write_file(folder / file, _as_safetensors(of_kind, moved))
-    # The moments are cut as the weights are.
+    # The moments are sharded as the weights are.
     regions = [(chunk.name, chunk.region) for chunk in chunks if chunk.kind == WEIGHTS]
     written: Any = [None] * group.size() if group.rank() == 0 else None
     dist.gather_object((files, regions), written, group=group, group_dst=0)
@@ -84,7 +84,7 @@ def _cover_once(chunks: Sequence[Any], shape: Sequence[int]) -> bool:
 
 
 def _as_safetensors(chunks: Sequence[Chunk], moved: Callable[[], None]) -> Iterator[Any]:
-    """A chunk at a time, so that it is checksummed on its way, and only one leaves a GPU at once."""
+    """Yields a chunk at a time, so that it is checksummed on its way, and only one leaves a GPU at once."""
     header, end = {}, 0
     for chunk in chunks:
         start, end = end, end + chunk.values.nbytes

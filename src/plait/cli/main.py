@@ -8,8 +8,9 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -84,19 +85,19 @@ def export(
 def generate(
     folder: Annotated[Path, typer.Argument(help="A trained model, or the output folder that holds one.")],
     prompt: Annotated[str, typer.Option(help="What to ask.")],
-    image: Annotated[list[Path] | None, typer.Option(help="A picture to show it. May be repeated.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image to show it. May be repeated.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A clip to play it. May be repeated.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="A video to show it. May be repeated.")] = None,
-    draw: Annotated[Path | None, typer.Option(help="Draw a picture into this file.")] = None,
+    draw: Annotated[Path | None, typer.Option(help="Generate an image into this file.")] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The longest answer.")] = api.MAX_NEW_TOKENS,
     steps: Annotated[int | None, typer.Option(help="Denoising steps for --draw: 30 by default.")] = None,
     guidance: Annotated[
         float | None,
         typer.Option(help="How closely --draw follows the prompt: 1 is unguided, 3 the default."),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Of the noise that --draw starts from.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of the noise that --draw starts from.")] = 0,
 ) -> None:
-    """Ask a trained model, which answers in text or draws a picture."""
+    """Ask a trained model, which answers in text or generates an image."""
     text = api.generate(
         folder,
         prompt,
@@ -112,7 +113,7 @@ def generate(
     if text or not draw:
         print(printable(text))
     if draw:
-        print(f"The picture is in {printable(str(draw))}", file=sys.stderr)
+        print(f"The image is in {printable(str(draw))}", file=sys.stderr)
 
 
 @app.command()
@@ -133,14 +134,10 @@ def plan(
     kernels: KernelProfile = "plait",
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Find a quick and plain plan that fits a cluster, without its GPUs."""
+    """Find a fast, simple plan that fits a cluster, without its GPUs."""
     from plait.reporting.plans import show_plan
 
-    summary = api.plan(recipe, overrides or (), cluster=cluster, kernels=kernels)
-    if as_json:
-        print(json.dumps(summary))
-    else:
-        show_plan(summary)
+    _print(api.plan(recipe, overrides or (), cluster=cluster, kernels=kernels), show_plan, as_json)
 
 
 @app.command()
@@ -156,10 +153,7 @@ def simulate(
     from plait.reporting.simulation import show_simulation
 
     summary = api.simulate(recipe, overrides or (), cluster=cluster, kernels=kernels, to=to)
-    if as_json:
-        print(json.dumps(summary))
-    else:
-        show_simulation(summary)
+    _print(summary, show_simulation, as_json)
 
 
 @app.command()
@@ -218,21 +212,25 @@ def check(
     from plait.reporting.check_report import show_check
 
     report = api.check_data(recipe, overrides or (), shapes=shapes)
-    if as_json:
-        print(json.dumps(report))
-    else:
-        show_check(report)
+    _print(report, show_check, as_json)
     for key, each in {"data.path": report, "data.validation": report["validation"]}.items():
         if each and not each["accepted"]:
             first = Rejection(**each["causes"][0]["examples"][0])
             raise PlaitError(f"{key}: every row is rejected, such as {first}")
 
 
+def _print(result: dict[str, Any], show: Callable[[dict[str, Any]], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+    else:
+        show(result)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     atexit.register(gc.freeze)  # Searching torch's objects for cycles would delay the exit by a second.
-    # As an exception, so that the ranks are stopped and the scratch folder is removed.
+    # SIGTERM becomes an exception, so that the ranks are stopped and the scratch folder is removed.
     if not (rank_info := find_rank_info()):
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -245,7 +243,7 @@ def _fail(error: Failure, rank_info: RankInfo | None) -> NoReturn:
     status = 2 if isinstance(error, PlaitError) else 1
     if not rank_info or (rank_info.local_rank == 0 if error.is_to_report is None else error.is_to_report):
         print(f"plait: {printable(str(error))}", file=sys.stderr, flush=True)
-        # Under srun this rank may keep the store, from which the others must learn that it has spoken.
+        # Under srun this rank may host the store, from which the others must learn that it has reported.
         time.sleep(_SILENT_RANK_DELAY_S if rank_info and rank_info.address else 0)
     else:
         time.sleep(_SILENT_RANK_DELAY_S)

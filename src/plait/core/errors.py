@@ -4,21 +4,21 @@ from plait.core.redaction import redact
 
 
 class _Redacted(Exception):
-    """Its message has no secret of a URL, whoever wrote it."""
+    """An error whose message has the secrets of any URL in it redacted."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
 
 
 class Failure(_Redacted):
-    """What ends a command with a message."""
+    """An error that ends a command with a message."""
 
     is_to_report: bool | None = None
     """Whether this rank is the one to print it, where the ranks could settle that."""
 
 
 class PlaitError(Failure):
-    """A mistake that the user can mend. The message names the cause and the remedy."""
+    """An error that the user can fix. The message names the cause and the remedy."""
 
 
 class RowError(_Redacted):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_gc() -> Iterator[None]:
-    """For work that makes a million objects and hardly a cycle."""
+    """Disables the collector, for work that makes a million objects and hardly a cycle."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -19,7 +19,8 @@ def without_gc() -> Iterator[None]:
 
 @contextmanager
 def frozen_for_gc() -> Iterator[None]:
-    """Takes a quarter off importing torch and transformers. Only for processes of our own."""
+    """Freezes the objects made inside, which speeds up importing torch by a quarter. For our own
+    processes."""
     with without_gc():
         yield
         gc.freeze()

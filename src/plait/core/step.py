@@ -1,4 +1,4 @@
-"""What a callback is told."""
+"""The metrics of a step, as callbacks receive them."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ class StepMetrics:
     loss: float | None
     text_loss: float | None
     generator_loss: float | None
-    """Before its weight. None in a step without a target image."""
+    """The loss before it is weighted, or None in a step without a target image."""
     grad_norm: float | None
     lr: float
     samples: int
@@ -28,4 +28,4 @@ class Step(StepMetrics):
 
     total_steps: int
     val_loss: float | None
-    """None unless the model was validated after it."""
+    """The validation loss, or None unless the model was validated after this step."""

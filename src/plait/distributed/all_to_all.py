@@ -1,4 +1,4 @@
-"""Any objects from rank to rank, with their tensors in an all-to-all that gradients pass back through."""
+"""An autograd-aware all-to-all of picklable objects, whose tensors travel as tensors."""
 
 import io
 import pickle
@@ -17,14 +17,14 @@ class _Kind(NamedTuple):
     """Tensors of one kind travel in one buffer."""
 
     dtype: str
-    learns: bool
+    requires_grad: bool
 
 
 _PICKLES = _Kind("pickles", False)
 
 
 class _Packer(pickle.Pickler):
-    """Leaves the tensors out, and lists them."""
+    """Pickles an object without its tensors, and collects those by kind."""
 
     def __init__(self, value: object) -> None:
         super().__init__(file := io.BytesIO())
@@ -48,17 +48,17 @@ class _Unpacker(pickle.Unpickler):
 
     def persistent_load(self, place: Any) -> Tensor:
         kind, offset, shape, device = place
-        numbers = self.buffers[_Kind(*kind)][offset : offset + torch.Size(shape).numel()]
-        # A copy, or changing one tensor in place would spoil the others' graphs.
-        return numbers.view(shape).to(device, copy=True)
+        elements = self.buffers[_Kind(*kind)][offset : offset + torch.Size(shape).numel()]
+        # Without the copy, changing one tensor in place would invalidate the others' graphs.
+        return elements.view(shape).to(device, copy=True)
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, sent: Tensor, sends: list[int], receives: list[int], group: Any) -> Tensor:
-        context.way_back = receives, sends, group
+        context.backward_arguments = receives, sends, group
         received, width = sent.new_empty(sum(receives)), sent.element_size()
-        # As bytes, since no backend takes every dtype.
+        # Sent as bytes, since no backend supports every dtype.
         coming, going = ([width * count for count in counts] for counts in (receives, sends))
         dist.all_to_all_single(
             received.view(torch.uint8), sent.contiguous().view(torch.uint8), coming, going, group
@@ -67,33 +67,34 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *context.way_back), None, None, None
+        return _AllToAll.apply(gradient, *context.backward_arguments), None, None, None
 
 
 def all_to_all_objects(
-    parcels: Mapping[int, Any], group: dist.ProcessGroup
+    payloads: Mapping[int, Any], group: dist.ProcessGroup
 ) -> tuple[dict[int, Any], list[Tensor]]:
-    """From a parcel for each target to one from each source. Every rank must call this.
+    """Sends a payload to each target rank, and returns one from each source rank. Every rank must call this.
 
-    Also gives the buffers that gradients return through. Every rank's loss must depend on all of them.
+    Also returns the buffers that gradients flow back through. Every rank's loss must depend on all of them.
     """
     on_gpus = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
     device, ranks = torch.device("cuda" if on_gpus else "cpu"), range(group.size())
-    packed = {target: _Packer(parcels[target]).tensors for target in sorted(parcels)}
+    packed = {target: _Packer(payloads[target]).tensors for target in sorted(payloads)}
     own = Counter({(at, kind): sum(map(len, each)) for at in packed for kind, each in packed[at].items()})
     counts = gather_over(own, group)
     arrived: list[dict[_Kind, Tensor]] = [{} for _ in ranks]
-    learning = []
+    differentiable = []
     for kind in sorted({kind for each in counts for _, kind in each}):
         dtype = torch.uint8 if kind == _PICKLES else getattr(torch, kind.dtype)
-        nothing = torch.empty(0, dtype=dtype, device=device, requires_grad=kind.learns)
+        nothing = torch.empty(0, dtype=dtype, device=device, requires_grad=kind.requires_grad)
         sent = torch.cat(
             [nothing, *(each.to(device) for tensors in packed.values() for each in tensors[kind])]
         )
         sends, receives = [own[rank, kind] for rank in ranks], [each[group.rank(), kind] for each in counts]
         received = _AllToAll.apply(sent, sends, receives, group)
-        learning += [received] * kind.learns
+        if kind.requires_grad:
+            differentiable.append(received)
         for buffers, part in zip(arrived, received.split(receives), strict=True):
             buffers[kind] = part
     sources = (rank for rank in ranks if counts[rank][group.rank(), _PICKLES])
-    return {source: _Unpacker(arrived[source]).load() for source in sources}, learning
+    return {source: _Unpacker(arrived[source]).load() for source in sources}, differentiable

@@ -1,4 +1,4 @@
-"""Collectives, most over a buffer that has one row per rank. Each returns the calls that wait for it."""
+"""Asynchronous collectives, most in place on a buffer with one row per rank. Each returns its waits."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -26,7 +26,7 @@ def wait_for(pending: Calls) -> None:
 
 
 def reduce_scatter(rows: Tensor, group: dist.ProcessGroup) -> Pending:
-    """Leave the sum over ranks of row r on rank r. The other rows are then undefined."""
+    """Leaves the sum over ranks of row r on rank r. The other rows are then undefined."""
     if describe(rows.device).is_gpu:
         return start_reduce_scatter(rows, group)
     # On a CPU a transfer needs the very core that it would overlap with, so it is left until the wait.
@@ -35,7 +35,7 @@ def reduce_scatter(rows: Tensor, group: dist.ProcessGroup) -> Pending:
 
 
 def start_reduce_scatter(rows: Tensor, group: dist.ProcessGroup) -> Pending:
-    """The same, and it starts at once."""
+    """Like `reduce_scatter`, but starts at once on a CPU too."""
     if group.size() == 1:
         return []
     rank = group.rank()
@@ -55,7 +55,7 @@ def start_reduce_scatter(rows: Tensor, group: dist.ProcessGroup) -> Pending:
 
 
 def all_gather(rows: Tensor, group: dist.ProcessGroup) -> Pending:
-    """Give every rank row r of rank r."""
+    """Gives every rank row r of rank r."""
     if group.size() == 1:
         return []
     if describe(rows.device).is_gpu:
@@ -69,13 +69,14 @@ def all_gather(rows: Tensor, group: dist.ProcessGroup) -> Pending:
 def start_send_recv(
     sent: Mapping[int, Tensor], received: Mapping[int, Tensor], group: dist.ProcessGroup
 ) -> Pending:
-    """By peer. An all-to-all would connect every two ranks, and make each wait for the slowest.
+    """Starts batched sends and receives, keyed by peer. Only the peers take part, so this must not be the
+    group's first use.
 
-    Only the peers take part, so this must not be the group's first use.
+    A true all-to-all would connect every pair of ranks, and make each wait for the slowest.
     """
-    moves = [
-        dist.P2POp(move, rows, group=group, group_peer=peer)
-        for move, side in ((dist.irecv, received), (dist.isend, sent))
+    operations = [
+        dist.P2POp(operation, rows, group=group, group_peer=peer)
+        for operation, side in ((dist.irecv, received), (dist.isend, sent))
         for peer, rows in side.items()
     ]
-    return waiting(*dist.batch_isend_irecv(moves)) if moves else []
+    return waiting(*dist.batch_isend_irecv(operations)) if operations else []

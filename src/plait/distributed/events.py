@@ -1,4 +1,4 @@
-"""What a run tells whoever started it."""
+"""The events that a run reports to whoever started it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _ROWS_NAMED = 4
 
 @dataclass(frozen=True)
 class Validation:
-    """What a step's line gains where the model was validated after it."""
+    """The extra metrics of a step after which the model was validated."""
 
     val_loss: float
     val_s: float
@@ -24,17 +24,18 @@ class Validation:
 
 @dataclass(frozen=True)
 class Skipped:
-    """What a step's line gains where it changed no weight."""
+    """The extra metrics of a step that was skipped, since its loss or gradient was not finite."""
 
     nonfinite: Literal["loss", "gradient"]
     nonfinite_rows: list[dict[str, Any]]
-    """Each one's `file` and `row`."""
+    """The `file` and `row` of each row that may be the cause."""
 
     def __str__(self) -> str:
         rows = self.nonfinite_rows
         named = "; ".join(f"{each['file']}, row {each['row']}" for each in rows[:_ROWS_NAMED])
-        more = f"; and {len(rows) - _ROWS_NAMED} more in metrics.jsonl" * (len(rows) > _ROWS_NAMED)
-        return f"the {self.nonfinite} was not finite for {named}{more}"
+        if len(rows) > _ROWS_NAMED:
+            named += f"; and {len(rows) - _ROWS_NAMED} more in metrics.jsonl"
+        return f"the {self.nonfinite} was not finite for {named}"
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class DataRead:
 
 @dataclass(frozen=True)
 class Profiling:
-    """It has begun."""
+    """Profiling has begun."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,14 @@ class Profiled:
 class Planned:
     parallel: ParallelSettings
     step_s: float | None
-    """None where the devices have not been measured."""
+    """The predicted step time, or None if the devices have not been profiled."""
     peak_bytes: float
 
 
 @dataclass(frozen=True)
 class Started:
     recipe: Recipe
-    """With every choice filled in."""
+    """The recipe with every `auto` resolved."""
     rows: int
     steps: int
     trainable_parameters: int
@@ -82,7 +83,7 @@ class Started:
 class Stepped:
     metrics: StepMetrics
     idle_share: float | None
-    """By the cost model, as is the next. None in a pipeline."""
+    """The cost model's idle share, here balanced and below under round-robin. Both are None in a pipeline."""
     idle_share_if_dealt: float | None
     validation: Validation | None = None
     skipped: Skipped | None = None
@@ -90,7 +91,7 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Validated:
-    """On resuming, after a step whose validation was cut short."""
+    """A resumed run has finished the validation that was interrupted after this step."""
 
     step: int
     validation: Validation
@@ -106,28 +107,28 @@ class Warned:
 
 @dataclass(frozen=True)
 class RejectionSummary:
-    """After the last step, if any rows were rejected: their share and its main cause."""
+    """Sent after the last step if rows were rejected, with their share and the main cause."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Stopped:
-    """By a signal, with this step saved."""
+    """A signal has stopped the run, and this step is saved."""
 
     step: int
 
 
 @dataclass(frozen=True)
 class Finished:
-    """Before it was started this time."""
+    """The run had already finished before this launch."""
 
     output: Path
 
 
 @dataclass(frozen=True)
 class Stalled:
-    """From any rank, which then ends its process."""
+    """A watchdog has found a stall. Any rank may send this, and then exits."""
 
     message: str
 

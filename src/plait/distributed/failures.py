@@ -1,4 +1,4 @@
-"""Whatever ends a rank, as one message for the whole run."""
+"""Turns whatever ends a rank into one message for the whole run."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ _LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe",
 
 @contextmanager
 def reporting_once(rank: int, claim: Callable[[], bool | None]) -> Iterator[None]:
-    """A rank claims the report while still connected, so before its end can make another fail."""
+    """Lets one rank report a failure. It claims that while still connected, before its exit fails others."""
     try:
         yield
     except Failure as failure:
@@ -20,7 +20,7 @@ def reporting_once(rank: int, claim: Callable[[], bool | None]) -> Iterator[None
     except Exception as error:
         explained = explain(rank, error)
         explained.is_to_report = claim()
-        # With the store gone too, its keeper has ended, and it or its launcher has said why.
+        # If the store is gone too, its host has exited, and that rank or its launcher has said why.
         if explained.is_to_report is None and _sign_of_loss(error):
             explained.is_to_report = False
         raise explained from error

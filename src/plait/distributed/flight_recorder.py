@@ -1,4 +1,4 @@
-"""PyTorch's record of a rank's last collectives. Its own watchdog, which would write it, never times out."""
+"""Dumps PyTorch's flight recorder. PyTorch's own watchdog would do so, but here it never times out."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 
 class FlightRecord:
-    """In the form and under the name that `torchfrtrace` reads."""
+    """One rank's last collectives, in the format and under the name that `torchfrtrace` reads."""
 
     def __init__(self, folder: Path, group: dist.ProcessGroup) -> None:
         self.file, self.is_nccl = folder / f"rank_{group.rank()}", dist.get_backend(group) == "nccl"

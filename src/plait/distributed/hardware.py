@@ -1,4 +1,4 @@
-"""What the machine at hand has, and how fast it multiplies."""
+"""This machine's devices, cores and memory, and their matmul rate."""
 
 import ctypes
 import os
@@ -34,7 +34,7 @@ def choose_device_type(requested: str) -> str:
 
 
 def expand_segments() -> None:
-    """Every pass has new sizes, which fragment fixed segments. What the user has set is kept."""
+    """Enables expandable segments, since varying sizes fragment fixed ones. The user's settings are kept."""
     given = [os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ]
     if not any(choice in each for each in given for choice in ("expandable_segments", "cudaMallocAsync")):
         # The variables may have been read already, and this call resets the options that it is not given.
@@ -42,16 +42,13 @@ def expand_segments() -> None:
         torch._C._accelerator_setAllocatorSettings(",".join(settings))
 
 
-def keep_near(device: torch.device, cores: tuple[int, ...], sharers: int) -> None:
-    """Keep this thread, and those that it starts, to the cores of the GPU's NUMA node.
-
-    Not where a launcher has left the ranks that share the `cores` too few of those.
-    """
+def bind_to_numa_node(device: torch.device, cores: tuple[int, ...], local_ranks: int) -> None:
+    """Binds this thread and its children to the GPU's NUMA node, if enough of the `cores` are there."""
     with suppress(OSError, ValueError):
         listed = (_PCI_DEVICES / describe(device).pci_address / "local_cpulist").read_text()
         ends = [list(map(int, run.split("-"))) for run in listed.split(",")]
         near = [core for core in cores if any(run[0] <= core <= run[-1] for run in ends)]
-        if len(near) >= max(_LEAST_NEAR_CORES, sharers):
+        if len(near) >= max(_LEAST_NEAR_CORES, local_ranks):
             os.sched_setaffinity(0, near)
 
 
@@ -61,25 +58,23 @@ def usable_cores() -> tuple[int, ...]:
     return tuple(range(os.cpu_count() or 1))
 
 
-def thread_count(cores: tuple[int, ...], sharers: int = 1) -> int:
-    """Threads worth running for each of the ranks that share these cores."""
+def thread_count(cores: tuple[int, ...], local_ranks: int = 1) -> int:
+    """The number of threads worth running on each of the ranks that share these cores."""
     # Hyperthreads share their matrix units, so a second thread on a core gains nothing.
     threads_per_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
     count = len(cores) // max(1, threads_per_core)
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count, quota // period)
-    return max(1, count // sharers)
+    return max(1, count // local_ranks)
 
 
-def take_cores(cores: tuple[int, ...], index: int, sharers: int) -> None:
-    """Keep to this rank's share of cores that `sharers` ranks may all use."""
-    share = tuple(
-        sorted(cores, key=_first_sibling)[index * len(cores) // sharers : (index + 1) * len(cores) // sharers]
-    )
-    torch.set_num_threads(thread_count(cores, sharers))
-    if len(cores) >= sharers and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, share)
+def bind_to_cores(cores: tuple[int, ...], index: int, local_ranks: int) -> None:
+    """Binds this rank to its share of the `cores` that all `local_ranks` may use."""
+    start, stop = index * len(cores) // local_ranks, (index + 1) * len(cores) // local_ranks
+    torch.set_num_threads(thread_count(cores, local_ranks))
+    if len(cores) >= local_ranks and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(cores, key=_first_sibling)[start:stop])
 
 
 def _first_sibling(core: int) -> int:
@@ -100,7 +95,7 @@ def reuse_freed_memory() -> None:
 
 
 def host_memory() -> int:
-    """Bytes, within a container's limit where there is one."""
+    """The host's memory in bytes, within a container's limit if there is one."""
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -108,7 +103,7 @@ def host_memory() -> int:
 
 
 def free_host_memory() -> int:
-    """Bytes, within the limit of every control group around this process, such as a Slurm job's."""
+    """The host's free bytes, within the limit of every enclosing cgroup, such as a Slurm job's."""
     free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
     with suppress(OSError):
         own = root / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
@@ -122,7 +117,7 @@ def free_host_memory() -> int:
 
 
 def timed(run: Callable[[], object], device: torch.device) -> float:
-    """The seconds until the device has finished."""
+    """The seconds that `run` takes until the device has finished."""
     describe(device).synchronize()
     start = time.perf_counter()
     run()
@@ -131,7 +126,7 @@ def timed(run: Callable[[], object], device: torch.device) -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """FLOP/s, the best of a few tries."""
+    """The best FLOP/s of a few square matmuls."""
     left = torch.randn(size, size, device=device).to(dtype)
     right, product = left.clone(), torch.empty_like(left)
     return 2 * size**3 / min(timed(lambda: torch.mm(left, right.T, out=product), device) for _ in range(6))
@@ -147,7 +142,7 @@ def prefers_bf16(device: torch.device) -> bool:
 
 
 def listed_rate(device: torch.device) -> float | None:
-    """The data sheet's, in bf16."""
+    """The GPU's peak bf16 FLOP/s from its data sheet, if it is known."""
     name = describe(device).name if describe(device).is_gpu else ""
     return next((rate for model, rate in PEAK_FLOPS.items() if model in name), None)
 

@@ -1,4 +1,4 @@
-"""How the ranks find each other, and number themselves so that each node's are neighbours."""
+"""The rendezvous: ranks find each other, and are renumbered so that each node's ranks are contiguous."""
 
 import os
 import socket
@@ -17,21 +17,21 @@ from plait.distributed.launchers import RankInfo, node_name
 _LONGEST_PAUSE_S = 1.0
 
 
-def meet(rank_info: RankInfo, file: Path | None, seconds: float) -> tuple[Store, int]:
-    """A store that no earlier attempt has used, and this rank's number."""
-    if rank_info.alone:
+def rendezvous_ranks(rank_info: RankInfo, file: Path | None, seconds: float) -> tuple[Store, int]:
+    """Returns a store that no earlier attempt has used, and this rank's number."""
+    if rank_info.single_node:
         _keep_to_loopback()
     try:
-        return _shake_hands(_open_store(rank_info, file, timedelta(seconds=seconds)), rank_info, seconds)
+        return _handshake(_open_store(rank_info, file, timedelta(seconds=seconds)), rank_info, seconds)
     except (DistError, OSError) as error:
         raise RankError(
-            f"rank {rank_info.rank} could not meet the other {rank_info.ranks - 1} within {seconds:g} s "
+            f"rank {rank_info.rank} could not reach the other {rank_info.ranks - 1} within {seconds:g} s "
             f"({cause_of(error)}). Check that all were started, and can reach MASTER_ADDR and MASTER_PORT."
         ) from None
 
 
 def number_by_node(nodes: Sequence[str]) -> list[int]:
-    """Each rank's new number. Fuller nodes come first, so that an odd one splits no tensor group after it."""
+    """Each rank's new number. Fuller nodes come first, so that a smaller one splits no TP group after it."""
     sizes, order = Counter(nodes), {node: at for at, node in enumerate(dict.fromkeys(nodes))}
     ranked = sorted(range(len(nodes)), key=lambda rank: (-sizes[nodes[rank]], order[nodes[rank]]))
     return sorted(range(len(nodes)), key=ranked.__getitem__)
@@ -52,33 +52,30 @@ def _open_store(rank_info: RankInfo, file: Path | None, timeout: timedelta) -> S
     if not rank_info.address:
         return next(rendezvous("env://", timeout=timeout))[0]
     # Left to itself, the store listens on every interface.
-    listening = (
-        socket.create_server(rank_info.address).detach() if rank_info.alone and rank_info.rank == 0 else None
-    )
-    return TCPStore(
-        *rank_info.address, rank_info.ranks, rank_info.rank == 0, timeout, master_listen_fd=listening
-    )
+    address, is_host = rank_info.address, rank_info.rank == 0
+    listening = socket.create_server(address).detach() if rank_info.single_node and is_host else None
+    return TCPStore(*address, rank_info.ranks, is_host, timeout, master_listen_fd=listening)
 
 
-def _shake_hands(store: Store, rank_info: RankInfo, seconds: float) -> tuple[Store, int]:
-    """torchrun keeps its store over restarts, so a rank trusts only the answer to a word of its own."""
-    word, deadline, pause = uuid4().hex, time.monotonic() + seconds, 0.01
-    greeting = f"{word} {node_name()}"
+def _handshake(store: Store, rank_info: RankInfo, seconds: float) -> tuple[Store, int]:
+    """torchrun keeps its store across restarts, so a rank trusts only the reply to a nonce of its own."""
+    nonce, deadline, pause = uuid4().hex, time.monotonic() + seconds, 0.01
+    greeting = f"{nonce} {node_name()}"
     if rank_info.rank == 0:
-        store.set("plait/attempt", word)
+        store.set("plait/attempt", nonce)
         others = [
-            each.decode() for each in store.multi_get([f"{word}/{at}" for at in range(1, rank_info.ranks)])
+            each.decode() for each in store.multi_get([f"{nonce}/{at}" for at in range(1, rank_info.ranks)])
         ]
-        words, nodes = zip(*(each.split(" ", 1) for each in (greeting, *others)), strict=True)
-        for each, number in zip(words, number_by_node(nodes), strict=True):
-            store.set(each, f"{word} {number}")
-    greeted = word
-    while not store.check([word]):
+        nonces, nodes = zip(*(each.split(" ", 1) for each in (greeting, *others)), strict=True)
+        for each, number in zip(nonces, number_by_node(nodes), strict=True):
+            store.set(each, f"{nonce} {number}")
+    greeted = nonce
+    while not store.check([nonce]):
         if time.monotonic() > deadline:
             raise TimeoutError("rank 0 does not answer")
         if store.check(["plait/attempt"]) and (attempt := store.get("plait/attempt").decode()) != greeted:
             store.set(f"{attempt}/{rank_info.rank}", greeting)
             greeted = attempt
         time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_S * min(1.0, rank_info.ranks / 64)))
-    attempt, own = store.get(word).decode().split()
+    attempt, own = store.get(nonce).decode().split()
     return PrefixStore(attempt, store), int(own)

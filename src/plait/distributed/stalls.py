@@ -1,4 +1,4 @@
-"""Says from the ranks' last words whether a run has stalled, and who holds it up."""
+"""Decides from the ranks' last heartbeats whether a run has stalled, and which ranks hold it up."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -10,14 +10,14 @@ class Status(NamedTuple):
     beat: int = 0
     doing: str = "had not begun"
     peers: Sequence[int] | None = ()
-    """Whom it waits for. None is all the others."""
+    """The ranks that it waits for. None means all the others."""
     still_s: float = 0.0
-    patient: bool = False
-    """Whether it does what may rightly take long, such as a download."""
+    untimed: bool = False
+    """Whether its activity has no time limit, as a download has none."""
 
 
 def verdict(statuses: Mapping[int, Status], silent: Collection[int], timeout: float) -> str | None:
-    if not silent and any(each.patient or each.still_s < timeout for each in statuses.values()):
+    if not silent and any(each.untimed or each.still_s < timeout for each in statuses.values()):
         return None
     culprits = set(silent) or {rank for rank, each in statuses.items() if _waits_for_none(each)}
     lines = [f"rank {rank} does not answer. When last heard: it {statuses[rank].doing}" for rank in silent]
@@ -31,13 +31,13 @@ def describe(rank: int, status: Status, culprits: Collection[int] = ()) -> str:
         return f"rank {rank} {status.doing}"
     awaited = [peer for peer in sorted(culprits) if status.peers is None or peer in status.peers]
     awaited = awaited or list(status.peers or ())
-    named = ", ".join(map(str, awaited[:_MOST_NAMED])) + " and others" * (len(awaited) > _MOST_NAMED)
-    whom = f"rank{'s' * (len(awaited) > 1)} {named}" if awaited else "the other ranks"
+    named = ", ".join(map(str, awaited[:_MOST_NAMED])) + (" and others" if len(awaited) > _MOST_NAMED else "")
+    whom = f"{'ranks' if len(awaited) > 1 else 'rank'} {named}" if awaited else "the other ranks"
     return f"rank {rank} {status.doing}, held up by {whom}"
 
 
 def stall_message(lines: Sequence[str], ranks: int, timeout: float) -> str:
-    more = [f"and {ranks - len(lines)} more ranks"] * (ranks > len(lines))
+    more = [f"and {ranks - len(lines)} more ranks"] if ranks > len(lines) else []
     return "\n  ".join([f"the run has stalled for {timeout:g} s (parallel.timeout_s):", *lines, *more])
 
 

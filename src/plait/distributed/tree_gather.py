@@ -1,6 +1,6 @@
-"""Bytes from all ranks, joined up a tree and broadcast down it. A rank with nothing to say adds nothing.
+"""An all-gather of bytes of any lengths: gathered up a binomial tree, and then broadcast.
 
-gloo's all-gather goes round a ring, which takes a hop for every rank, and wants equal shares.
+gloo's all-gather goes round a ring, which takes a hop for every rank, and needs equal sizes.
 """
 
 import io
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def all_gather_bytes(own: bytes, group: dist.ProcessGroup) -> bytes:
-    """In the order of the ranks."""
+    """Concatenates all ranks' bytes in rank order."""
     rank, reach, held = group.rank(), 1, torch.from_numpy(np.frombuffer(own, np.uint8).copy())
     while reach < group.size() and not rank & reach:
         if rank + reach < group.size():
@@ -31,9 +31,9 @@ def all_gather_bytes(own: bytes, group: dist.ProcessGroup) -> bytes:
     return joined.numpy().tobytes()
 
 
-def gather_nonempty(news: object, group: dist.ProcessGroup) -> list[Any]:
-    """Those of the ranks' values that are not empty."""
-    joined = all_gather_bytes(pickle.dumps(news) if news else b"", group)
+def gather_nonempty(value: object, group: dist.ProcessGroup) -> list[Any]:
+    """All-gathers the ranks' values, leaving out those that are empty."""
+    joined = all_gather_bytes(pickle.dumps(value) if value else b"", group)
     stream, values = io.BytesIO(joined), []
     while stream.tell() < len(joined):
         values.append(pickle.load(stream))

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
+from plait.core.arithmetic import ceil_div
 from plait.devices import describe
 from plait.distributed.collectives import all_gather, start_reduce_scatter, start_send_recv, wait_for
 
@@ -19,12 +20,12 @@ _NCCL_DEFAULTS = {
     # A send or receive that is posted early spins on an SM for each channel, until its peer comes.
     "NCCL_MAX_P2P_NCHANNELS": "4",
 }
-# Numbers. NCCL chooses an algorithm by the size, and connects each when it is first chosen.
+# In elements. NCCL chooses an algorithm by size, and connects each when it is first chosen.
 _SIZES = {"cpu": [1], "cuda": [1, 2**18, 2**26]}
 
 
 def set_nccl_defaults() -> None:
-    """NCCL reads each when it first needs it."""
+    """Sets NCCL's environment variables, unless the user has. NCCL reads each when it first needs it."""
     for name, value in _NCCL_DEFAULTS.items():
         os.environ.setdefault(name, value)
 
@@ -32,8 +33,8 @@ def set_nccl_defaults() -> None:
 def warm_group(group: dist.ProcessGroup, device: torch.device) -> None:
     if group.size() == 1:
         return
-    for numbers in _SIZES[describe(device).kind]:
-        rows = torch.zeros(group.size(), -(-numbers // group.size()), device=device)
+    for elements in _SIZES[describe(device).kind]:
+        rows = torch.zeros(group.size(), ceil_div(elements, group.size()), device=device)
         dist.all_reduce(rows, group=group)
         wait_for(start_reduce_scatter(rows, group))
         wait_for(all_gather(rows, group))
@@ -41,7 +42,8 @@ def warm_group(group: dist.ProcessGroup, device: torch.device) -> None:
 
 
 def warm_pairs(peers: Iterable[int], group: dist.ProcessGroup, device: torch.device) -> None:
-    """A lone send has a communicator for its pair, which connects each direction on its own."""
+    """An unbatched send has a communicator for its pair of ranks, which connects each direction
+    separately."""
     number = torch.zeros(1, device=device)
     for peer in sorted(peers):
         for move in (dist.send, dist.recv) if group.rank() < peer else (dist.recv, dist.send):
@@ -50,7 +52,7 @@ def warm_pairs(peers: Iterable[int], group: dist.ProcessGroup, device: torch.dev
 
 
 def warm_exchanges(reach: int, group: dist.ProcessGroup, device: torch.device) -> None:
-    """With the ranks that are at most so far from this one."""
+    """Warms up batched sends and receives with the ranks that are at most `reach` from this one."""
     rank = group.rank()
     peers = [peer for peer in range(group.size()) if 0 < abs(peer - rank) <= reach]
     sent, received = ({peer: torch.zeros(1, device=device) for peer in peers} for _ in range(2))

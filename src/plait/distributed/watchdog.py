@@ -1,6 +1,6 @@
 """Ends a run that has stalled or failed elsewhere. It talks through the store, which no collective blocks.
 
-Time is counted in beats, so that a job that was suspended as a whole is not taken for a stalled one.
+Time is counted in heartbeats, so that a job that was suspended as a whole does not look stalled.
 """
 
 import json
@@ -20,11 +20,11 @@ from plait.distributed.flight_recorder import FlightRecord
 from plait.distributed.stalls import Status, describe, stall_message, verdict
 
 Activity = Callable[[], tuple[str, Sequence[int] | None]]
-"""What a rank does and whom it waits for. It is asked only now and then."""
+"""Returns what a rank is doing and which ranks it waits for. It is called once a heartbeat."""
 
 _BEATS_PER_TIMEOUT, _LONGEST_BEAT_S = 8, 15.0
 _FAILED = "failed"
-# For the rank that has the word to say it, before another's exit makes the launcher end them all.
+# Time for the reporting rank to print, before another's exit makes the launcher end them all.
 _SPEAKING_S = 5.0
 
 
@@ -48,22 +48,23 @@ class Watchdog:
         self.record: FlightRecord | None = None
         threading.Thread(target=self._watch, name="plait-watchdog", daemon=True).start()
 
-    def doing(self, activity: str | Activity, *, patient: bool = False) -> None:
-        """What is `patient` may take any time, so long as every rank is alive."""
-        self._activity = activity, patient
+    def doing(self, activity: str | Activity, *, untimed: bool = False) -> None:
+        """Notes progress. An activity that is `untimed` has no time limit, so long as every rank is alive."""
+        self._activity = activity, untimed
         self.moved()
 
     @contextmanager
-    def impatiently(self, activity: str) -> Iterator[None]:
-        """For collectives in the midst of what is patient."""
-        before, patient = self._activity
+    def timed(self, activity: str) -> Iterator[None]:
+        """Applies the time limit to collectives within an activity that has none."""
+        before, untimed = self._activity
         self.doing(activity)
         yield
-        self.doing(before, patient=patient)
+        self.doing(before, untimed=untimed)
 
     @contextmanager
-    def patient_with_compiling(self) -> Iterator[None]:
-        """Only while the compiler works, so that a step that compiles and then hangs is still ended."""
+    def untimed_while_compiling(self) -> Iterator[None]:
+        """Lifts the time limit only while the compiler works, so a step that compiles and hangs still
+        ends."""
 
         def note(is_compiling: bool, _: object) -> None:
             self._is_compiling = is_compiling
@@ -93,7 +94,8 @@ class Watchdog:
             self._gathers -= 1
 
     def claim_failure(self) -> bool | None:
-        """True for one rank only, which is then the one to report. None if the store does not answer."""
+        """Returns True on one rank only, which then reports the failure. None if the store does not
+        answer."""
         answers: list[bool] = []
         _aside(lambda: answers.append(self._store.add(_FAILED, 1) == 1)).join(_SPEAKING_S)
         return answers[0] if answers else None
@@ -117,19 +119,19 @@ class Watchdog:
                 asking = _aside(partial(self._exchange, status))
 
     def _keep_record(self, status: Status) -> None:
-        """Ahead of the verdict, after which a launcher ends the ranks at once."""
-        is_stalling = status.still_s >= 0.75 * self._timeout and not status.patient
+        """Dumps the flight record ahead of the verdict, after which a launcher ends the ranks at once."""
+        is_stalling = status.still_s >= 0.75 * self._timeout and not status.untimed
         if self.record and is_stalling != self._has_recorded:
             self._has_recorded = is_stalling
             _aside(self.record.write if is_stalling else self.record.discard)
 
     def _status(self, beat: int, still_s: float) -> Status:
-        activity, patient = self._activity
+        activity, untimed = self._activity
         doing, peers = (activity, None if self._gathers else ()) if isinstance(activity, str) else activity()
         during = "" if self.step is None else f" in step {self.step}"
         everyone = self._ranks > 1 and (peers is None or len(peers) == self._ranks)
         others = None if everyone else [peer for peer in peers or () if peer != self._rank]
-        return Status(beat, doing + during, others, still_s, patient or self._is_compiling)
+        return Status(beat, doing + during, others, still_s, untimed or self._is_compiling)
 
     def _exchange(self, status: Status) -> None:
         self._store.set(f"status {self._rank}", json.dumps(status))
@@ -140,10 +142,10 @@ class Watchdog:
                 self._end(None)
         elif status.still_s < self._timeout / 4:
             self._unheard.clear()
-        elif found := self._judge(self._roll_call(), status.still_s):
+        elif found := self._judge(self._read_statuses(), status.still_s):
             self._end(found)
 
-    def _roll_call(self) -> dict[int, Status]:
+    def _read_statuses(self) -> dict[int, Status]:
         keys = {rank: f"status {rank}" for rank in self._watched}
         if not self._store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
@@ -152,7 +154,7 @@ class Watchdog:
 
     def _judge(self, statuses: dict[int, Status], still_s: float) -> str | None:
         for rank, status in statuses.items():
-            self._unheard[rank] = (self._unheard[rank] + 1) * (self._heard.get(rank) == status.beat)
+            self._unheard[rank] = self._unheard[rank] + 1 if self._heard.get(rank) == status.beat else 0
             self._heard[rank] = status.beat
         silent = [rank for rank in statuses if self._unheard[rank] * self._beat_s >= 0.75 * self._timeout]
         if still_s < self._timeout or not (self._is_judge or len(silent) == len(statuses)):
@@ -179,7 +181,8 @@ def _exit_after(seconds: float) -> NoReturn:
 
 
 def _aside(call: Callable[[], None]) -> threading.Thread:
-    """A frozen launcher or keeper of the store blocks its callers, and one that is gone raises."""
+    """Calls in a daemon thread, since a frozen launcher or store blocks its callers, and a dead one
+    raises."""
 
     def quietly() -> None:
         with suppress(RuntimeError):

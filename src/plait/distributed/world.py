@@ -1,4 +1,4 @@
-"""The ranks of a run: joining them, and agreeing with them."""
+"""A rank's process groups, and the collectives by which the ranks agree."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from plait.distributed import hardware, warmup
 from plait.distributed.events import Listener, Stalled
 from plait.distributed.failures import reporting_once
 from plait.distributed.launchers import find_rank_info, node_name, own_rank_info
-from plait.distributed.rendezvous import meet
+from plait.distributed.rendezvous import rendezvous_ranks
 from plait.distributed.tree_gather import all_gather_bytes, gather_nonempty
 from plait.distributed.watchdog import Watchdog
 from plait.recipe import ParallelSettings
@@ -31,7 +31,7 @@ from plait.schedule.lower.peers import message_peers
 T = TypeVar("T")
 
 # Ranks arrive as far apart as their imports and their scans of the data take.
-_LEAST_MEETING_S = 120.0
+_LEAST_RENDEZVOUS_S = 120.0
 _LEFT_TO_THE_WATCHDOG = timedelta(days=20)
 
 
@@ -41,22 +41,22 @@ class World:
     device: torch.device
     node_of_rank: tuple[int, ...]
     memory: int
-    """Bytes that the rank with the least can use, beside the communicator of all ranks."""
+    """The least bytes that any rank can use, once the world communicator has taken its share."""
     tensors: dist.ProcessGroup
     """The executor's communicator."""
     host: dist.ProcessGroup
-    """A CPU group for shapes and decisions. While steps run, only the feeder's thread uses it."""
+    """A gloo group for shapes and decisions. While steps run, only the data loader's thread uses it."""
     watchdog: Watchdog
     listed_rate: float | None
-    """Of the first rank's device, where it is known."""
+    """The data sheet's peak FLOP/s for rank 0's device, if it is known."""
     subgroups: dict[tuple[int, ...], dist.ProcessGroup] = field(default_factory=dict)
     formed: set[tuple[int, ...]] = field(default_factory=set)
-    """Also those that this rank is not in."""
+    """The ranks of every subgroup, including those that this rank is not in."""
     host_groups: list[dist.ProcessGroup] = field(default_factory=list)
 
     @property
     def cluster(self) -> Cluster:
-        """With typical rates."""
+        """These devices as a cluster with typical rates."""
         gpu = like(describe(self.device).kind, self.listed_rate or math.inf)
         return Cluster(replace(gpu, memory=self.memory), self.node_of_rank)
 
@@ -64,7 +64,7 @@ class World:
         """Every rank must call this with the same groups, whether or not it is in them."""
         for ranks in sorted({tuple(group) for group in groups if 0 < len(group) < self.size} - self.formed):
             self.formed.add(ranks)
-            with self.watchdog.impatiently("forms its groups"):
+            with self.watchdog.timed("forms its groups"):
                 group = _new_group(dist.get_backend(self.tensors), ranks)
             if self.rank in ranks:
                 self.subgroups[ranks] = group
@@ -72,7 +72,7 @@ class World:
     def connect(self, plan: Plan) -> None:
         """Forms and warms all that the plan's transfers may use. Every rank must call this."""
         self.form_groups(plan.process_groups())
-        with self.watchdog.impatiently("connects to the other ranks"):
+        with self.watchdog.timed("connects to the other ranks"):
             for ranks in sorted(self.subgroups.keys() & set(map(tuple, plan.process_groups()))):
                 warmup.warm_group(self.subgroups[ranks], self.device)
             warmup.warm_pairs(message_peers(plan, self.rank), self.tensors, self.device)
@@ -81,7 +81,7 @@ class World:
                 warmup.warm_exchanges(max(Counter(self.node_of_rank).values()), self.tensors, self.device)
 
     def memory_left(self) -> int:
-        """`memory` as it is now. Every rank must ask."""
+        """The current value of `memory`. Every rank must call this."""
         return min(self.gather(_free_memory(self.device))) if describe(self.device).is_gpu else self.memory
 
     def group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
@@ -96,7 +96,7 @@ class World:
         return self.node_of_rank[self.rank]
 
     def new_host_group(self) -> dist.ProcessGroup:
-        """For another thread. Every rank must call this."""
+        """Makes a gloo group for another thread. Every rank must call this."""
         self.host_groups.append(_new_group("gloo"))
         return self.host_groups[-1]
 
@@ -105,23 +105,23 @@ class World:
             return gather_over(value, self.host)
 
     def join(self, own: bytes) -> bytes:
-        """Unlike `gather`, this and `news` suit every step on any number of ranks."""
+        """All-gathers bytes. Unlike `gather`, this and `news` are cheap enough for every step."""
         with self.watchdog.gathering():
             return all_gather_bytes(own, self.host)
 
     def news(self, value: T) -> list[T]:
-        """Those of the ranks' values that are not empty."""
+        """All-gathers the ranks' values, leaving out those that are empty."""
         with self.watchdog.gathering():
             return gather_nonempty(value, self.host)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If any rank meets a user's mistake in this block, all raise it, so that none is left waiting."""
+        """If any rank raises `PlaitError` in this block, all raise it, so that none is left waiting."""
         with _together(self.news):
             yield
 
     def from_first(self, call: Callable[[], T]) -> T:
-        """What it gives on rank 0, or the mistake that it raises there."""
+        """Calls on rank 0 only, and broadcasts the result or the `PlaitError`."""
         with self.together():
             values: list[Any] = [call() if self.rank == 0 else None]
         with self.watchdog.gathering():
@@ -133,25 +133,25 @@ class World:
 def join(
     settings: ParallelSettings, rendezvous: Path | None = None, listener: Listener = print
 ) -> Iterator[World]:
-    """Join an existing process group, or else the ranks that meet in this file or through their launcher."""
+    """Joins an existing process group, or else makes one through this rendezvous file or the launcher."""
     rank_info = own_rank_info() if rendezvous else find_rank_info()
     if owned := not dist.is_initialized():
         assert rank_info
-        seconds = max(settings.timeout_s, _LEAST_MEETING_S)
-        store, rank = meet(rank_info, rendezvous, seconds)
+        seconds = max(settings.timeout_s, _LEAST_RENDEZVOUS_S)
+        store, rank = rendezvous_ranks(rank_info, rendezvous, seconds)
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=rank_info.ranks, timeout=timedelta(seconds=seconds)
         )
     cores, threads = hardware.usable_cores(), torch.get_num_threads()
     host, local_rank = _new_group("gloo"), rank_info.local_rank if rank_info else 0
     # A connection of its own, since the main thread may block the other.
-    words = dist.PrefixStore("watchdog", host.get_group_store().clone())
+    statuses = dist.PrefixStore("watchdog", host.get_group_store().clone())
     watchdog = Watchdog(
-        words, host.rank(), host.size(), settings.timeout_s, lambda text: listener(Stalled(text))
+        statuses, host.rank(), host.size(), settings.timeout_s, lambda text: listener(Stalled(text))
     )
     try:
         with reporting_once(host.rank(), watchdog.claim_failure):
-            world = _settle(settings, local_rank, cores, host, watchdog)
+            world = _make_world(settings, local_rank, cores, host, watchdog)
             yield world
             # After a failure the groups are left alone: tearing them down would wait for stuck peers.
             watchdog.doing("leaves the other ranks")
@@ -160,11 +160,11 @@ def join(
                 dist.destroy_process_group(group)
     finally:
         watchdog.close()
-        hardware.take_cores(cores, 0, 1)
+        hardware.bind_to_cores(cores, 0, 1)
         torch.set_num_threads(threads)
 
 
-def _settle(
+def _make_world(
     settings: ParallelSettings,
     local_rank: int,
     cores: tuple[int, ...],
@@ -178,20 +178,20 @@ def _settle(
     places = gather_over((node_name(), cores), host)
     node_ids = {node: index for index, node in enumerate(dict.fromkeys(node for node, _ in places))}
     nodes = tuple(node_ids[node] for node, _ in places)
-    sharers = [peer for peer, place in enumerate(places) if place == places[rank]]
+    local = [peer for peer, place in enumerate(places) if place == places[rank]]
     if describe(device).is_gpu:
         warmup.set_nccl_defaults()
-        hardware.keep_near(device, cores, len(sharers))
+        hardware.bind_to_numa_node(device, cores, len(local))
         # cuDNN would otherwise round fp32 convolutions to TF32.
         torch.backends.cudnn.allow_tf32 = False
-        torch.set_num_threads(hardware.thread_count(cores, len(sharers)))
+        torch.set_num_threads(hardware.thread_count(cores, len(local)))
     else:
-        hardware.take_cores(cores, sharers.index(rank), len(sharers))
+        hardware.bind_to_cores(cores, local.index(rank), len(local))
         # Gathering and freeing whole blocks would fragment the heap until sharding saved nothing.
         if all(layout.sharding != "full" for layout in settings.layout.given.values()):
             hardware.reuse_freed_memory()
     tensors = _new_group("nccl" if describe(device).is_gpu and len(nodes) > 1 else "gloo")
-    with watchdog.impatiently("connects to the other ranks"):
+    with watchdog.timed("connects to the other ranks"):
         warmup.warm_group(tensors, device)
     memory = (
         _free_memory(device)
@@ -241,11 +241,11 @@ def gather_over(value: T, group: dist.ProcessGroup) -> list[T]:
 
 
 @contextmanager
-def _together(news: Callable[[Any], list[Any]]) -> Iterator[None]:
-    mistake = None
+def _together(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+    failure = None
     try:
         yield
     except PlaitError as error:
-        mistake = error
-    if messages := news(mistake and str(mistake)):
-        raise PlaitError(messages[0]) from mistake
+        failure = error
+    if messages := gather(failure and str(failure)):
+        raise PlaitError(messages[0]) from failure

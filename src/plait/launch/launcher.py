@@ -26,10 +26,10 @@ from plait.training.output.folder import Output
 
 @dataclass(frozen=True)
 class RankJob:
-    """What each rank runs."""
+    """The function that each rank runs, and its arguments."""
 
     function: str
-    """By its name, so that a process that only watches its ranks does not pay for torch."""
+    """It is given by name, so that the supervising process need not import torch."""
     recipe: Recipe
     options: dict[str, object]
 
@@ -38,9 +38,9 @@ class RankJob:
 
 
 def train(recipe: Recipe, listener: Listener, *, restart: bool, kept: Mapping[str, object] = {}) -> None:
-    """Where the heaviest step does not fit, ranks that plait starts are started again with a lighter plan.
+    """Trains. If the heaviest step does not fit, ranks that plait started restart with a lighter plan.
 
-    `kept` has the keys that the recipe has from the run in its output.
+    `kept` has the keys that the recipe inherits from the run in its output folder.
     """
     if kept and not ((rank_info := find_rank_info()) and rank_info.rank):
         listed = ", ".join(
@@ -73,16 +73,16 @@ def _run(job: RankJob, listener: Listener) -> None:
         return
     count = _count_devices(job.recipe)
     with tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True) as scratch:
-        orders = pickle.dumps((job, os.getpid(), Path(scratch, "rendezvous")))
+        pickled = pickle.dumps((job, os.getpid(), Path(scratch, "rendezvous")))
         supervise(
-            [partial(_start, orders, rank, count) for rank in range(count)],
+            [partial(_start, pickled, rank, count) for rank in range(count)],
             listener,
             job.recipe.parallel.timeout_s,
         )
 
 
 def _count_devices(recipe: Recipe) -> int:
-    """Also refuses an impossible layout, before any rank has started."""
+    """Counts the ranks to start, and refuses an impossible layout before any has started."""
     parallel = recipe.parallel
     count = parallel.devices
     if count != "auto" and not (parallel.layout.given or parallel.is_pipelined):
@@ -104,7 +104,7 @@ def _count_devices(recipe: Recipe) -> int:
     return count
 
 
-def _start(orders: bytes, rank: int, count: int) -> subprocess.Popen[bytes]:
+def _start(pickled: bytes, rank: int, count: int) -> subprocess.Popen[bytes]:
     """The job goes through a pipe, since its recipe may hold secrets and a file would outlast a kill."""
     environment = {**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
     # -P keeps files in the working directory from shadowing modules.
@@ -112,5 +112,5 @@ def _start(orders: bytes, rank: int, count: int) -> subprocess.Popen[bytes]:
     process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:  # The supervisor reports a rank that has died.
-        process.stdin.write(orders)
+        process.stdin.write(pickled)
     return process

@@ -25,7 +25,7 @@ def main() -> None:
 
     def send(message: object) -> None:
         try:
-            channel.write(pickle.dumps(message))  # At once, since the watchdog sends too.
+            channel.write(pickle.dumps(message))  # In one write, since the watchdog sends too.
             channel.flush()
         except OSError:  # The launcher is gone.
             os._exit(1)

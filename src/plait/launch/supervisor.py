@@ -51,7 +51,7 @@ class _Watch:
         self.frozen_s, self.told = [0.0] * len(ranks), False
 
     def run(self) -> None:
-        """Until all ranks end. The first failure is raised; those that it causes are not."""
+        """Waits until all ranks end. It raises the first failure, and not those that follow from it."""
         running = len(self.ranks)
         while running:
             match message := self._next():
@@ -97,11 +97,11 @@ class _Watch:
         raise failure
 
     def _check_not_frozen(self) -> None:
-        """For where no watchdog would see it: before the ranks have met, or with no other rank."""
+        """Finds a stopped process where no watchdog would: before the rendezvous, or with a single rank."""
         for rank, process in enumerate(self.ranks):
             with suppress(psutil.NoSuchProcess):
                 frozen = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-                self.frozen_s[rank] = (self.frozen_s[rank] + _POLL_S) * frozen
+                self.frozen_s[rank] = self.frozen_s[rank] + _POLL_S if frozen else 0.0
             if self.frozen_s[rank] > 1.5 * self.timeout + 2:
                 line = f"rank {rank} (process {process.pid}) is stopped by a signal"
                 raise RankError(stall_message([line], 1, self.timeout))
@@ -116,13 +116,13 @@ def _relay(rank: int, process: Rank, messages: queue.SimpleQueue[Message]) -> No
 
 
 def _end(ranks: Sequence[Rank]) -> None:
-    """With their workers, since one that is frozen would not notice its rank's end."""
-    family: list[psutil.Process] = []
+    """Kills the ranks and their workers, since a frozen worker would not notice its rank's end."""
+    workers: list[psutil.Process] = []
     for process in (each for each in ranks if each.poll() is None):
         with suppress(psutil.NoSuchProcess):
-            family += psutil.Process(process.pid).children(recursive=True)
+            workers += psutil.Process(process.pid).children(recursive=True)
         process.kill()
-    for member in family:
+    for member in workers:
         with suppress(psutil.NoSuchProcess):
             member.kill()
     for process in ranks:

@@ -211,7 +211,7 @@ def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorParallelGroup]:
             groups[name], nodes = world.group(ranks), {plan.node_of_rank[rank] for rank in ranks}
             # Symmetric memory's operations are those of sequence parallelism.
             wanted = plan.overlap and phase.sequence_parallel and len(nodes) == 1
-            with world.watchdog.impatiently("tries symmetric memory"):
+            with world.watchdog.timed("tries symmetric memory"):
                 able[name] = wanted and has_symmetric_memory(
                     groups[name], world.device, phase.width * plan.element_bytes
                 )

@@ -28,11 +28,11 @@ from plait.recipe import Recipe
 
 # Short and long ones, since a kernel may treat them differently.
 CHECKED = ((1, 5, 130, 64, 700), (37, 1, 1500, 3001))
-# A pass of pictures, and by causality one of conversations. Several, so that launches overlap as in a step.
+# Passes of images and, if causal, of conversations. There are several, so that launches overlap as in a step.
 # Their samples are long enough on average that cuDNN does not hand them to FlashAttention-2.
 TIMED = {False: ((1100, 4100, 1650, 2500, 1300, 3300),) * 4, True: ((700, 300, 2900, 1750, 450),) * 4}
 _TIMEOUT_S = 180.0
-# Of the first contender's time, what another must save, so that noise does not decide.
+# Another kernel must save this share of the first contender's time, so that noise does not decide.
 _MARGIN = 0.05
 _NO_FA3 = (
     "FlashAttention-3 is not installed. It is made for this GPU, "
@@ -41,9 +41,9 @@ _NO_FA3 = (
 
 
 def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Listener) -> dict[str, str]:
-    """Every rank must call this, once the precision is known. All then use the same kernels.
+    """Returns the kernel that most blocks use, for each phase that has packed attention on a GPU.
 
-    Gives the name of the kernel that most blocks use, for each phase that has packed attention on a GPU.
+    Every rank must call this, once the precision is known. All then use the same kernels.
     """
     asked, device = recipe.parallel.attention, describe(world.device)
     table.CHOSEN.clear()
@@ -52,7 +52,7 @@ def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Li
             raise PlaitError(f"parallel.attention is {asked}, which needs a GPU; set it to auto")
         return {}
     dtype = hardware.DTYPES[recipe.train.precision]
-    world.watchdog.doing("chooses its attention kernels", patient=True)
+    world.watchdog.doing("chooses its attention kernels", untimed=True)
     by_phase = world.from_first(lambda: heads_by_phase(source, recipe.model.frozen))
     # Modules of one kind get one kernel.
     kinds = {heads.kind(dtype): heads for found in by_phase.values() for heads in found}
@@ -63,7 +63,7 @@ def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Li
         for kind, heads in kinds.items()
         if (reason := kernel.refusal(kind, device))
     }
-    # What any rank lacks, none uses.
+    # A kernel that any rank lacks is used by none.
     refusals = {key: reason for each in world.news(own) for key, reason in each.items()}
     chooser = _Chooser(kernels, refusals, dtype, world.device)
     names, remarks = world.from_first(lambda: chooser.choose(list(kinds.values()), asked))
@@ -71,7 +71,7 @@ def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Li
     for kind, heads in kinds.items():
         table.CHOSEN[kind] = kernels[names[heads]]
     for kind in kinds:
-        # Tensor parallelism may leave a rank a key head for each of its query heads.
+        # Tensor parallelism may leave a rank with as many KV heads as query heads.
         table.CHOSEN.setdefault(kind._replace(grouped=False), table.CHOSEN[kind])
     notes = [
         f"Attention in the {phase} phase, {_in_words(heads)}: {remarks[kinds[heads.kind(dtype)]]}"
@@ -85,7 +85,7 @@ def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Li
 
 
 def heads_by_phase(source: ModelSource, frozen: Sequence[str]) -> dict[str, list[Heads]]:
-    """The commonest first."""
+    """The kinds of attention in each phase, commonest first."""
     counts: dict[str, Counter[Heads]] = {}
     for name, part in source.split(source.lazy_model().module).parts.items():
         if found := find_heads(part.modules, source.sizes[name], training=name not in frozen):
@@ -94,8 +94,8 @@ def heads_by_phase(source: ModelSource, frozen: Sequence[str]) -> dict[str, list
 
 
 def _in_words(heads: Heads) -> str:
-    window = f", window {heads.window}" * (heads.window is not None)
-    return f"heads of {heads.width}{window}{', dropout' * heads.dropout}"
+    window = "" if heads.window is None else f", window {heads.window}"
+    return f"heads of {heads.width}{window}{', dropout' if heads.dropout else ''}"
 
 
 class _Chooser:
@@ -110,7 +110,7 @@ class _Chooser:
         self.verdicts: dict[Heads, dict[str, Verdict]] = {}
 
     def choose(self, modules: Sequence[Heads], asked: str) -> tuple[dict[Heads, str], dict[Heads, str]]:
-        """Each one's kernel, and the same with the trials' results."""
+        """Returns the kernel for each kind of attention, and a remark with the trials' results."""
         contenders = [each.name for each in table.CONTENDERS]
         self.verdicts = {heads: {} for heads in modules}
         for name in contenders if asked == "auto" else [asked]:
@@ -128,7 +128,8 @@ class _Chooser:
         return names, {heads: self._remark(heads, name) for heads, name in names.items()}
 
     def _insist(self, name: str, modules: Sequence[Heads]) -> None:
-        """It must take some of the model's attention, and be right in all that it takes."""
+        """Checks that the requested kernel supports some of the model's attention, and is right on all
+        that."""
         faults = [each[name].fault(self.dtype) for each in self.verdicts.values() if name in each]
         reasons = faults or [self.refusals[name, heads] for heads in modules]
         if reason := next(filter(None, reasons), None):

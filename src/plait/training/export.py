@@ -1,8 +1,8 @@
-"""A checkpoint as a Hugging Face folder, written a shard at a time so that no process holds it whole."""
+"""Exports a checkpoint as a Hugging Face folder, a shard at a time so that no process holds it whole."""
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -33,27 +33,33 @@ from plait.training.resume.earlier_processor import as_trained
 def written(
     checkpoint: Checkpoint, source: ModelSource, recipe: Recipe, partial: Path, *, in_run: bool = False
 ) -> Iterator[None]:
-    """Through a fresh lazy_model, so that its names are the stock ones and frozen weights keep every bit.
+    """Writes the model to `partial`, which the caller then publishes.
 
-    `partial` is then to be published. With LoRA it has `adapter/`, and `base/` if no folder has that model.
+    It reads the base model afresh, so that names are the stock ones and frozen weights keep every bit. With
+    LoRA the folder also has `adapter/`, and `base/` if no other folder holds that model.
     """
-    lazy_model = source.lazy_model(recipe.train.seed)
-    source.preprocessor()  # It fetches a hub model's files.
-    run = checkpoint.manifest.run
+    base, run = source.lazy_model(recipe.train.seed), checkpoint.manifest.run
+    preprocessor = source.preprocessor()  # It also fetches the files of a hub model, which are checked next.
     # A run holds on to its hub model's commit, whatever has been published since.
-    if change := base_change(run, lazy_model) or model_files_change(run, recipe.model, of_hub=not in_run):
+    if change := base_change(run, base) or model_files_change(run, recipe.model, of_hub=not in_run):
         raise PlaitError(f"cannot export {checkpoint.folder}: {change}. Put back the one that it began with.")
+
+    def save(model: LazyModel, folder: Path) -> None:
+        ShardWriter(model, folder).write()
+        source.save_processor(folder)
+        save_ends(folder, preprocessor.end_ids)
+
     partial.mkdir(parents=True)
     try:
-        trained = checkpoint.over(lazy_model)
-        model = _merge(checkpoint, source, recipe, partial) if recipe.model.lora else merge_new_rows(trained)
-        _save(model, source, partial)
-        video, own = recipe.data.video, source.preprocessor().sampling
+        trained = checkpoint.over(base)
+        lora = recipe.model.lora
+        save(_merge(checkpoint, source, recipe, partial, save) if lora else merge_new_rows(trained), partial)
+        video, own = recipe.data.video, preprocessor.sampling
         sampled_video = checkpoint.manifest.progress.sampled_video
         # 0.1.0 recorded its own defaults, also in a run that had no video.
         if own and (sampled_video or (run.same_rows_until is None and (video.fps or video.max_frames))):
             save_sampling(partial, own.overridden(video.fps, video.max_frames), by_default=sampled_video)
-        if recipe.model.lora:
+        if lora:
             shutil.copy(partial / GENERATION_CONFIG_NAME, Output(partial).adapter)
         for file in partial.rglob("*"):
             # safetensors writes for the owner alone. The folder was made under the user's umask.
@@ -65,13 +71,9 @@ def written(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _save(lazy_model: LazyModel, source: ModelSource, folder: Path) -> None:
-    ShardWriter(lazy_model, folder).write()
-    source.save_processor(folder)
-    save_ends(folder, source.preprocessor().end_ids)
-
-
-def _merge(checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path) -> LazyModel:
+def _merge(
+    checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path, save: Callable[[LazyModel, Path], None]
+) -> LazyModel:
     from plait.models.lora import merging
 
     base, config, output = source.base.lazy_model(recipe.train.seed), source.config(), Output(folder)
@@ -79,7 +81,7 @@ def _merge(checkpoint: Checkpoint, source: Any, recipe: Recipe, folder: Path) ->
         config.base_model_name_or_path = origins[0]
     else:
         output.base.mkdir()
-        _save(merge_new_rows(source.base.lazy_model(recipe.train.seed)), source, output.base)
+        save(merge_new_rows(source.base.lazy_model(recipe.train.seed)), output.base)
     model = merging.merged(base, checkpoint.weights, config)
     merging.save_adapter(model, checkpoint.weights, config, output.adapter)
     return model
@@ -110,7 +112,7 @@ def export(output: Path, overrides: Sequence[str], step: int | None, to: Path | 
 
 
 def _target(checkpoint: Path, step: int, to: Path | None) -> Path:
-    """Never where the run would take it for its own, or remove it."""
+    """The folder to export to, which is never one that the run would take for its own, or remove."""
     in_run = checkpoint.parent.name == Output(checkpoint).checkpoints.whole.name
     run = Output(checkpoint.parents[1] if in_run else checkpoint.parent)
     to = to or run.folder / f"export-{step}"
@@ -123,7 +125,7 @@ def _target(checkpoint: Path, step: int, to: Path | None) -> Path:
 
 
 def _find(output: Path, step: int | None) -> Path:
-    """`output` may also be a checkpoint's own folder."""
+    """Finds a checkpoint in a run's `output`, which may also be the checkpoint's own folder."""
     folders = Output(output).checkpoints
     if os.path.lexists(output / MANIFEST) and step is None:
         return output

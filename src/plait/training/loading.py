@@ -1,4 +1,4 @@
-"""A rank's share of the model and of the optimizer, new or from a checkpoint."""
+"""Loads a rank's shard of the model and of the optimizer, new or from a checkpoint."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,10 +23,10 @@ from plait.training.resume.resuming import refusal
 class Loaded:
     executor: Executor
     shapes: Mapping[str, Sequence[int]]
-    """Of the whole tensors that learn, on any rank."""
+    """The unsharded shape of each trainable tensor, on whichever rank it is."""
     base: dict[str, float]
     base_checksums: dict[str, int]
-    """The marks of the model that the run began with."""
+    """Together with `base`, the fingerprint of the base model's weights."""
     adapted: Mapping[str, Sequence[str]]
 
     @property
@@ -38,34 +38,37 @@ def load(
     recipe: Recipe, source: ModelSource, plan: Plan, world: World, checkpoint: Checkpoint | None = None
 ) -> Loaded:
     with world.together():
-        base = lazy_model = source.lazy_model(recipe.train.seed)
+        base = initial = source.lazy_model(recipe.train.seed)
         if checkpoint:
             if world.rank == 0 and (change := base_change(checkpoint.manifest.run, base)):
                 raise refusal(checkpoint, change)
-            lazy_model = checkpoint.over(base)
-    # Placing swaps layers, and with them the parameters' names and shapes.
+            initial = checkpoint.over(base)
+    # Parallelizing swaps layers, and with them the parameters' names and shapes.
     stored = {name: base.stored[weight] for name, weight in base.module.named_parameters()}
     shapes = {name: tuple(each.shape) for name, each in stored.items()}
     world.form_groups(plan.process_groups())
     dtype = hardware.DTYPES[recipe.train.precision]
-    parts = source.split(lazy_model.module)
+    parts = source.split(initial.module)
     adapted = {
         name: list(found) for name, part in parts.parts.items() if (found := peft_layers(part.modules))
     }
     compiling = recipe.parallel.compile is True
-    model = place(lazy_model, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
+    model = place(initial, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
     with making_room(world.rank, "the optimizer's state"):
         optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
-    learning = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
+    trainable = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
     if checkpoint:
         with world.together():
             checkpoint.restore(optimizer)
     if checkpoint and checkpoint.manifest.run.base_checksums:
-        marks = checkpoint.manifest.run.base, checkpoint.manifest.run.base_checksums
+        fingerprint = checkpoint.manifest.run.base, checkpoint.manifest.run.base_checksums
     else:
-        marks = world.from_first(
-            lambda: (fingerprint_new_weights(stored, learning), fingerprint_stored_weights(stored))
+        fingerprint = world.from_first(
+            lambda: (fingerprint_new_weights(stored, trainable), fingerprint_stored_weights(stored))
         )
     return Loaded(
-        Executor(model, optimizer, plan, world), {name: shapes[name] for name in learning}, *marks, adapted
+        Executor(model, optimizer, plan, world),
+        {name: shapes[name] for name in trainable},
+        *fingerprint,
+        adapted,
     )

@@ -1,4 +1,4 @@
-"""The loop over the steps."""
+"""The training loop."""
 
 import math
 import time
@@ -59,19 +59,19 @@ class Trainer:
         self.peak_rate = sum(self.world.gather(hardware.peak_rate(self.world.device, dtype)))
 
     def train(self, workers: Workers, batches: Batches, watch: DataWatch, stop: Stop) -> bool:
-        """To the end, which gives True, or until any rank wishes to `stop`. Either is saved."""
+        """Trains to the end and returns True, or until any rank is asked to `stop`. Either way it saves."""
         first, held_out = self.progress.step, workers.validating
-        feeder = DataLoader(workers, batches, self.plan, self.world, self.total, first, watch=watch)
+        loader = DataLoader(workers, batches, self.plan, self.world, self.total, first, watch=watch)
         validator = (
             Validator(self.recipe, held_out, self.executor, self.output.rejected) if held_out else None
         )
-        validating = [(validator.feeder, at) for at in range(validator.steps)] if validator else []
+        validating = [(validator.loader, at) for at in range(validator.steps)] if validator else []
         owed = validating if self.progress.unvalidated else []
 
         def order() -> Iterator[tuple[DataLoader, int]]:
             yield from owed
             for index in range(first, self.total):
-                yield feeder, index
+                yield loader, index
                 yield from validating if self._validates(index) else ()
 
         steps = Prefetcher(order(), self.recipe.parallel.schedule.lookahead, self.world.watchdog)
@@ -102,17 +102,19 @@ class Trainer:
     def _advance(
         self, steps: Prefetcher, rejections: RejectionCount, validator: Validator | None, stop: Stop
     ) -> bool:
-        """A step, with any validation and save that follow it. Says whether the ranks have agreed to stop."""
+        """Runs a step, and any validation and save after it. Returns whether the ranks have agreed to
+        stop."""
         index, asked = self.progress.step, time.perf_counter()
         self.world.watchdog.step = index + 1
-        step = self._next_sound(steps, rejections)
+        step = self._next_step(steps, rejections)
         data_wait = time.perf_counter() - asked
         stepped, stopping = self._step(step, index, self.began, data_wait, stop)
         self.began += stepped.metrics.step_s
-        # A step without a row says nothing either way.
-        nonfinite = (
-            self.progress.nonfinite + 1 if stepped.skipped else self.progress.nonfinite * (not step.counted)
-        )
+        nonfinite = self.progress.nonfinite
+        if stepped.skipped:
+            nonfinite += 1
+        elif step.counted:  # A step without a row says nothing either way.
+            nonfinite = 0
         self.progress = Progress(
             index + 1,
             rejections.accepted,
@@ -122,23 +124,23 @@ class Trainer:
             sampled_video=self.progress.sampled_video or step.has_video_file,
         )
         self._check_finite(stepped)
-        mistake = None
+        failure = None
         if validator and self._validates(index):
             try:
                 stepped = replace(stepped, validation=validator.run(steps, self._report, stop))
             except PlaitError as error:
-                mistake = error  # It is no reason to lose the training.
+                failure = error  # It is no reason to lose the training.
             self.began += stepped.validation.val_s if stepped.validation else 0.0
             self.progress = replace(self.progress, unvalidated=not stepped.validation)
         self._tell(stepped)
         stopping = stopping or self.progress.unvalidated
         self._save_if_due(ending=stopping or index + 1 == self.total)
-        if mistake:
-            raise mistake
+        if failure:
+            raise failure
         return stopping
 
-    def _next_sound(self, steps: Prefetcher, rejections: RejectionCount) -> PreparedStep:
-        """Where the data have failed it, the run stops before the step, and so will have skipped nothing."""
+    def _next_step(self, steps: Prefetcher, rejections: RejectionCount) -> PreparedStep:
+        """Takes the next step. If its data have failed, the run stops before it, so nothing is skipped."""
         try:
             step = next(steps)
         except PlaitError as error:
@@ -154,7 +156,7 @@ class Trainer:
         return step
 
     def _fail(self, problem: str, rejections: Sequence[Rejection] = ()) -> NoReturn:
-        """Every rank must have the same problem."""
+        """Saves, and ends the run. Every rank must call this with the same problem."""
         self.saver.wait()
         if self.progress.step > self.saved:
             self._save(wait=True)
@@ -162,8 +164,9 @@ class Trainer:
             self._report(rejection)
         # The first rank to raise ends them all, so the logs must have been written.
         dist.barrier(self.saver.group)
-        saved = f" Step {self.saved:,} is saved, and the run resumes from there." * bool(self.saved)
-        raise PlaitError(problem + saved)
+        if self.saved:
+            problem += f" Step {self.saved:,} is saved, and the run resumes from there."
+        raise PlaitError(problem)
 
     def _save(self, *, wait: bool) -> None:
         self.saver.save(replace(self.progress, listed_rows=len(self.reported)), wait=wait)
@@ -182,10 +185,10 @@ class Trainer:
     def _step(
         self, step: PreparedStep, index: int, began: float, data_wait: float, stop: Stop
     ) -> tuple[Stepped, bool]:
-        """Also says whether the ranks have agreed to stop."""
+        """Runs a step. Returns its event, and whether the ranks have agreed to stop."""
         settings = self.recipe.train
-        learning = (part for phase in self.plan.phases.values() for part in phase.trainable)
-        rates = {part: settings.learning_rate(part, index, self.total) for part in learning}
+        trainable = (part for phase in self.plan.phases.values() for part in phase.trainable)
+        rates = {part: settings.learning_rate(part, index, self.total) for part in trainable}
         outcome = self.executor.run(step, rates, seed=f"{settings.seed} {index}", stop=stop)
         totals = outcome.read()
         if totals.eager_calls > 10 * self.eager_calls_told:
@@ -248,7 +251,7 @@ class Trainer:
         )
 
     def _report(self, rejection: Rejection) -> None:
-        """Once, though a row may serve both training and validation, and the run may be resumed."""
+        """Reports a rejection once, though its row may also serve validation, or the run be resumed."""
         if rejection not in self.reported:
             self.reported[rejection] = None
             self._tell(rejection)

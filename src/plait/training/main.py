@@ -1,4 +1,4 @@
-"""One rank's life: take the output, find where to start, plan, train, export."""
+"""One rank's run: lock the output, find where to start, plan, train, export."""
 
 from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
@@ -46,7 +46,7 @@ _PLANNING_AGAIN = "The plan's communicators leave {:.1f} GB of a device, too lit
 # Free memory differs by less between two starts, and a resumed run must come to the same plan.
 _NOISE_BYTES = 2**28
 _KEPT = "Files that plait did not write, or that had been changed, were in its way. They are now in {}."
-_FEW_MARKS = (
+_FEW_FINGERPRINTS = (
     "plait 0.1.0 saved this checkpoint, with no fingerprint of the base model's config or of the media. "
     "They are taken to be as they were, and are checked from now on."
 )
@@ -64,7 +64,7 @@ def train_rank(
     fallback: MemoryFallback = NO_FALLBACK,
     rendezvous: Path | None = None,
 ) -> None:
-    """Only rank 0 keeps the logs and tells the listener."""
+    """Runs one rank. Only rank 0 writes the logs and calls the listener."""
     recipe = recipe if restart else as_begun(recipe)
     with set_up(recipe, listener, rendezvous) as (recipe, source, workers, world):
         try:
@@ -99,24 +99,24 @@ class _RankRun:
         self.attempts = {pair for each in world.gather(launchers.attempts()) for pair in each.items()}
 
     def run(self, restart: bool) -> Stop | None:
-        """Gives what stopped it short of the end."""
+        """Returns the signal that stopped the run early, if any."""
         output, world = self.output, self.world
         again = world.from_first(lambda: output.was_started_by(self.attempts))
         world.from_first(lambda: output.check_usable(self.recipe))
         with lock_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
             # A launcher that starts the command again passes --restart again.
             restart = restart and not again
-            world.watchdog.doing("takes its data's fingerprints", patient=True)
+            world.watchdog.doing("takes its data's fingerprints", untimed=True)
             found = take_fingerprints(self.workers, world, self.recipe.train.seed)
             same = SameRun(self.recipe, self.source, self.workers, self.batches, found)
             if not restart and world.from_first(lambda: is_finished(self.recipe, output, same)):
                 self.tell(Finished(output.folder))
                 return None
             checkpoint = None if restart else newest_whole(output.checkpoints, world, self._warn)
-            with world.watchdog.patient_with_compiling():
+            with world.watchdog.untimed_while_compiling():
                 stop = self._train(checkpoint, same)
             if stop is None:
-                world.watchdog.doing("exports the model", patient=True)
+                world.watchdog.doing("exports the model", untimed=True)
                 world.from_first(self._export)
             for folder in output.kept:
                 self._warn(_KEPT.format(folder))
@@ -139,7 +139,7 @@ class _RankRun:
         model_files = world.from_first(lambda: fingerprint_model_files(self.recipe.model))
         progress = checkpoint.manifest.progress if checkpoint else Progress()
         planning, recipe, plan = self._plan(planning, shapes, earlier, progress.step)
-        world.watchdog.doing("loads the model", patient=True)
+        world.watchdog.doing("loads the model", untimed=True)
         check = MemoryCheck(
             self.recipe, self.source.sizes, Scales(workers, self.batches, plan, world), self.fallback
         )
@@ -184,7 +184,7 @@ class _RankRun:
         return stop
 
     def _check_resuming(self, checkpoint: Checkpoint, same: SameRun) -> int | None:
-        """Refuses what would not be the same run. Gives its `same_rows_until`."""
+        """Refuses what would not be the same run. Returns the run's new `same_rows_until`."""
         run, world, workers = checkpoint.manifest.run, self.world, self.workers
         if is_allowed := self.recipe.data.allow_changes:
             checked = None if run.same_rows_until is None else max(self.steps, run.same_rows_until)
@@ -196,7 +196,7 @@ class _RankRun:
         if checkpoint.manifest.format == 1:
             if not is_allowed:
                 check_earlier_steps(checkpoint, self.output, workers, self.batches, world)
-            self._warn(_FEW_MARKS)
+            self._warn(_FEW_FINGERPRINTS)
         return checked
 
     def _tell_account(self) -> None:
@@ -206,7 +206,7 @@ class _RankRun:
             self._warn(text)
 
     def _try_sources(self, *, is_new: bool) -> None:
-        """A new run that fails here leaves its logs."""
+        """Reads some rows of each source. A new run that fails here still leaves its logs."""
 
         def record(rejections: Sequence[Rejection]) -> None:
             self.output.begin(self.recipe, None, self.attempts)
@@ -227,10 +227,10 @@ class _RankRun:
     def _plan(
         self, planning: Planning, shapes: list[SampleShape], earlier: Run | None, done: int
     ) -> tuple[Planning, Recipe, Plan]:
-        """A plan's communicators take memory that it was made for, and so may call for another."""
+        """Plans and connects. If the plan's communicators leave too little memory for it, plans again."""
         world = self.world
         while True:
-            world.watchdog.doing("plans", patient=True)
+            world.watchdog.doing("plans", untimed=True)
             recipe, plan = planning.plan(shapes, self.batches.rows, self.steps, done)
             world.connect(plan)
             left, scales = world.memory_left(), Scales(self.workers, self.batches, plan, world)

@@ -1,4 +1,4 @@
-"""Runs the heaviest step on blanks, so that a run that would run out of memory does so before it begins."""
+"""Runs the heaviest step on dummy data, so that a run that would run out of memory does so at once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,14 +26,14 @@ from plait.training.oom_retry import MemoryFallback, StepTooLarge
 
 _NOTHING = BatchShape.of([])
 # Each fallback gives up this share of the memory beside the weights.
-_GIVEN_UP, _MOST_RETREATS = 1 / 3, 3
+_GIVEN_UP, _MOST_FALLBACKS = 1 / 3, 3
 _IF_NO_SUCH_ROWS = " If the data has no such rows, parallel.memory_check=false skips the trial."
 
 
 @dataclass(frozen=True)
 class MemoryCheck:
     recipe: Recipe
-    """As it was given, with what it leaves to `auto`."""
+    """The recipe as it was given, with `auto` unresolved."""
     sizes: Mapping[str, PartSize]
     scales: Scales
     fallback: MemoryFallback
@@ -68,16 +68,16 @@ class MemoryCheck:
             )
             remedy = _IF_NO_SUCH_ROWS if heaviest.step is None else ""
             failure = StepTooLarge(f"in a trial with {tried}, {error}{remedy}")
-            failure.fallback = self._next_retreat(heaviest, executor, memory)
+            failure.fallback = self._next_fallback(heaviest, executor, memory)
             raise failure from error
         device.release_memory()
         device.forget_peak()
 
-    def _next_retreat(self, heaviest: Heaviest, executor: Executor, memory: int) -> MemoryFallback | None:
+    def _next_fallback(self, heaviest: Heaviest, executor: Executor, memory: int) -> MemoryFallback | None:
         parallel, last, world = self.recipe.parallel, self.fallback, executor.world
         if heaviest.step is None:
             return replace(last, to_real_rows=True)
-        if last.count == _MOST_RETREATS or (
+        if last.count == _MOST_FALLBACKS or (
             parallel.microbatch_tokens != "auto" and is_settled(parallel, self.sizes)
         ):
             return None
@@ -90,8 +90,8 @@ class MemoryCheck:
 
 
 def _dummy_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> PreparedStep:
-    """No sample counts, as where all rows have failed to decode. So no part is updated."""
-    census, batch, world, reader = heaviest.census, heaviest.census.batch, executor.world, workers.reader
+    """A step in which no sample counts, as if every row had failed to decode. So no part is updated."""
+    table, batch, world, reader = heaviest.census, heaviest.census.batch, executor.world, workers.reader
     compiled = workers.submit(tasks.compile_step, batch, executor.plan, world.rank, False).result()
     microbatches = computed_in(compiled.actions)
     needed = {
@@ -99,9 +99,9 @@ def _dummy_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> Pre
         for each in microbatches
         for member in each.members
     }
-    samples = {at: _dummy_sample(census.shape_of(at)) for at in needed}
+    samples = {at: _dummy_sample(table.shape_of(at)) for at in needed}
     inputs = {}
-    for each, arrays in collate_step(microbatches, census, samples, (), (0, 0)).items():
+    for each, arrays in collate_step(microbatches, table, samples, (), (0, 0)).items():
         if each.phase != BACKBONE:
             tokens = batch.tokens_of(each.phase)
             arrays["items"] = [reader.preprocessor.blank(each.phase, tokens.item(at)) for at in each.members]
@@ -110,7 +110,7 @@ def _dummy_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> Pre
         )
 
     def place_of(sample: int) -> tuple[str, int]:
-        return reader.dataset.locate(census.rows.item(sample))
+        return reader.dataset.locate(table.rows.item(sample))
 
     return PreparedStep(compiled, batch, _NOTHING, inputs, [], 0, None if heaviest.step is None else place_of)
 

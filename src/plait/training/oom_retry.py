@@ -12,7 +12,7 @@ class MemoryFallback:
     to_real_rows: bool = False
     """Whether the largest rows that the limits allow are known not to fit."""
     count: int = 0
-    """Of the times that the memory was lowered."""
+    """How many times the memory has been lowered."""
 
     def __str__(self) -> str:
         return f"with a plan for {self.memory / 1e9:.1f} GB" if self.memory else "with the data's own rows"
@@ -22,7 +22,8 @@ NO_FALLBACK = MemoryFallback()
 
 
 class StepTooLarge(RankError):
-    """Only new ranks can go on, since the others may be inside a collective with the one that failed."""
+    """The heaviest step ran out of memory. All ranks must restart, since some may be stuck in a
+    collective."""
 
     fallback: MemoryFallback | None = None
-    """What is left to try."""
+    """What to try next, if anything is left."""

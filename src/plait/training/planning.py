@@ -1,4 +1,4 @@
-"""What planning has to learn from the machine and the data at hand."""
+"""Plans a run from what it measures of this machine and of the data."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -37,7 +37,7 @@ from plait.recipe.changes import stored_recipe
 from plait.training import profiling
 from plait.training.attention_choice import choose_attention
 
-# On a CPU each further rank adds a copy of the weights to keep in step; beyond this, threads do better.
+# On a CPU each further rank adds a copy of the weights to synchronize; beyond this, threads do better.
 _MOST_CPU_RANKS = 8
 _TYPICAL_ROWS = 512
 # For timing the blocks: before a run that has no profile, and when asked to.
@@ -51,7 +51,7 @@ _SPLIT = (
 
 
 def count_ranks(recipe: Recipe, sizes: Mapping[str, PartSize]) -> int:
-    """For `devices: auto` on a CPU: what a layout needs, or a rank per core within half the memory."""
+    """Resolves `devices: auto` on a CPU: what a layout needs, or a rank per core within half the memory."""
     parallel, budgets = recipe.parallel, Budgets(recipe, sizes, CPU_CORE)
     degrees = any(each.dp or each.tp * each.pp > 1 for each in parallel.layout.given.values())
     if degrees or parallel.with_preset().strategy == "disttrain":
@@ -68,7 +68,7 @@ def count_ranks(recipe: Recipe, sizes: Mapping[str, PartSize]) -> int:
 
 
 class Planning:
-    """Every rank must call the same methods, and all get the same."""
+    """Plans on all ranks at once. Every rank must call the same methods, and all get the same results."""
 
     def __init__(
         self,
@@ -101,14 +101,14 @@ class Planning:
         self.known_before = False
         self.earlier_steps: int | None = None
         self.cluster = world.cluster
-        """What the plan was made for."""
+        """The cluster that the plan was made for."""
         alike = began and began.train.precision == recipe.train.precision
         if earlier and alike and earlier.devices.node_of_rank == world.node_of_rank:
             self.devices = replace(earlier.devices, memory=min(earlier.devices.memory, world.memory))
             self.known_before, self.earlier_steps = True, earlier.steps
 
     def sample_shapes(self, workers: Workers) -> list[SampleShape]:
-        """Those of `data.shapes`, or of typical rows."""
+        """The shapes in `data.shapes`, or else those of typical rows."""
         if self.recipe.data.shapes:
             return self.listed_shapes()
         # Shuffled batches keep each source's blocks apart, so that only those of the first steps are read.
@@ -134,7 +134,7 @@ class Planning:
     def plan(
         self, shapes: list[SampleShape], rows: int, steps: int | None = None, done: int = 0
     ) -> tuple[Recipe, Plan]:
-        """For the `shapes` of some of so many `rows`, with the recipe that replays it.
+        """Plans for a data set of `rows` with these typical `shapes`, and returns the recipe that replays it.
 
         Of the run's `steps`, some may be `done`. Without a number, the run is taken to be long.
         """
@@ -176,7 +176,7 @@ class Planning:
         return with_compile(self.recipe, False)
 
     def _search(self, recipe: Recipe, workload: Workload, steps: int | None) -> ParallelSettings:
-        """A layout that was given runs even if it seems not to fit."""
+        """Searches for the best settings. A layout that was given runs even if it seems not to fit."""
         cluster = self.cluster
         effort = min(EFFORT, _EFFORT_PER_RANK * len(cluster))
         arguments = recipe, self.source.sizes, cluster, workload, effort, steps
@@ -191,7 +191,7 @@ class Planning:
         return best.recipe.parallel
 
     def _cluster(self, shapes: list[SampleShape], *, measures: bool) -> Cluster:
-        """As it was profiled. Failing that it `measures` now, or is taken as typical."""
+        """The cluster as it was profiled. Without a profile it `measures` one, or assumes typical rates."""
         world = self.world
         profile = self.devices.profile if self.known_before else world.from_first(self._cached_profile)
         if not profile and shapes and world.size > 1 and measures:

@@ -35,18 +35,18 @@ from plait.schedule.compiler import CompiledStep
 
 _MIDDLE_BLOCKS, _MOST_REPEATS = 2, 7
 Timings = dict[tuple[str, int, bool], dict[Load, list[float]]]
-"""By phase, stage and whether backward."""
+"""Seconds for each load, keyed by phase, stage and whether the pass is backward."""
 
 
 def measure_phases(
     recipe: Recipe, source: ModelSource, shapes: Sequence[SampleShape], world: World, seconds: float
 ) -> dict[str, MeasuredPhase]:
-    """By fingerprint. All ranks compute at once, as they will in training, for about so many `seconds`."""
+    """Returns each phase's costs by its fingerprint. All ranks compute at once, for about `seconds`."""
     plan, dtype = _thinned(recipe, source.sizes, world), hardware.DTYPES[recipe.train.precision]
     world.form_groups(plan.process_groups())
     with world.together():
-        lazy_model = source.lazy_model(recipe.train.seed)
-    model = place(lazy_model, source.split(lazy_model.module), plan, recipe.model.frozen, dtype, world)
+        lazy = source.lazy_model(recipe.train.seed)
+    model = place(lazy, source.split(lazy.module), plan, recipe.model.frozen, dtype, world)
     budget, preprocessor = min(AMPLE_TOKENS[describe(world.device).kind], 8192), source.preprocessor()
     steps = [_step(probe, plan, preprocessor) for probe in _probes(shapes, budget)]
     timings: Timings = defaultdict(lambda: defaultdict(list))
@@ -82,12 +82,14 @@ def measure_phases(
 
 
 def fit(seconds: Mapping[Load, float]) -> Cost:
-    """By least relative error. Where all items are of one length, attention is folded into the tokens."""
+    """Fits a cost by least relative error. If all items have one length, attention joins the linear term."""
     terms = (
         np.array([[*load, 1] for load in seconds], dtype=np.float64) / np.array([*seconds.values()])[:, None]
     )
-    terms[:, 1] *= len({load.squares / load.tokens for load in seconds}) > 1
-    terms[:, 3] *= len(seconds) > 1
+    if len({load.squares / load.tokens for load in seconds}) == 1:
+        terms[:, 1] = 0
+    if len(seconds) == 1:
+        terms[:, 3] = 0
     scale = terms.max(axis=0).clip(min=1e-30)
     cost = Cost(*(nnls(terms / scale, np.ones(len(terms)))[0] / scale).tolist())
     # Noise can leave a tiny block no time for its tokens, and then nothing could be balanced.
@@ -97,7 +99,7 @@ def fit(seconds: Mapping[Load, float]) -> Cost:
 
 
 def _thinned(recipe: Recipe, sizes: Mapping[str, PartSize], world: World) -> Plan:
-    """Every rank has the same few blocks, so a model far larger than a device can be measured."""
+    """A plan with the same few blocks on every rank, so a model far larger than a device can be measured."""
     plain = replace(recipe, parallel=ParallelSettings(strategy="monolithic"))
     plan = make_plan(fill_in(plain, sizes, world.cluster), sizes, world.cluster)
     trainable = [part for part in sizes if part not in recipe.model.frozen]

@@ -1,4 +1,4 @@
-"""Measures the devices at hand and their links, and keeps what it finds."""
+"""Measures the devices at hand and their links, and caches the result."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -22,13 +22,13 @@ from plait.models.interface import ModelSource
 from plait.recipe import Recipe
 from plait.training.probes import measure_phases
 
-# Numbers: enough to leave the caches, and to drown a collective's latency.
+# In elements: enough to leave the caches, and to drown a collective's latency.
 _LARGE = {"cpu": 2**22, "cuda": 2**26}
 _REPEATS = 5
 
 
 def cache_file(recipe: Recipe, source: ModelSource, world: World) -> Path:
-    """One for each machine, number of ranks, precision and model."""
+    """The profile's path, which depends on the machine, the number of ranks, the precision and the model."""
     device = describe(world.device)
     sizes = sorted((name, size.parameters, size.blocks) for name, size in source.sizes.items())
     facts = (
@@ -46,13 +46,14 @@ def cache_file(recipe: Recipe, source: ModelSource, world: World) -> Path:
 def measure(
     recipe: Recipe, source: ModelSource, shapes: Sequence[SampleShape], world: World, seconds: float
 ) -> Cluster:
-    """Every rank must call this, and all get the same. The blocks are timed for about so many `seconds`."""
+    """Times the links, and the blocks for about `seconds`. Every rank must call this, and all get the
+    same."""
     nodes, typical = world.node_of_rank, world.cluster.gpu
     by_node = [[rank for rank in range(world.size) if nodes[rank] == node] for node in dict.fromkeys(nodes)]
     # A ring through one rank of each node has one network card to itself.
     across = [list(ranks) for ranks in zip(*by_node, strict=False)]
     world.form_groups([*by_node, *across])
-    with world.watchdog.impatiently("measures the links"):
+    with world.watchdog.timed("measures the links"):
         inside, between = (_link(groups, world) for groups in (by_node, across))
     gpu = replace(
         typical,
@@ -73,14 +74,14 @@ def _typical_seconds(run: Callable[[], object], device: torch.device) -> float:
 
 
 def _link(groups: Sequence[Sequence[int]], world: World) -> Link | None:
-    """From the executor's own gather and reduction, with all the groups at once."""
+    """Measures a link with the executor's own reduce-scatter and all-gather, in all the groups at once."""
     own = next((group for group in groups if world.rank in group and len(group) > 1), None)
     link = None
     if own:
         hops, group = len(own) - 1, world.group(own)
         small, large = (
-            torch.zeros(len(own), numbers, device=world.device)
-            for numbers in (1, _LARGE[describe(world.device).kind] // len(own))
+            torch.zeros(len(own), elements, device=world.device)
+            for elements in (1, _LARGE[describe(world.device).kind] // len(own))
         )
         latency, seconds = (
             _typical_seconds(partial(_exchange, rows, group), world.device) / 2 for rows in (small, large)
@@ -100,7 +101,7 @@ def _exchange(rows: torch.Tensor, group: dist.ProcessGroup) -> None:
 
 
 def _memory_bandwidth(device: torch.device) -> float:
-    """As an update reaches it."""
+    """The bytes per second that an optimizer step reaches."""
     weights = torch.ones(2 * _LARGE[describe(device).kind], device=device)
     gradient = weights.grad = torch.ones_like(weights)
     optimizer = torch.optim.AdamW([weights], fused=True)

@@ -1,4 +1,4 @@
-"""Takes a copy of the state between two steps, and writes it while the next ones run."""
+"""Asynchronous checkpointing: copies the state between two steps, and writes it while the next ones run."""
 
 import shutil
 import threading
@@ -19,12 +19,12 @@ from plait.parallel.optimizer import ShardedOptimizer
 from plait.recipe import CheckpointSettings
 from plait.training.output.folder import Output
 
-# Of the host's free memory. Activations and data need the rest.
+# The share of the host's free memory that the copies may take. Activations and data need the rest.
 _MOST_FOR_COPIES = 0.5
 
 
 class Saver:
-    """Every rank must make the same calls."""
+    """Saves checkpoints. Every rank must make the same calls."""
 
     def __init__(
         self,
@@ -40,11 +40,11 @@ class Saver:
         self.live = list(chunks_of(optimizer, copies=False))
         self.copies: list[Chunk] | None = None
         self.writing: Future[None] | None = None
-        # Of its own, since the feeder's thread and the executor talk meanwhile.
+        # It needs a group of its own, since the data loader's thread and the executor communicate meanwhile.
         self.group = world.new_host_group()
 
     def make_room(self) -> bool:
-        """For the copies, and now, so that no save waits for fresh pages. False if there is too little."""
+        """Allocates the host copies up front, so no save waits for fresh pages. False if memory is short."""
         world, sizes = self.world, [chunk.values.numel() for chunk in self.live]
         pinned, size = describe(world.device).is_gpu, torch.float32.itemsize * sum(sizes)
         # PyTorch rounds pinned memory up to a power of two.

@@ -33,7 +33,7 @@ def set_up(
     recipe: Recipe, listener: Listener, rendezvous: Path | None
 ) -> Iterator[tuple[Recipe, ModelSource, Workers, World]]:
     with ExitStack() as stack:
-        mistake = None
+        failure = None
         try:
             datasets = open_datasets(recipe.data)
             source = open_model(recipe.model)
@@ -43,12 +43,12 @@ def set_up(
             workers = start_workers(datasets, source, recipe.data, recipe.data.workers)
             stack.callback(workers.close)
         except PlaitError as error:
-            # Workers must start before the ranks meet, so the others can be told only afterwards.
-            mistake = error
+            # Workers must start before the rendezvous, so the other ranks can be told only afterwards.
+            failure = error
         world = stack.enter_context(join(recipe.parallel, rendezvous, listener))
         with world.together():
-            if mistake:
-                raise mistake
+            if failure:
+                raise failure
         if recipe.data.scheduler:
             run = world.gather(uuid4().hex)[0]
             with world.together():

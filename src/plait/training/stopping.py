@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, as a wish to stop that the run fulfils at the end of a step."""
+"""Defers SIGTERM and Ctrl-C, so that the run can stop at the end of a step."""
 
 import signal
 import threading
@@ -17,7 +17,7 @@ class Stop:
         return self.signal is not None
 
     def leave(self) -> NoReturn:
-        """As the signal would have. Never with status 0, which a launcher takes for a finished run."""
+        """Exits as the signal would have, and never with status 0, which a launcher takes for success."""
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(STOPPED_STATUS)
 
 

@@ -1,4 +1,4 @@
-"""The loss on `data.validation`, through the executor that trains."""
+"""Computes the loss on `data.validation`, through the executor that trains."""
 
 import math
 import time
@@ -34,7 +34,7 @@ class Validator:
         world = training.world
         found = take_fingerprints(workers, world, recipe.train.seed)
         watch = DataWatch(workers, world, found, allow_changes=recipe.data.allow_changes)
-        self.feeder = DataLoader(
+        self.loader = DataLoader(
             workers, batches, self.executor.plan, world, self.steps, fixed_noise=True, watch=watch
         )
         self.rejections = RejectionCount(batches.rows, recipe.data.max_rejected, log, "validation rows")
@@ -44,7 +44,8 @@ class Validator:
     def run(
         self, steps: Iterable[PreparedStep], tell: Callable[[Rejection], None], stop: object
     ) -> Validation | None:
-        """The next `steps` are those of its feeder. None if the ranks agree to `stop` before the end."""
+        """Validates on the next `steps`, which come from `loader`. None if the ranks agree to `stop`
+        first."""
         began, text, generator, tokens, images = time.perf_counter(), 0.0, 0.0, 0, 0
         self.executor.run(self.catching_up, {}, seed="")
         with _without_dropout(self.executor.model):
@@ -73,7 +74,7 @@ class Validator:
 
 @contextmanager
 def _without_dropout(model: PlacedModel) -> Iterator[None]:
-    modules = (module for runner in model.runners.values() for module in runner.part.modules.modules())
+    modules = (module for stage in model.runners.values() for module in stage.part.modules.modules())
     training = [module for module in modules if module.training]
     for module in training:
         module.training = False

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from plait.core.arithmetic import ceil_div
 from plait.core.sampler.mix import Mix
 from plait.core.sampler.row_order import Blocks, RowOrder, interleaved, seeded
 
@@ -17,9 +18,9 @@ class Batches:
     seed: int
     shuffle: bool
     mix: Mix | None = None
-    """Without one, an epoch holds every row once. With one, it holds as many rows."""
+    """The sources' proportions. Without a mix an epoch holds every row once; with one, as many rows."""
     blocks: Sequence[Blocks] = ()
-    """Those of each of the mix's sources, or without a mix of all the rows."""
+    """The blocks of each of the mix's sources or, without a mix, of all the rows."""
 
     def __post_init__(self) -> None:
         if self.rows < 1 or self.size < 1:
@@ -27,17 +28,17 @@ class Batches:
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.rows // self.size)
+        return ceil_div(self.rows, self.size)
 
     def indices(self, step: int) -> list[int]:
         """The rows of a step, counted from 0. An epoch's last batch may be short."""
         spans = zip(self._orders, self._drawn_before(step), self._drawn_before(step + 1), strict=True)
         drawn = [order.take(first, last) for order, first, last in spans]
-        # At random, or dealing samples in turn could give a rank only one source's.
+        # At random, or round-robin could give a rank the samples of only one source.
         return interleaved(drawn, seeded(self.seed, step, 0, 1) if self.shuffle else None).tolist()
 
     def blocks_ahead(self, step: int, steps: int) -> list[range]:
-        """Those that a run of so many steps needs at this one, or soon after."""
+        """The blocks that a run of `steps` needs at this step, or soon after."""
         spans = zip(self._orders, *map(self._drawn_before, (step, step + 1, steps)), strict=True)
         return [run for order, first, last, end in spans for run in order.runs_ahead(first, last, end)]
 

@@ -9,9 +9,9 @@ from typing import Self
 @dataclass(frozen=True)
 class Mix:
     sources: tuple[range, ...]
-    """The rows of each."""
+    """The range of rows of each source."""
     weights: tuple[Fraction, ...]
-    """Exact, so that no count is rounded differently however far a run has come."""
+    """The weights are exact, so that no count is rounded differently however far a run has come."""
 
     @classmethod
     def of(cls, sources: Sequence[range], weights: Sequence[float | None]) -> Self:
@@ -24,12 +24,13 @@ class Mix:
         return cls(tuple(sources), tuple(exact))
 
     def counts(self, drawn: int) -> list[int]:
-        """Each source's part of the first so many rows. None ever falls as `drawn` grows."""
+        """Each source's share of the first `drawn` rows. No share ever falls as `drawn` grows."""
         return _apportion(drawn, self.weights)
 
 
 def _apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
-    """By halves, each rounded to the nearest. Rounding all at once could take a row back from a source."""
+    """Splits `count` by recursive halving. Rounding all shares at once could take a row back from a
+    source."""
     if len(weights) == 1 or not count:
         return [count] * len(weights)
     left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]

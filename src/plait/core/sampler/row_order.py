@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.shapes import Ints
 
 # The blocks whose rows are shuffled together, and which a reader therefore has to keep at hand.
@@ -16,41 +17,41 @@ WINDOW = 8
 
 @dataclass(frozen=True)
 class Blocks:
-    """Runs of rows that are cheap to read together and dear to jump between. They tile a source."""
+    """Runs of rows that are cheap to read together and expensive to jump between. They tile a source."""
 
     runs: Sequence[range] = ()
     streamed: bool = False
-    """Whether it is dear to jump within a run, too."""
+    """Whether it is expensive to jump within a run, too."""
 
     @property
     def need_windows(self) -> bool:
         return len(self.runs) > WINDOW
 
     def spread(self, rows: range, count: int) -> list[int]:
-        """Evenly over the source's rows, or the first rows of a window's worth of its runs."""
+        """Picks rows evenly over the source, or the first rows of a window's worth of its runs."""
         if not self.need_windows:
             return (rows.start + _evenly(len(rows), count)).tolist()
-        each = -(-count // WINDOW)
+        each = ceil_div(count, WINDOW)
         return [row for at in _evenly(len(self.runs), WINDOW) for row in self.runs[at][:each]]
 
 
 class RowOrder:
-    """Some rows without end: all of them, and then all again, shuffled anew if there is a seed."""
+    """An endless stream of a source's rows, epoch after epoch, reshuffled each time if there is a seed."""
 
     def __init__(self, rows: range, blocks: Blocks, seed: int | None, number: int = 0) -> None:
         self.rows, self._blocks, self._seed, self._number = rows, blocks, seed, number
-        self._windows = lru_cache(2)(self._deal)
+        self._windows = lru_cache(2)(self._make_windows)
         self._shuffled = lru_cache(2 if blocks.need_windows else 1)(self._shuffle)
 
     def take(self, start: int, stop: int) -> list[int]:
         return [
             row
-            for lap, window, part in self._parts(start, stop)
-            for row in self._shuffled(lap, window)[part].tolist()
+            for epoch, window, part in self._parts(start, stop)
+            for row in self._shuffled(epoch, window)[part].tolist()
         ]
 
     def typical(self, count: int) -> list[int]:
-        """Of shuffled blocks, the rows of the window that training reads first anyway."""
+        """Picks typical rows. If blocks are shuffled, they are from the window that training reads first."""
         if self._blocks.need_windows and self._seed is not None:
             return np.resize(self._shuffled(0, 0), count).tolist()
         return self._blocks.spread(self.rows, count)
@@ -60,40 +61,42 @@ class RowOrder:
         if not self._blocks.need_windows:
             return []
         reach = min(stop + len(self.rows) * WINDOW // (2 * len(self._blocks.runs)), end)
-        return [run for lap, window, _ in self._parts(start, reach) for run in self._windows(lap)[0][window]]
+        return [
+            run for epoch, window, _ in self._parts(start, reach) for run in self._windows(epoch)[0][window]
+        ]
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-        """Each window's lap and number, and what of it lies between these places."""
+        """Each window's epoch and number, and what of it lies between these places."""
         while start < stop:
-            lap, place = divmod(start, len(self.rows))
-            starts = self._windows(lap)[1]
+            epoch, place = divmod(start, len(self.rows))
+            starts = self._windows(epoch)[1]
             window = bisect_right(starts, place) - 1
             count, first = min(stop - start, starts[window + 1] - place), place - starts[window]
-            yield lap, window, slice(first, first + count)
+            yield epoch, window, slice(first, first + count)
             start += count
 
-    def _deal(self, lap: int) -> tuple[list[Sequence[range]], list[int]]:
-        """Each window's runs, and the place in the lap at which it starts."""
+    def _make_windows(self, epoch: int) -> tuple[list[Sequence[range]], list[int]]:
+        """Each window's runs, and the place in the epoch at which it starts."""
         runs = self._blocks.runs if self._blocks.need_windows else [self.rows]
         if self._seed is not None:
-            runs = [runs[at] for at in seeded(self._seed, lap, self._number).permutation(len(runs))]
+            runs = [runs[at] for at in seeded(self._seed, epoch, self._number).permutation(len(runs))]
         windows = [runs[start : start + WINDOW] for start in range(0, len(runs), WINDOW)]
         return windows, [0, *accumulate(sum(map(len, window)) for window in windows)]
 
-    def _shuffle(self, lap: int, window: int) -> Ints:
-        runs = [np.arange(run.start, run.stop, dtype=np.int64) for run in self._windows(lap)[0][window]]
+    def _shuffle(self, epoch: int, window: int) -> Ints:
+        runs = [np.arange(run.start, run.stop, dtype=np.int64) for run in self._windows(epoch)[0][window]]
         if self._seed is None:
             return np.concatenate(runs)
         key = (self._number, 2, window) if self._blocks.need_windows else (self._number,)
-        random = seeded(self._seed, lap, *key)
+        random = seeded(self._seed, epoch, *key)
         if self._blocks.need_windows and self._blocks.streamed:
-            # Each is read round from a random row, so that no two laps give a row the same neighbours.
+            # Each is read round from a random row, so that no two epochs give a row the same neighbours.
             return interleaved([np.roll(run, random.randint(len(run))) for run in runs], random)
         return random.permutation(np.concatenate(runs))
 
 
 def interleaved(drawn: Sequence[Sequence[int] | Ints], random: np.random.RandomState | None = None) -> Ints:
-    """Evenly, or at random. Each list's rows keep their order."""
+    """Merges the lists, evenly or at random. Each list's rows keep their order."""
     owners = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
     places = np.concatenate([(np.arange(len(rows)) + 0.5) / max(1, len(rows)) for rows in drawn])
     turns = random.permutation(owners) if random else owners[np.argsort(places, kind="stable")]

@@ -58,11 +58,11 @@ class Output:
 
     @property
     def has_result(self) -> bool:
-        """A user may keep only the adapter."""
+        """Whether a model or an adapter is here. A user may keep only the adapter."""
         return self.has_model or (self.adapter / "adapter_model.safetensors").exists()
 
     def check_usable(self, recipe: Recipe) -> None:
-        """Refuse ever to overwrite what plait did not write, or what the run reads."""
+        """Refuses an output that would overwrite what plait did not write, or what the run reads."""
         self._check_apart_from_inputs(recipe)
         with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,7 @@ class Output:
     def begin(
         self, recipe: Recipe, done: Progress | None, attempts: Iterable[tuple[str, str]]
     ) -> list[Rejection]:
-        """Afresh, or after what a checkpoint has `done`. Gives the rejections that are on record."""
+        """Starts the logs afresh, or after what a checkpoint has `done`. Returns the rejections on record."""
         step, listed_rows = (done.step, done.listed_rows) if done else (None, None)
         with self.writing():
             if step is None:
@@ -155,7 +155,7 @@ class Output:
                     _append(self.rejected, asdict(event))
 
     def sync_logs(self) -> None:
-        """Before a checkpoint is published, so that they never end short of it."""
+        """Syncs the logs before a checkpoint is published, so that they never end short of it."""
         for path in filter(Path.exists, (self.metrics, self.rejected)):
             sync(path)
 
@@ -186,7 +186,8 @@ class Output:
             shutil.rmtree(folder.rename(self.scratch / f"discarded-{uuid4().hex}"), ignore_errors=True)
 
     def _set_old_run_aside(self) -> None:
-        """It is kept until the new model is whole. An unfinished run never displaces a finished one."""
+        """Keeps the old run until the new model is whole. An unfinished run never displaces a finished
+        one."""
         saved = [self.checkpoints.of(step) for step in reversed(self.checkpoints.steps())]
         if self.has_result or (saved and not Output(self.replaced).has_result):
             self._set_aside([*saved, *filter(Path.exists, self.files)])
@@ -225,7 +226,7 @@ def _replace_lines(path: Path, lines: Iterable[Mapping[str, Any]], scratch: Path
 
 
 def read_lines(path: Path) -> Iterator[Mapping[str, Any]]:
-    """Without one that a crash has torn."""
+    """Yields the records of a JSONL file, skipping a line that a crash has torn."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):

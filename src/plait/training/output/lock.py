@@ -1,4 +1,4 @@
-"""One run at a time in an output folder, which all its ranks must see."""
+"""Locks the output folder for one run, and checks that all its ranks see it."""
 
 import inspect
 import os
@@ -16,9 +16,9 @@ from plait.core.errors import PlaitError
 from plait.distributed.world import World
 from plait.training.output.folder import Output
 
-# For the processes of a run that was killed a moment ago to end.
+# Time for the processes of a run that has just been killed to end.
 _LOCK_PATIENCE_S = 3.0
-# For a network file system to show a new file to the other nodes.
+# Time for a network file system to show a new file to the other nodes.
 _SHARING_PATIENCE_S = 90.0
 _HOLDER = "holder"
 # Newer versions would fall back on a marker file, which a lost node would leave behind.
@@ -49,7 +49,7 @@ def lock_output(
 
 @contextmanager
 def locked(output: Output, patience: float, warn: Callable[[str], None]) -> Iterator[str]:
-    """Gives a token that it has written there. The kernel lets go of the lock however its holder ends."""
+    """Yields the token that it writes to the folder. The kernel frees the lock however its holder ends."""
     lock, token = FileLock(output.folder / ".plait-lock", **_KERNEL_LOCKS_ONLY), uuid4().hex
     with output.writing():
         try:
@@ -78,7 +78,7 @@ def locked(output: Output, patience: float, warn: Callable[[str], None]) -> Iter
 
 
 def _clear_scratch(output: Output) -> None:
-    """By way of another name, so that what is left of an earlier run cannot publish half a folder."""
+    """Renames the folder first, so that a leftover process of an earlier run cannot publish half of it."""
     with suppress(FileNotFoundError):
         output.scratch.rename(output.scratch.with_name(f"{output.scratch.name}-{uuid4().hex}"))
     for folder in output.folder.glob(f"{output.scratch.name}-{'[0-9a-f]' * 32}"):

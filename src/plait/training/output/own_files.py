@@ -21,7 +21,7 @@ def inventory_of(results: Mapping[str, Path]) -> str:
 
 
 def foreign_files(path: Path, run: Path, logs: Collection[str]) -> list[Path]:
-    """Those at or below a `path` in a `run`. A result that has been edited is the user's too."""
+    """The files at or below `path` that plait did not write. An edited result counts as the user's."""
     inventory = {}
     with suppress(FileNotFoundError, ValueError, TypeError):
         inventory = dict(json.loads((run / INVENTORY).read_bytes()))
@@ -35,7 +35,7 @@ def foreign_files(path: Path, run: Path, logs: Collection[str]) -> list[Path]:
 
 
 def files_in(path: Path) -> Iterator[Path]:
-    """A link counts as a file, and is not followed."""
+    """Yields the files at or below `path`. A link counts as a file, and is not followed."""
     if path.is_dir() and not path.is_symlink():
         for each in sorted(path.iterdir()):
             yield from files_in(each)
@@ -44,7 +44,7 @@ def files_in(path: Path) -> Iterator[Path]:
 
 
 def move_beside(files: Collection[Path], source: Path, target: Path) -> Path:
-    """To the same places below `target`, or below a numbered one if that exists. Gives the one taken."""
+    """Moves files to the same places below `target`, or a numbered one if it exists. Returns that folder."""
     numbered = (target.with_name(f"{target.name}-{number}") for number in count(2))
     target = next(each for each in chain([target], numbered) if not lexists(each))
     for file in files:

@@ -1,4 +1,4 @@
-"""`torch.profiler` over the steps of `monitor.profile_steps`."""
+"""Runs `torch.profiler` over the steps of `monitor.profile_steps`."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import torch
 from plait.distributed.world import World
 from plait.training.output.folder import Output
 
-# Each writes a large file.
+# Each rank writes a large file.
 _MOST_RANKS = 8
 
 
@@ -27,7 +27,7 @@ class ProfilerWindow:
     def close(self) -> None:
         if not self.profiler:
             return
-        self.world.watchdog.doing("writes its profile", patient=True)
+        self.world.watchdog.doing("writes its profile", untimed=True)
         self.profiler.stop()
         with self.output.writing("a profile"):
             (folder := self.output.profiles).mkdir(exist_ok=True)

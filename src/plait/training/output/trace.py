@@ -1,4 +1,4 @@
-"""Where each step's time went, and now and then `trace.json`, with a step as measured and as predicted."""
+"""Records where each step's time went, and now and then writes a measured and a predicted `trace.json`."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _EARLY, _EVERY = (3, 30), 500
 
 
 class TraceRecorder:
-    """Every rank must make one, and add every step to it."""
+    """Writes `trace.json`. Every rank must make one, and add every step to it."""
 
     def __init__(
         self, recipe: Recipe, plan: Plan, cluster: Cluster, world: World, output: Output, total: int
@@ -84,7 +84,7 @@ class TraceRecorder:
 
 
 def idle_shares(seconds: NDArray[np.float64], *, pipelined: bool) -> dict[str, float]:
-    """From (ranks, steps, columns). The shortest wait of any rank is taken to be the link's."""
+    """Splits idle time by cause, from (ranks, steps, columns). The shortest wait counts as the link's."""
     of = dict(zip(_COLUMNS, np.moveaxis(seconds, -1, 0), strict=True))
     means = {name: float(each.mean()) for name, each in of.items()}
     moving = {cause: float(of[cause].min(axis=0).mean()) for cause in _MOVING}

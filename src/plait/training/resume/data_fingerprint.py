@@ -1,4 +1,4 @@
-"""Marks by which a run knows its data again, wherever they have been moved."""
+"""Fingerprints by which a run recognizes its data, wherever they have been moved."""
 
 import zlib
 
@@ -10,7 +10,7 @@ from plait.loader.workers import Workers
 
 
 def fingerprint_data(workers: Workers, batches: Batches, fingerprints: Fingerprints) -> DataFingerprint:
-    """Rows that cannot be read are left out, so that they may be mended.
+    """Fingerprints the data. Rows that cannot be read are left out, so that they may be fixed.
 
     Where every row has a fingerprint, the files are left out, so that they may be saved in another form.
     """
@@ -23,25 +23,25 @@ def fingerprint_data(workers: Workers, batches: Batches, fingerprints: Fingerpri
     )
 
 
-def order_change(marks: DataFingerprint, workers: Workers, batches: Batches) -> str | None:
-    """One after which the position in the data would mean nothing."""
-    if (counts := row_counts(workers)) != marks.rows:
-        before, now = (" + ".join(f"{count:,}" for count in each) for each in (marks.rows, counts))
+def order_change(saved: DataFingerprint, workers: Workers, batches: Batches) -> str | None:
+    """Describes a change after which the position in the data would mean nothing."""
+    if (counts := row_counts(workers)) != saved.rows:
+        before, now = (" + ".join(f"{count:,}" for count in each) for each in (saved.rows, counts))
         return f"data.path had {before} rows and now has {now}"
-    if _first_batch(batches) != marks.first_batch:
+    if _first_batch(batches) != saved.first_batch:
         return "data.path is cut into other shards or row groups than it was, which changes the rows' order"
     return None
 
 
-def content_change(marks: DataFingerprint, workers: Workers, fingerprints: Fingerprints) -> str | None:
+def content_change(saved: DataFingerprint, workers: Workers, fingerprints: Fingerprints) -> str | None:
     def place(row: int) -> str:
         return "{}, row {}".format(*workers.reader.dataset.locate(row))
 
-    texts = [(row, text, workers.read(row, tasks.text_checksum, row)) for row, text in marks.texts]
+    texts = [(row, text, workers.read(row, tasks.text_checksum, row)) for row, text in saved.texts]
     for row, text, now in texts:
         if now.result() != text:
             return f"data.path has other text than it had, as in {place(row)}"
-    for row, text, media in (each for each in marks.contents if each[0] in fingerprints.rows):
+    for row, text, media in (each for each in saved.contents if each[0] in fingerprints.rows):
         if (found := fingerprints.rows[row]) is None or found.text != text:
             unread = None if found else workers.read(row, tasks.unopenable, row).result()
             return f"data.path has other text than it had, as in {unread[1] if unread else place(row)}"
@@ -49,9 +49,9 @@ def content_change(marks: DataFingerprint, workers: Workers, fingerprints: Finge
             return f"data.path has other media than it had, as in {place(row)}"
         if media is not None and found.media is None and (lost := media_loss(workers, row)):
             return lost
-    if marks.files and len(marks.files) != len(fingerprints.files):
+    if saved.files and len(saved.files) != len(fingerprints.files):
         return "data.path has another number of files than it had"
-    for (checksum, where), (name, file) in zip(marks.files, fingerprints.files.items(), strict=False):
+    for (checksum, where), (name, file) in zip(saved.files, fingerprints.files.items(), strict=False):
         if where == file.place and checksum != file.checksum:
             return f"data.path has other content than it had, in {name}"
     return None

@@ -36,12 +36,12 @@ _ROLES_WITH_JSON = (
 
 
 class AsRead:
-    """A row without the keys that 0.1.0 ignored. With `only`, without that one of them."""
+    """A row without the keys that 0.1.0 ignored, or without `only` that one of them."""
 
     def __init__(self, row: Row, only: str | None = None) -> None:
         self._only = only
         self.ignored: dict[str, None] = {}
-        """The names of those that were left out and hold something."""
+        """The keys that were left out and are not empty."""
         self.row = self._kept(row, OF_ROWS)
         for key, value in self.row.items():
             if key in MEDIA:
@@ -52,7 +52,7 @@ class AsRead:
                 self.row[key] = list(map(self._entry, value))
 
     def _entry(self, entry: Any) -> Any:
-        """A turn, a pair of turns or a content part."""
+        """Filters a turn, a pair of turns or a content part."""
         if not isinstance(entry, dict):
             return entry
         fields = with_plain_keys(entry)

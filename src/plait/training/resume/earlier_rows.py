@@ -96,7 +96,7 @@ def _has_rare_column(file: DataFile, raw: Row) -> bool:
 
 
 def _in_effect(conversation: Conversation | None, reader: SampleReader) -> Conversation | None:
-    """Without template variables, which rendering judges, and the columns that only describe a video."""
+    """The conversation without template variables, which rendering checks, or mere video metadata."""
 
     def video(source: MediaSource) -> MediaSource:
         with suppress(RowError):
@@ -180,7 +180,7 @@ def _text_change(conversation: Conversation, row: Row, *, has_turns: bool) -> st
 
 
 def _json_values(row: Row) -> Iterator[object]:
-    """Those that become text: tools, calls and results."""
+    """The values that are rendered as JSON text: tools, calls and results."""
     turns = _turns(row)
     values = [fields.get(key) for fields in (row, *turns) for key in _FUNCTIONS]
     return filter(
@@ -189,7 +189,7 @@ def _json_values(row: Row) -> Iterator[object]:
 
 
 def _lists(row: Row) -> dict[str, Any]:
-    """Of turns or of pairs. A `prompt` or a `completion` may also be text that looks like one."""
+    """The row's lists of turns or pairs. A `prompt` or a `completion` may be text that looks like one."""
     lists = {key: records(row[key]) for key in (*LISTS, *QUESTIONS, *ANSWERS) if key in row}
     return {
         key: listed

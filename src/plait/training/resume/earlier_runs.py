@@ -27,17 +27,17 @@ def check_earlier_rows(
     world: World,
     warn: Callable[[str], None],
 ) -> int | None:
-    """Gives the run's new `same_rows_until`. Every rank must call this, and they share the rows."""
+    """Returns the run's new `same_rows_until`. Every rank must call this, and they share the rows."""
     run = checkpoint.manifest.run
     if run.same_rows_until is None or run.data.rows != row_counts(workers):
         return run.same_rows_until
     ahead = range(max(checkpoint.manifest.progress.step, run.same_rows_until), steps)
     if (count := min(len(ahead) * batches.size, batches.rows)) > _MOST_ROWS_UNANNOUNCED:
         warn(f"This run began under plait 0.1.0. Checking once that its next {count:,} rows train alike.")
-    # The rows by which the data are known again come first, or a change in one would be blamed on its file.
-    marked = [row for row, _ in run.data.texts][world.rank :: world.size]
-    tasks = filter(None, chain([marked], _share(batches, ahead, world.rank, world.size)))
-    world.watchdog.doing("checks the rows of an earlier run", patient=True)
+    # Fingerprinted rows come first, or a change in one would be blamed on its file.
+    fingerprinted = [row for row, _ in run.data.texts][world.rank :: world.size]
+    tasks = filter(None, chain([fingerprinted], _share(batches, ahead, world.rank, world.size)))
+    world.watchdog.doing("checks the rows of an earlier run", untimed=True)
     while True:
         with world.together():
             reading = [workers.read(rows[0], _first_change, rows) for rows in islice(tasks, _TASKS_PER_ROUND)]
@@ -50,7 +50,7 @@ def check_earlier_rows(
 def check_earlier_steps(
     checkpoint: Checkpoint, output: Output, workers: Workers, batches: Batches, world: World
 ) -> None:
-    """Every rank must call this."""
+    """Refuses to resume if the last steps' token counts have changed. Every rank must call this."""
     if change := step_change(output, checkpoint.manifest.progress.step, workers, batches, world):
         raise _refusal(checkpoint, change)
 
@@ -58,11 +58,11 @@ def check_earlier_steps(
 def _refusal(checkpoint: Checkpoint, change: str) -> PlaitError:
     return PlaitError(
         f"cannot resume from {checkpoint.folder}: plait 0.1.0 began this run, and {change}. "
-        f"{way_on(checkpoint)} {ALLOWING}"
+        f"{ways_to_continue(checkpoint)} {ALLOWING}"
     )
 
 
-def way_on(checkpoint: Checkpoint) -> str:
+def ways_to_continue(checkpoint: Checkpoint) -> str:
     return (
         f"To go on from its weights, run `plait export {checkpoint.folder} --to FOLDER`, and train with "
         "model.pretrained=FOLDER, in place of any pieces, and another output. "

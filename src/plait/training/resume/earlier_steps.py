@@ -1,4 +1,4 @@
-"""Holds today's readers against what plait 0.1.0 logged of a run's steps, whatever has changed in them."""
+"""Compares today's readers with the token counts that plait 0.1.0 logged for a run's steps."""
 
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -49,5 +49,5 @@ def _counts(measured: Sequence[Measured]) -> list[int]:
 
 
 def _name(file: str) -> str:
-    """The data may have moved."""
+    """A file's name without its folder, since the data may have moved."""
     return PurePosixPath(file.partition("?")[0]).name

@@ -48,7 +48,7 @@ def media_change(conversation: Conversation, reader: SampleReader) -> str | None
 
 
 def _was_undecodable(clip: Stored) -> bool:
-    """MP4, WebM and bare AAC."""
+    """Whether a clip is MP4, WebM or bare AAC, which 0.1.0 could not decode."""
     if isinstance(clip, Url):
         return clip.address.partition("?")[0].lower().endswith((".m4a", ".mp4", ".aac", ".webm"))
     with suppress(OSError, ValueError), open_media(clip) as stream:
@@ -105,7 +105,7 @@ def _answer_change(chat: ChatTokenizer, conversation: Conversation, text: str) -
 
 @lru_cache(1)
 def _reclassified_tokens(preprocessor: SpellingPreprocessor | ComposedPreprocessor) -> re.Pattern[str]:
-    """A row's text could spell any added token but the special ones and the end token."""
+    """Matches the added tokens that a row's text could produce in 0.1.0 and cannot today, or the reverse."""
     owner = preprocessor if isinstance(preprocessor, ComposedPreprocessor) else preprocessor.processor
     added, chat = owner.tokenizer.added_tokens_decoder.values(), preprocessor.chat
     changed = {each.content for each in added if each.special != (each.content in chat.controls)}

@@ -1,4 +1,4 @@
-"""Finds where a run goes on from, and refuses what would not be the same run."""
+"""Finds the checkpoint to resume from, and refuses what would not be the same run."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,14 +22,14 @@ from plait.recipe.earlier import keeping_earlier_ways
 from plait.training.output.folder import Output
 from plait.training.resume.data_fingerprint import content_change, media_loss, order_change
 from plait.training.resume.earlier_processor import as_trained
-from plait.training.resume.earlier_runs import way_on
+from plait.training.resume.earlier_runs import ways_to_continue
 from plait.training.resume.stored_run import begun_with, newest_manifest
 
 _AFRESH = "or start afresh, with --restart or another output"
 
 
 def as_begun(recipe: Recipe) -> Recipe:
-    """With the ways of the run in its output, if there is one."""
+    """The recipe with the legacy behaviour of the run in its output folder, if there is one."""
     output = Output(recipe.output)
     with suppress(PlaitError):
         if stored := begun_with(output):
@@ -41,7 +41,7 @@ def as_begun(recipe: Recipe) -> Recipe:
 
 
 def is_finished(recipe: Recipe, output: Output, same: "SameRun") -> bool:
-    """False for a finished run that this recipe makes longer."""
+    """Whether the output holds this run, finished. False for a finished run that this recipe makes longer."""
     if not output.has_model:
         if output.has_result and not output.checkpoints.steps():
             raise PlaitError(
@@ -68,7 +68,7 @@ def is_finished(recipe: Recipe, output: Output, same: "SameRun") -> bool:
 
 @dataclass(frozen=True)
 class SameRun:
-    """The run that is starting, to be held against a stored one. Its weights are compared as they load."""
+    """The run that is starting, to be compared with a stored one. Its weights are compared as they load."""
 
     recipe: Recipe
     source: ModelSource
@@ -102,7 +102,7 @@ class SameRun:
 
 
 def newest_whole(folders: CheckpointFolders, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The ranks share the checking of its files."""
+    """Finds the newest intact checkpoint. The ranks share the checking of its files."""
     damage: list[str] = []
     for step in world.from_first(folders.steps):
         found = _checked(folders.of(step), step, world)
@@ -120,7 +120,9 @@ def refusal(checkpoint: Checkpoint, change: str) -> PlaitError:
     message = f"cannot resume from {checkpoint.folder}: {change}. Put that back, {_AFRESH}."
     if checkpoint.manifest.run.same_rows_until is not None:
         # There may be nothing to put back, as when a hub name now gives other files.
-        message += f" plait 0.1.0 began this run, and read some data otherwise. {way_on(checkpoint)}"
+        message += (
+            f" plait 0.1.0 began this run, and read some data otherwise. {ways_to_continue(checkpoint)}"
+        )
     return PlaitError(message)
 
 

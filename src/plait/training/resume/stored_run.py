@@ -14,7 +14,7 @@ from plait.training.output.folder import Output
 
 
 def newest_manifest(output: Output) -> Manifest | None:
-    """A finished run keeps a copy, since its checkpoints may be deleted. Damage is reported on resuming."""
+    """The newest readable manifest. A finished run keeps a copy, since its checkpoints may be deleted."""
 
     def read(file: Path) -> Manifest | None:
         with suppress(Damaged):
