@@ -1,12 +1,11 @@
 """Balances all phases together: a rank's load is its samples and its items, with no barrier between them."""
 
-import heapq
-
 import numpy as np
 
 from plait.core.parts import BACKBONE, ENCODERS
 from plait.core.shapes import Ints, ItemKey
 from plait.schedule.assign.prices import Prices, Seconds, balance_seconds
+from plait.schedule.assign.solvers.lpt import lpt
 
 # Of the mean load. An item that travels makes all ranks meet, which costs about as much.
 _EVEN_ENOUGH = 1.01
@@ -37,13 +36,12 @@ def balance_jointly(prices: Prices) -> dict[str, Ints]:
 def _spread(
     loose: dict[str, Ints], costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds
 ) -> None:
-    """The dearest first, each to the idlest rank."""
-    idlest = sorted((load, rank) for rank, load in enumerate(loads.tolist()))
-    lots = [(costs[name].item(item), name, item) for name, items in loose.items() for item in items.tolist()]
-    for cost, name, item in sorted(lots, reverse=True):
-        load, rank = idlest[0]
-        heapq.heapreplace(idlest, (load + cost, rank))
-        rank_of[name][item], loads[rank] = rank, load + cost
+    """Gives these items to the least loaded ranks, the most expensive first."""
+    priced = ((costs[name].item(item), name, item) for name in loose for item in loose[name].tolist())
+    items, totals = sorted(priced, reverse=True), loads.tolist()
+    for (_, name, item), rank in zip(items, lpt((cost for cost, _, _ in items), totals), strict=True):
+        rank_of[name][item] = rank
+    loads[:] = totals
 
 
 def _relieve(costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds) -> None:

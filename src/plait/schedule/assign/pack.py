@@ -1,11 +1,12 @@
 """Microbatches under a token budget."""
 
-import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
+from plait.core.arithmetic import ceil_div
 from plait.core.program import Microbatch
 from plait.core.shapes import Ints
+from plait.schedule.assign.solvers.lpt import lpt
 
 
 def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: int = 0) -> list[Microbatch]:
@@ -15,17 +16,13 @@ def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: i
     opens another when even that has no room. A member longer than the budget goes alone.
     """
     length = {member: tokens.item(member) for member in members}
-    needed = max(min(least, len(members)), -(-sum(min(size, budget) for size in length.values()) // budget))
-    groups: list[list[int]] = [[] for _ in range(needed)]
-    emptiest = [(0, at) for at in range(needed)]
-    for member in sorted(members, key=lambda member: (-length[member], member)):
-        filled, at = emptiest[0]
-        if groups[at] and filled + length[member] > budget:
-            heapq.heappush(emptiest, (length[member], len(groups)))
-            groups.append([member])
-        else:
-            heapq.heapreplace(emptiest, (filled + length[member], at))
-            groups[at].append(member)
+    needed = ceil_div(sum(min(size, budget) for size in length.values()), budget)
+    filled = [0] * max(min(least, len(members)), needed)
+    longest_first = sorted(members, key=lambda member: (-length[member], member))
+    bins = lpt(map(length.__getitem__, longest_first), filled, capacity=budget)
+    groups: list[list[int]] = [[] for _ in filled]
+    for member, at in zip(longest_first, bins, strict=True):
+        groups[at].append(member)
     return [Microbatch(phase, tuple(sorted(group))) for group in groups]
 
 

@@ -1,6 +1,5 @@
 """Who computes what in a pipeline. A round is one microbatch of each backbone replica, with its items."""
 
-import heapq
 import math
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -15,6 +14,7 @@ from plait.cost.pass_time import gap_seconds, pass_seconds
 from plait.cost.slices import count_edge_rings, count_gaps
 from plait.schedule.assign.pack import lockstep_steps, pack_shares
 from plait.schedule.assign.prices import Prices, balance_seconds
+from plait.schedule.assign.solvers.lpt import lpt
 
 Queues = Mapping[int, Sequence[Microbatch]]
 """Each backbone replica's microbatches, in their order."""
@@ -115,7 +115,7 @@ class ReplicaGroup:
         }
 
     def global_microbatches(self, queues: Queues) -> list[GlobalMicrobatch]:
-        loads = {name: dict.fromkeys(self.replicas[name], 0.0) for name in self.batch.items}
+        loads = {name: [0.0] * len(self.replicas[name]) for name in self.batch.items}
         global_microbatches: list[GlobalMicrobatch] = []
         for step in self._steps(BACKBONE, queues):
             samples = [sample for microbatch in step.values() for sample in microbatch.members]
@@ -132,20 +132,17 @@ class ReplicaGroup:
     def _steps(self, name: str, queues: Queues) -> Sequence[LockstepStep]:
         return lockstep_steps(name, queues, self._dummies if self.phases[name].sharded else None)
 
-    def _share(self, name: str, samples: Sequence[int], loads: dict[int, float]) -> Queues:
-        """A round's items among the replicas: samples in turn, or largest first to the least loaded."""
-        table = self.batch.items[name]
+    def _share(self, name: str, samples: Sequence[int], loads: list[float]) -> Queues:
+        """Divides these samples' items among a phase's replicas: by cost, or whole samples round-robin."""
+        table, replicas = self.batch.items[name], self.replicas[name]
         if self.pipeline.intra:
-            lots = [
-                ([item], self.work(Microbatch(name, (item,)), False)) for item in table.of_samples(samples)
-            ]
+            work = {
+                (item,): self.work(Microbatch(name, (item,)), False) for item in table.of_samples(samples)
+            }
         else:
-            lots = [(list(items), 1.0) for sample in samples if (items := table.of_sample(sample))]
-        shares: dict[int, list[int]] = {replica: [] for replica in loads}
-        idlest = sorted((load, replica) for replica, load in loads.items())
-        for lot, work in sorted(lots, key=lambda pair: -pair[1]):
-            replica = idlest[0][1]
-            shares[replica] += lot
-            loads[replica] += work
-            heapq.heapreplace(idlest, (loads[replica], replica))
+            work = {tuple(items): 1.0 for sample in samples if (items := table.of_sample(sample))}
+        largest_first = sorted(work, key=work.__getitem__, reverse=True)
+        shares: dict[int, list[int]] = {replica: [] for replica in replicas}
+        for members, at in zip(largest_first, lpt(map(work.__getitem__, largest_first), loads), strict=True):
+            shares[replicas[at]] += members
         return self._packed(name, shares)

@@ -3,14 +3,13 @@
 Without padding this is longest-processing-time-first (LPT), which is within 4/3 of optimal.
 """
 
-import heapq
-
 import numpy as np
 
 from plait.core.shapes import Ints
 from plait.cost.rank_load import PhaseCost
+from plait.schedule.assign.solvers.lpt import lpt
 
-# A round sorts all ranks. The heap is quicker where it would serve fewer than so many, or one in so many.
+# `_assign_many` sorts all ranks. The heap is quicker if that serves fewer than so many, or one in so many.
 LEAST_SERVED, LEAST_SHARE = 64, 16
 
 
@@ -27,33 +26,21 @@ def greedy(cost: PhaseCost, ranks: int) -> Ints:
     own = cost.own[rest]
     done, worthwhile = 0, max(LEAST_SERVED, ranks // LEAST_SHARE)
     while done < len(rest):
-        chosen = _deal_round(own[done:], price, width)
+        chosen = _assign_many(own[done:], price, width)
         if len(chosen) < worthwhile:
             following = own[done + len(chosen) :][: ranks if ranks > LEAST_SERVED else None]
-            chosen = np.concatenate((chosen, _deal_singly(following, price, width)))
+            prices = price.tolist()
+            chosen = np.array([*chosen, *lpt(following.tolist(), prices, padding=width.tolist())])
+            price[:] = prices
         rank_of[rest[done : done + len(chosen)]] = chosen
         done += len(chosen)
     return rank_of
 
 
-def _deal_round(own: Ints, price: Ints, width: Ints) -> Ints:
+def _assign_many(own: Ints, price: Ints, width: Ints) -> Ints:
     """The heap's next choices, for as long as it would choose no rank twice. Updates `price`."""
     cheapest = price.argsort(kind="stable")[: len(own)]
     raised = price[cheapest] + own[: len(cheapest)] + width[cheapest]
     count = 1 + np.count_nonzero(np.minimum.accumulate(raised[:-1]) > price[cheapest[1:]])
     price[cheapest[:count]] = raised[:count]
     return cheapest[:count]
-
-
-def _deal_singly(own: Ints, price: Ints, width: Ints) -> Ints:
-    """Give each item to the rank of least price. Updates `price`."""
-    ranks, widths = len(price), width.tolist()
-    # One integer orders by price, then rank, and compares much faster than a tuple.
-    heap = sorted(value * ranks + rank for rank, value in enumerate(price.tolist()))
-    chosen = []
-    for item in own.tolist():
-        rank = heap[0] % ranks
-        heapq.heapreplace(heap, heap[0] + (item + widths[rank]) * ranks)
-        chosen.append(rank)
-    price[[entry % ranks for entry in heap]] = [entry // ranks for entry in heap]
-    return np.array(chosen, dtype=np.int64)
