@@ -7,6 +7,7 @@ import pytest
 
 from plait.core.errors import PlaitError, ProgramError
 from plait.core.parts import PartSize
+from plait.core.plan import Pipeline
 from plait.core.program import Backward, Forward, Post, Recompute, Slices, WeightGradients
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import Cluster, Gpu, Link
@@ -15,7 +16,7 @@ from plait.recipe import load_recipe
 from plait.schedule.assign.prices import Prices
 from plait.schedule.assign.replicas import share_samples
 from plait.schedule.compiler import compile_all
-from plait.schedule.order.one_f_one_b import Slot, in_time_order, one_f_one_b
+from plait.schedule.order.one_f_one_b import Slot, play_1f1b
 from plait.schedule.verify import verify
 from plait.simulator.memory import peak_activations
 from plait.simulator.play import play
@@ -128,11 +129,13 @@ def test_the_verifier_keeps_an_encoders_collectives_out_of_the_gaps():
 
 @pytest.mark.parametrize(("short", "needed"), [(False, [8, 9, 10, 16]), (True, [16, 19, 22, 25])])
 def test_the_shorter_warm_up_needs_later_microbatches_later_and_takes_no_longer(short, needed):
-    ends, free = {}, [0] * 4
-    for device, slot, ready in in_time_order(
-        [one_f_one_b(8, 4, 2, at, short=short) for at in range(4)], 8, ends
-    ):
-        ends[slot] = free[device] = max(ready, free[device]) + 1 + slot.backward
+    free = [0] * 4
+
+    def run(device, slot, ready):
+        free[device] = max(ready, free[device]) + 1 + slot.backward
+        return free[device]
+
+    ends = play_1f1b(8, Pipeline(4, 2), run, short=short)
     assert max(free) == 57 and [ends[Slot(False, 0, at)] - 1 for at in range(4, 8)] == needed
 
 

@@ -1,7 +1,8 @@
-"""Who computes what in a pipeline. A round is one microbatch of each backbone replica, with its items."""
+"""Assigns samples and items to the data-parallel replicas of a pipeline, and packs them into microbatches."""
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -19,8 +20,9 @@ from plait.schedule.assign.solvers.lpt import lpt
 Queues = Mapping[int, Sequence[Microbatch]]
 """Each backbone replica's microbatches, in their order."""
 LockstepStep = Mapping[int, Microbatch]
-"""At most one microbatch of each replica."""
+"""The microbatches that a phase's replicas run at the same time, at most one each."""
 GlobalMicrobatch = Mapping[str, Sequence[LockstepStep]]
+"""One microbatch of each backbone replica, and for each other phase the microbatches of their items."""
 
 
 def count_replica_groups(plan: Plan) -> int:
@@ -30,15 +32,28 @@ def count_replica_groups(plan: Plan) -> int:
 
 
 def replica_group_of(plan: Plan, rank: int) -> int:
-    """A rank that no part uses goes with the first."""
+    """The number of a rank's replica group. A rank that no part uses is in the first."""
     for phase in (plan.backbone, *plan.phases.values()):
         if (replica := phase.replica_of(rank)) is not None:
             return replica * count_replica_groups(plan) // phase.dp
     return 0
 
 
+def replicas_in_group(plan: Plan, name: str, number: int) -> Sequence[int]:
+    """The replicas of a phase that belong to a replica group."""
+    assert plan.pipeline
+    phase = plan.phases[name]
+    if plan.pipeline.weaving and name != BACKBONE:
+        # They lie on the backbone replica's ranks, at each device that their first stage spans.
+        devices = range(plan.pipeline.depth // len(phase.stages))
+        ranks = (rank for device in devices for rank in plan.backbone.ranks(device, number))
+        return sorted({phase.mesh.coordinate(rank, "dp") for rank in ranks})
+    size = phase.dp // count_replica_groups(plan)
+    return range(number * size, (number + 1) * size)
+
+
 def assign_samples(batch: BatchShape, plan: Plan) -> Ints:
-    """Each sample's backbone replica: in turn, or by DistTrain's intra-microbatch reordering."""
+    """Each sample's backbone replica: round-robin, or by DistTrain's intra-microbatch reordering."""
     assert plan.pipeline
     if not plan.pipeline.intra:
         return plan.round_robin(len(batch))
@@ -46,29 +61,25 @@ def assign_samples(batch: BatchShape, plan: Plan) -> Ints:
 
 
 class ReplicaGroup:
-    """The replicas of every phase that work on the same samples."""
+    """The replicas of every phase that work on the same samples. Each group is scheduled on its own."""
 
     def __init__(self, batch: BatchShape, plan: Plan, number: int) -> None:
         assert plan.pipeline
         self.batch, self.plan, self.pipeline, self.number = batch, plan, plan.pipeline, number
         self.passes_gradients = plan.passes_gradients(batch)
         self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
-        self.replicas = {name: self._replicas_of(name) for name in self.phases}
+        self.replicas = {name: replicas_in_group(plan, name, number) for name in self.phases}
         self._dummies = count(1)
         self._edges = [count_edge_rings(plan.backbone, at) for at in range(len(plan.backbone.stages))]
 
-    def _replicas_of(self, name: str) -> Sequence[int]:
-        phase, backbone = self.phases[name], self.plan.backbone
-        if self.pipeline.weaving and name != BACKBONE:
-            # Those on its backbone replica's ranks, at each device that their first stage spans.
-            return [
-                phase.mesh.coordinate(rank, "dp")
-                for device in range(self.pipeline.depth // len(phase.stages))
-                for rank in backbone.ranks(device, self.number)
-                if phase.mesh.coordinate(rank, "tp") == 0
-            ]
-        size = phase.dp // count_replica_groups(self.plan)
-        return range(self.number * size, (self.number + 1) * size)
+    @cached_property
+    def devices(self) -> list[range]:
+        """The TP groups along the pipeline, where the group has a single backbone replica."""
+        return [self.plan.backbone.ranks(device, self.number) for device in range(self.pipeline.depth)]
+
+    def item_passes(self, samples: Sequence[int], phases: Sequence[str]) -> list[Microbatch]:
+        """All these samples' items, as one microbatch for each of these phases."""
+        return [Microbatch(name, tuple(ids)) for name, ids in self.batch.items_of(samples, phases).items()]
 
     def has_backward(self, microbatch: Microbatch) -> bool:
         return has_backward(self.plan, self.passes_gradients, microbatch)
@@ -104,11 +115,14 @@ class ReplicaGroup:
             seconds += self._edges[microbatch.stage] * (links.gap_latency + links.gap_per_token * load.tokens)
         return seconds
 
+    def total_work(self, microbatch: Microbatch) -> float:
+        return self.work(microbatch, False) + self.work(microbatch, True)
+
     def pack(self, replica_of: Ints) -> Queues:
         shares = {
             replica: np.flatnonzero(replica_of == replica).tolist() for replica in self.replicas[BACKBONE]
         }
-        # By their first samples, since packing alone would sort the microbatches by their longest.
+        # Sorted by first sample, since packing leaves the microbatches sorted by their longest.
         return {
             replica: sorted(queue, key=lambda microbatch: microbatch.members)
             for replica, queue in self._packed(BACKBONE, shares).items()
@@ -135,6 +149,7 @@ class ReplicaGroup:
     def _share(self, name: str, samples: Sequence[int], loads: list[float]) -> Queues:
         """Divides these samples' items among a phase's replicas: by cost, or whole samples round-robin."""
         table, replicas = self.batch.items[name], self.replicas[name]
+        work: dict[tuple[int, ...], float]
         if self.pipeline.intra:
             work = {
                 (item,): self.work(Microbatch(name, (item,)), False) for item in table.of_samples(samples)

@@ -1,4 +1,4 @@
-"""`auto` in a pipeline: each step is woven from its own shapes, and any replica may take any item."""
+"""`auto` in a pipeline: each step's bubbles are filled anew, and any encoder replica may take any item."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.parts import BACKBONE
 from plait.core.program import Microbatch
 from plait.core.shapes import Ints
@@ -16,21 +17,21 @@ from plait.schedule.assign.replicas import longest_items
 from plait.schedule.order.bubble_filling import FilledSchedule, FillPolicy, fill_bubbles
 from plait.schedule.order.tasks import Task
 
-# Weaving every replica on every rank would take as many times as long.
+# How many replicas are scheduled to judge a step. All of them would take too long on every rank.
 _PROBES = 3
-# Of a step: by how much a replica that was not probed may be slower.
-_DOUBT = 1.02
-# In a queue longer than so many pipelines, there is always work to do beside a long item.
+# The factor by which a replica that was not probed may be slower.
+_MARGIN = 1.02
+# With more microbatches than so many times the pipeline's depth, other work always hides a long item.
 _SHORT_QUEUE = 16
 
 
 def beats(prices: Prices, replica_of: Ints, seconds: float) -> bool:
-    """Whether weaving takes less, judged by the replicas with the longest items."""
+    """Whether filling bubbles takes fewer seconds, judged by the replicas with the longest items."""
     batch, plan = prices.batch, prices.plan
     suspects = dict.fromkeys(replica_of[np.argsort(-longest_items(prices), kind="stable")].tolist())
     groups = (ReplicaGroup(batch, plan, number) for number in islice(suspects, _PROBES))
-    doubt = _DOUBT if len(suspects) > _PROBES else 1.0
-    return all(doubt * _best_schedule(group, replica_of).seconds <= seconds for group in groups)
+    margin = _MARGIN if len(suspects) > _PROBES else 1.0
+    return all(margin * _best_schedule(group, replica_of).seconds <= seconds for group in groups)
 
 
 def order(group: ReplicaGroup, replica_of: Ints) -> list[Task]:
@@ -43,11 +44,10 @@ def _best_schedule(group: ReplicaGroup, replica_of: Ints) -> FilledSchedule:
     policy = FillPolicy(
         fills=group.pipeline.bubbles != "none",
         window=_window(group, len(queues[0]), samples),
-        trailing=2 * bool(group.batch.generators),
+        trailing=2 if group.batch.generators else 0,
     )
-    best, queue = min(
-        ((fill_bubbles(group, each, policy), each) for each in queues), key=lambda pair: pair[0]
-    )
+    schedules = ((fill_bubbles(group, each, policy), each) for each in queues)
+    best, queue = min(schedules, key=lambda pair: pair[0])
     # Recomputed activations would all have to be held for the weight gradients.
     if depth > 1 and policy.fills and backbone.trainable and backbone.recompute == "none":
         return min(best, fill_bubbles(group, queue, replace(policy, split_backwards=2 * depth)))
@@ -55,7 +55,10 @@ def _best_schedule(group: ReplicaGroup, replica_of: Ints) -> FilledSchedule:
 
 
 def _window(group: ReplicaGroup, num_microbatches: int, samples: Sequence[int]) -> int:
-    """Twice the pipeline's length, or the rounds with two items a replica. Neither grows with a batch."""
+    """How many microbatches ahead encoders may run. It does not grow with the batch.
+
+    That is twice the pipeline's depth, or as many as give each encoder replica two items, if those are more.
+    """
     wanted = [
         2 * len(group.replicas[name]) * num_microbatches // len(items)
         for name, items in group.batch.items_of(samples, group.batch.encoders).items()
@@ -64,11 +67,11 @@ def _window(group: ReplicaGroup, num_microbatches: int, samples: Sequence[int]) 
 
 
 def _queues(group: ReplicaGroup, samples: Sequence[int]) -> Iterator[list[Microbatch]]:
-    """Even microbatches. Nothing hides the first's encoding or the last's, so they have the least."""
+    """Candidate sequences of even microbatches. The first and last encode least, as nothing hides that."""
     tokens, budget = group.batch.tokens, group.plan.backbone.microbatch_tokens
-    # Interleaving leaves no gaps only in whole sets of rounds.
+    # Interleaving has extra bubbles unless the microbatches are a multiple of the depth.
     multiple = group.pipeline.depth if group.pipeline.chunks > 1 else 1
-    count = -(-len(pack(BACKBONE, samples, tokens, budget)) // multiple) * multiple
+    count = ceil_div(len(pack(BACKBONE, samples, tokens, budget)), multiple) * multiple
     encoding = np.zeros(len(tokens))
     for name in group.batch.encoders:
         np.add.at(encoding, group.batch.items[name].sample, group.batch.items[name].tokens)
@@ -88,11 +91,11 @@ def _queues(group: ReplicaGroup, samples: Sequence[int]) -> Iterator[list[Microb
 
 
 def _orders(group: ReplicaGroup, queue: list[Microbatch]) -> list[list[Microbatch]]:
-    """Items that outlast a round run side by side if their microbatches are neighbours: early, or late."""
+    """Items that outlast a microbatch overlap if their microbatches are neighbours, first or last."""
     if len(queue) < 2 or len(queue) > _SHORT_QUEUE * group.pipeline.depth:
         return [queue]
     longest = {each: _longest_item(group, each) for each in queue}
-    per_microbatch = group.pipeline.chunks * (group.work(queue[0], False) + group.work(queue[0], True))
+    per_microbatch = group.pipeline.chunks * group.total_work(queue[0])
     if max(longest.values()) <= per_microbatch:
         return [queue]
     return [sorted(queue, key=longest.__getitem__, reverse=way) for way in (True, False)]
@@ -103,4 +106,4 @@ def _longest_item(group: ReplicaGroup, microbatch: Microbatch) -> float:
         Microbatch(name, (max(items, key=group.batch.tokens_of(name).item),))
         for name, items in group.batch.items_of(microbatch.members, group.batch.encoders).items()
     )
-    return max((group.work(each, False) + group.work(each, True) for each in passes), default=0.0)
+    return max(map(group.total_work, passes), default=0.0)

@@ -51,7 +51,7 @@ def fill_intervals(forward: Times, backward: Times) -> list[int]:
             run_forward(device, place)
     cycle = 0
     while pool:
-        # In a cycle each device runs one forward pass and one backward. Only the first's is still open.
+        # In a cycle each device runs one forward pass and one backward. The first device's is open.
         gradient = 0.0
         for device in range(devices - 1, 0, -1):
             run_forward(device, cycle + devices - 1 - device)

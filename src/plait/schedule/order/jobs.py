@@ -1,4 +1,4 @@
-"""Work that may run whenever there is time, and perhaps a few slices at a time."""
+"""Jobs: the passes that may run in any bubble, whole or a few slices at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,20 +14,22 @@ from plait.schedule.order.tasks import Task
 @dataclass(eq=False, slots=True)
 class Job:
     actions: Sequence[tuple[Computation, float]]
-    """With their work. There are two for a generator, and for a backward pass after a recomputation."""
+    """Its actions and their seconds. A generator has two, and so has a recomputed backward pass."""
     mb_index: int
     due: float
-    """In rounds. The least goes first."""
+    """Its deadline, as a microbatch index. The earliest runs first."""
     tokens: int = 0
     slicing: Slicing | None = None
     release: float = 0.0
+    """When its input is ready."""
     replica: int = 0
     ranks: range | None = None
-    """None until a replica takes it."""
+    """The ranks that run it, or None until a replica takes it."""
     done: int = 0
+    """How many of its slices have run."""
     recomputed: bool = False
-    """Whether its microbatch found no room for its activations."""
-    opening: Task | None = None
+    """Whether its microbatch found no memory for its activations."""
+    first_slices: Task | None = None
 
     @property
     def action(self) -> Computation:
@@ -42,30 +44,33 @@ class Job:
         return 0 if self.recomputed else self.tokens
 
     def drop_graph(self) -> None:
-        """Of an encoder's pass that has not begun."""
+        """Makes an encoder's pass that has not begun keep no activations, so that they are recomputed."""
         (action, work), self.recomputed = self.actions[0], True
         if isinstance(action, Forward):
             self.actions = [(replace(action, keep=False), work)]
 
     @property
     def left(self) -> float:
+        """The seconds of work that remain."""
         if self.slicing:
             return self.slicing.length(range(self.done, self.slicing.count))
         return sum(work for _, work in self.actions)
 
     def run_slices(self, count: int, gaps: range = range(0)) -> Task:
-        """In a backbone pass's `gaps`, they take no time of their own."""
+        """The task for its next slices. In a backbone pass's `gaps` they take no time of their own."""
         action, slices = self.action, range(self.done, self.done + count)
         assert self.slicing and self.ranks and isinstance(action, Forward | Backward)
         task = Task(Slices(action, slices, gaps), self.ranks, 0.0 if gaps else self.slicing.length(slices))
-        self.done, self.opening = slices.stop, self.opening or task
+        self.done, self.first_slices = slices.stop, self.first_slices or task
         return task
 
     def run_rest(self) -> list[Task]:
         action = self.action
         assert self.ranks
         if self.done and isinstance(action, Forward | Backward):
-            return [Task(replace(action, done=self.done), self.ranks, self.left, opening=self.opening)]
+            return [
+                Task(replace(action, done=self.done), self.ranks, self.left, first_slices=self.first_slices)
+            ]
         return [Task(each, self.ranks, work) for each, work in self.actions]
 
 
@@ -73,14 +78,14 @@ class Job:
 class JobMaker:
     group: ReplicaGroup
     patience: int
-    """The rounds from an encoder's forward pass being due until its backward pass is."""
+    """The microbatches between the deadlines of an encoder's forward pass and of its backward pass."""
 
-    def opening(
-        self, samples: Sequence[int], phases: Sequence[str], mb_index: int, *, spread: bool
+    def first(
+        self, samples: Microbatch, phases: Sequence[str], mb_index: int, *, spread: bool
     ) -> Iterator[Job]:
-        """With `spread`, one for each rank of a device, or a rank would wait for its tensor group."""
+        """The first jobs for a backbone microbatch's items. `spread` makes enough for a whole TP group."""
         group = self.group
-        for name, items in group.batch.items_of(samples, phases).items():
+        for name, items in group.batch.items_of(samples.members, phases).items():
             phase = group.phases[name]
             least = group.plan.backbone.tp // phase.tp if spread else 1
             for microbatch in pack(name, items, group.batch.tokens_of(name), phase.microbatch_tokens, least):
@@ -103,8 +108,9 @@ class JobMaker:
         action = Backward(microbatch) if backward else Forward(microbatch, has_backward)
         if microbatch.phase not in ENCODERS:
             both = [(action, work), (Backward(microbatch), group.work(microbatch, True))]
-            return Job(both[: 1 + has_backward], mb_index, due=-1)
+            return Job(both if has_backward else both[:1], mb_index, due=-1)
         slicing = None
         if group.can_slice(microbatch, backward):
             slicing = Slicing.of(work, microbatch, backward, group.batch, group.plan)
-        return Job([(action, work)], mb_index, mb_index + backward * self.patience, tokens, slicing)
+        due = mb_index + self.patience if backward else mb_index
+        return Job([(action, work)], mb_index, due, tokens, slicing)

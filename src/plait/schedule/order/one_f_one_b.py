@@ -2,24 +2,29 @@
 
 import heapq
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from plait.core.plan import Pipeline
 
 
 class Slot(NamedTuple):
+    """One microbatch's forward or backward pass at one position of the pipeline."""
+
     backward: bool
     position: int
     mb_index: int
 
 
 def one_f_one_b(
-    num_microbatches: int, depth: int, chunks: int, device: int, beyond: int = 0, short: bool = False
+    num_microbatches: int, pipeline: Pipeline, device: int, beyond: int = 0, short: bool = False
 ) -> list[Slot]:
     """One device's slots, with `beyond` more devices behind the last. `short` is Optimus's warm-up.
 
-    Interleaving needs rounds in sets of `depth`. A short last set is filled up with empty rounds, which
-    are then left out: what remains of an order that cannot deadlock cannot either.
+    Interleaving needs a multiple of `depth` microbatches. The missing ones are scheduled and then left
+    out: what remains of an order that cannot deadlock cannot either.
     """
+    depth, chunks = pipeline.depth, pipeline.chunks
 
     def passes(backward: bool) -> list[Slot]:
         return [
@@ -38,7 +43,7 @@ def one_f_one_b(
 
 
 def ahead_of(first_device: list[Slot], position: int, num_microbatches: int) -> Iterator[Slot]:
-    """For a device at a negative position: position 0's order, a round earlier for each step ahead."""
+    """The slots of an encoder ahead of the backbone: position 0's, a microbatch earlier for each position."""
     yield from (Slot(False, position, mb_index) for mb_index in range(min(-position, num_microbatches)))
     for slot in first_device:
         mb_index = slot.mb_index if slot.backward else slot.mb_index - position
@@ -47,28 +52,34 @@ def ahead_of(first_device: list[Slot], position: int, num_microbatches: int) -> 
 
 
 def behind(position: int, num_microbatches: int) -> list[Slot]:
-    return [
-        Slot(backward, position, mb_index)
-        for mb_index in range(num_microbatches)
-        for backward in (False, True)
-    ]
+    """The slots of a generator behind the backbone, which runs each backward pass at once."""
+    return [Slot(backward, position, at) for at in range(num_microbatches) for backward in (False, True)]
 
 
-def in_time_order(
-    devices: Sequence[Sequence[Slot]], positions: int, ends: Mapping[Slot, float]
-) -> Iterator[tuple[int, Slot, float]]:
-    """Each device's slots, with when their inputs are made. The caller notes each one's end in `ends`."""
-    queues, free = list(map(deque, devices)), [0.0] * len(devices)
+def play_1f1b(
+    num_microbatches: int,
+    pipeline: Pipeline,
+    run: Callable[[int, Slot, float], float],
+    beyond: int = 0,
+    short: bool = False,
+) -> dict[Slot, float]:
+    """A list scheduler for all devices' slots. Returns when each ends.
+
+    It calls `run(device, slot, ready)` in the order of time, where `ready` is when the slot's input has
+    been made. `run` returns when the slot ends.
+    """
+    depth, positions = pipeline.depth, pipeline.depth * pipeline.chunks
+    queues = [deque(one_f_one_b(num_microbatches, pipeline, at, beyond, short)) for at in range(depth)]
+    free, blocked = [0.0] * depth, set(range(depth))
     runnable: list[tuple[float, int, float]] = []
-    blocked = set(range(len(devices)))
+    ends: dict[Slot, float] = {}
 
     def wake(device: int) -> None:
         if device in blocked and queues[device]:
             backward, position, mb_index = queues[device][0]
             before = position + (1 if backward else -1)
-            source = (
-                Slot(backward, before, mb_index) if before < positions else Slot(False, position, mb_index)
-            )
+            # At the last position a backward pass follows its own forward pass.
+            source = Slot(backward and before < positions, min(before, positions - 1), mb_index)
             if before < 0 or source in ends:
                 blocked.remove(device)
                 ready = ends.get(source, 0.0)
@@ -78,8 +89,8 @@ def in_time_order(
     while runnable:
         _, device, ready = heapq.heappop(runnable)
         slot = queues[device].popleft()
-        yield device, slot, ready
-        free[device] = ends[slot]
+        free[device] = ends[slot] = run(device, slot, ready)
         blocked.add(device)
         for step in (-1, 0, 1):
-            wake((device + step) % len(devices))
+            wake((device + step) % depth)
+    return ends

@@ -1,7 +1,7 @@
 """Optimus: the encoders run in the bubbles of the backbone's pipeline.
 
 As in the paper, the search takes every microbatch to cost the same. It splits them among the encoders'
-replicas, and decides which are encoded before the backbone starts. The loom then places their slices.
+replicas, and decides which are encoded before the backbone starts. `fill_bubbles` does the rest.
 """
 
 import math
@@ -9,13 +9,13 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, combinations, pairwise
+from itertools import accumulate, combinations, pairwise, product
 from statistics import fmean
 
 from plait.core.program import Backward, Forward, Microbatch
 from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.bubble_filling import FillPolicy, fill_bubbles
-from plait.schedule.order.one_f_one_b import Slot, in_time_order, one_f_one_b
+from plait.schedule.order.one_f_one_b import Slot, play_1f1b
 from plait.schedule.order.tasks import Task
 
 _MOST_SPLITS, _MOST_MOVES = 64, 12
@@ -42,7 +42,7 @@ class _Candidate:
     pinned: list[tuple[int, bool]]
 
 
-class Bubbles:
+class _Bubbles:
     """A device's usable idle time from its first backbone pass on. After its last, all time is."""
 
     def __init__(self, spans: Sequence[tuple[float, float, float]]) -> None:
@@ -67,7 +67,7 @@ class Bubbles:
 
 
 class _SplitSearch:
-    """Times count from the backbone's first pass."""
+    """Searches the splits of microbatches among encoder replicas. Time 0 is the backbone's first pass."""
 
     def __init__(self, group: ReplicaGroup, microbatches: Sequence[Microbatch], short_warm_up: bool) -> None:
         self.group, self.microbatches, self.num_microbatches = group, microbatches, len(microbatches)
@@ -79,10 +79,7 @@ class _SplitSearch:
             [mesh.coordinate(phase.ranks(at, replica)[0], "pp") for at in stages] for replica in self.replicas
         ]
         samples = [sample for each in microbatches for sample in each.members]
-        self.passes = [
-            Microbatch(name, tuple(items))
-            for name, items in group.batch.items_of(samples, group.batch.encoders).items()
-        ]
+        self.passes = group.item_passes(samples, group.batch.encoders)
         self.forward, self.backward = (
             [
                 sum(group.work(each.at(at), backward) for each in self.passes) / self.num_microbatches
@@ -114,7 +111,7 @@ class _SplitSearch:
         return best
 
     def evaluate(self, split: Sequence[int]) -> _Candidate:
-        """Coarse first. Then the critical replica moves a microbatch into the inner bubbles, while it can."""
+        """Starts coarse, and moves the critical replica's microbatches to inner bubbles while it helps."""
         moves = self._moves(split)
 
         def after(count: int) -> list[int]:
@@ -150,7 +147,7 @@ class _SplitSearch:
     def _order(
         self, split: Sequence[int], coarse: Sequence[int]
     ) -> tuple[float, list[tuple[int, bool]]] | None:
-        """Global ordering: the backbone's delay, and who encodes each round. None if one comes too late."""
+        """Global ordering: the backbone's delay, and who encodes each microbatch. None if one is late."""
         inner = sorted(
             (finishes[-1], replica)
             for replica, devices in enumerate(self.devices)
@@ -174,7 +171,7 @@ class _SplitSearch:
         return delay, pinned
 
     def _overrun(self, replica: int, count: int) -> float:
-        """Of its coarse forward passes, beyond its devices' leading bubbles."""
+        """How far a replica's coarse forward passes reach beyond its devices' leading bubbles."""
         if not count:
             return -math.inf
         return max(
@@ -193,7 +190,7 @@ class _SplitSearch:
         return finishes
 
     def _backward_ends(self, pinned: Sequence[tuple[int, bool]], inner: Sequence[int]) -> list[float]:
-        """Each gradient returns to the replica that made its rows, and takes the first bubbles left there."""
+        """Each gradient returns to the replica that encoded it, and takes the first bubbles left there."""
         free = [
             list(self.inner[tuple(devices)][count - 1]) if count else [0.0] * len(devices)
             for devices, count in zip(self.devices, inner, strict=True)
@@ -206,61 +203,50 @@ class _SplitSearch:
         return list(map(max, free))
 
     def _proportional(self) -> list[int]:
-        idle = [
-            min(
-                self.bubbles[device].totals[-1]
-                + self.bubbles[device].times[0]
-                - self.bubbles[device].times[-1]
-                for device in devices
-            )
-            for devices in self.devices
-        ]
+        """A split that gives more microbatches to the replicas with more idle time."""
+        spare = [each.totals[-1] + each.times[0] - each.times[-1] for each in self.bubbles]
+        idle = [min(spare[device] for device in devices) for devices in self.devices]
         split, each = [0] * len(idle), max(map(sum, zip(self.forward, self.backward, strict=True)))
         for _ in range(self.num_microbatches):
             split[min(range(len(idle)), key=lambda at: split[at] * each - idle[at])] += 1
         return split
 
     def _play_backbone(self, short_warm_up: bool) -> None:
-        group, depth, positions = self.group, self.group.pipeline.depth, len(self.group.plan.backbone.stages)
-        slots = [
-            one_f_one_b(self.num_microbatches, depth, group.pipeline.chunks, at, 0, short_warm_up)
-            for at in range(depth)
-        ]
-        passes = {
-            (backward, at): self._mean_pass(backward, at)
-            for backward in (False, True)
-            for at in range(positions)
-        }
-        spans: list[list[tuple[float, float, float]]] = [[] for _ in range(depth)]
-        ends: dict[Slot, float] = {}
-        for device, slot, ready in in_time_order(slots, positions, ends):
+        """Finds the bubbles, and when each microbatch's embeddings are needed and its gradients return."""
+        group, positions = self.group, range(len(self.group.plan.backbone.stages))
+        passes = {each: self._mean_pass(*each) for each in product((False, True), positions)}
+        spans: list[list[tuple[float, float, float]]] = [[] for _ in group.devices]
+
+        def run(device: int, slot: Slot, ready: float) -> float:
             free, (length, room) = spans[device][-1][1] if spans[device] else ready, passes[slot[:2]]
             if ready > free:
                 spans[device].append((free, ready, self._room(ready - free)))
-            ends[slot] = max(ready, free) + length
-            spans[device].append((max(ready, free), ends[slot], room))
-        self.bubbles = list(map(Bubbles, spans))
+            start = max(ready, free)
+            spans[device].append((start, start + length, room))
+            return start + length
+
+        ends = play_1f1b(self.num_microbatches, group.pipeline, run, short=short_warm_up)
+        self.bubbles = list(map(_Bubbles, spans))
         self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.num_microbatches)]
         self.returned = [ends[Slot(True, 0, at)] for at in range(self.num_microbatches)]
         self.end = self.returned[-1] + group.plan.links.reduce
 
     def _mean_pass(self, backward: bool, position: int) -> tuple[float, float]:
-        """Its length, and the encoder work that fits in its gaps."""
+        """The length of the backbone's mean pass, and the encoder work that fits in its gaps."""
         group, microbatches = self.group, [each.at(position) for each in self.microbatches]
         gaps = [group.gaps(Backward(each) if backward else Forward(each, True)) for each in microbatches]
         count, gap = gaps[0][0], fmean(length for _, length in gaps)
         length = fmean(group.work(each, backward) for each in microbatches) + count * gap
         if backward and position + 1 == len(group.plan.backbone.stages):
             samples = [sample for each in microbatches for sample in each.members]
-            for name, items in group.batch.items_of(samples, group.batch.generators).items():
-                images = Microbatch(name, tuple(items))
-                length += (group.work(images, False) + group.work(images, True)) / (
-                    self.num_microbatches * group.plan.backbone.tp
-                )
-        return length, count * self._room(gap) * all(group.can_slice(each, False) for each in self.passes)
+            for each in group.item_passes(samples, group.batch.generators):
+                length += group.total_work(each) / (self.num_microbatches * group.plan.backbone.tp)
+        if not all(group.can_slice(each, False) for each in self.passes):
+            return length, 0.0
+        return length, count * self._room(gap)
 
     def _room(self, idle: float) -> float:
-        """Of a bubble: as many of the smallest pieces as fit."""
+        """The usable seconds of a bubble: as many of the smallest pieces of encoder work as fit."""
         group, largest, piece = self.group, self.largest, max(self.forward)
         if group.can_slice(largest, False):
             piece /= group.phases[largest.phase].stages[0].slices

@@ -1,4 +1,4 @@
-"""Where a backbone replica's jobs wait, and which lane has room for which."""
+"""The queues in which jobs wait for a bubble, and the activation memory that each replica has left."""
 
 from bisect import insort
 from collections import Counter, deque
@@ -11,21 +11,21 @@ from plait.core.program import Backward, Forward
 from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.jobs import Job
 
-# A wait that none of so many jobs fits is left, or filling would be quadratic in the batch.
+# A bubble that none of so many jobs fits stays empty, or filling would be quadratic in the batch.
 _CANDIDATES = 6
 
 
 @dataclass(eq=False)
 class ReadyQueue:
-    """The ranks of a stage's replica."""
+    """The jobs of one TP group."""
 
     ranks: range
     takes: dict[str, int] = field(default_factory=dict)
     """The phases whose offered jobs it may take, with its replica in each."""
     jobs: list[Job] = field(default_factory=list)
-    """Those bound to it, the most urgent first."""
+    """The jobs that are bound to it, the most urgent first."""
     draining: set[str] = field(default_factory=set)
-    """The phases in which it holds no more, until an overdue recomputation has found room."""
+    """The phases of which it takes no more jobs until an overdue recomputation has found memory."""
 
     def encoder_backwards(self, due: float = float("inf")) -> list[Job]:
         return [
@@ -37,10 +37,9 @@ class ReadyQueue:
 
 class ReadyQueues:
     def __init__(self, group: ReplicaGroup, takers: range | None) -> None:
-        """Only lanes within `takers`, if given, take offered jobs."""
+        """Only queues within `takers`, if given, take offered jobs."""
         self.group = group
-        devices = [group.plan.backbone.ranks(device, group.number) for device in range(group.pipeline.depth)]
-        self.by_ranks = {ranks: ReadyQueue(ranks) for ranks in devices}
+        self.by_ranks = {ranks: ReadyQueue(ranks) for ranks in group.devices}
         for name in group.batch.items:
             for replica in group.replicas[name]:
                 for stage in range(len(group.phases[name].stages)):
@@ -49,9 +48,10 @@ class ReadyQueues:
                     if stage == 0 and (takers is None or ranks[0] in takers):
                         queue.takes[name] = replica
         self.of_device = [
-            [queue for queue in self.by_ranks.values() if queue.ranks[0] in ranks] for ranks in devices
+            [queue for queue in self.by_ranks.values() if queue.ranks[0] in ranks] for ranks in group.devices
         ]
         self.offered: dict[str, deque[Job]] = {name: deque() for name in group.batch.items}
+        """The jobs that no replica has taken yet."""
         self.held: Counter[tuple[str, int]] = Counter()
         """The tokens whose activations each encoder's replica holds."""
         self.all_held: Counter[str] = Counter()
@@ -81,7 +81,7 @@ class ReadyQueues:
         return job.phase not in queue.draining and self._fits(job, queue.takes[job.phase])
 
     def can_run(self, job: Job) -> bool:
-        """A recomputation needs room too, and costs little memory while it waits for that."""
+        """A recomputation must wait for memory too, and holds little while it waits."""
         return not (job.recomputed and isinstance(job.action, Backward)) or self._fits(job, job.replica)
 
     def _fits(self, job: Job, replica: int) -> bool:
@@ -89,7 +89,7 @@ class ReadyQueues:
         return not held or held + job.tokens <= self.group.phases[job.phase].held_tokens
 
     def _wants(self, queue: ReadyQueue, job: Job) -> bool:
-        """A backward pass must follow its forward one, so a lane with more than its share takes no more."""
+        """A backward pass runs where its forward pass did, so a queue above its share takes no more."""
         name = job.phase
         share = self.all_held[name] / len(self.group.replicas[name])
         return self.has_room(queue, job) and self.held[name, queue.takes[name]] <= share
@@ -98,7 +98,7 @@ class ReadyQueues:
         return (queue for queue in self.by_ranks.values() if job.phase in queue.takes)
 
     def candidates(self, queue: ReadyQueue, by: float) -> list[Job]:
-        """What the lane could start by then, the most urgent first."""
+        """The jobs that a queue could start by that time, the most urgent first."""
         jobs = (
             list(islice((job for job in queue.jobs if job.release <= by and self.can_run(job)), _CANDIDATES))
             if queue.jobs

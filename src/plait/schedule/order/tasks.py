@@ -1,4 +1,4 @@
-"""A team's computations in their order, each with what it needs from others and its time by the costs."""
+"""A replica group's computations as a graph of tasks, each with its inputs and its modelled times."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,12 +11,12 @@ from plait.core.program import Backward, Computation, Forward, Microbatch
 from plait.schedule.assign.pipeline import GlobalMicrobatch, ReplicaGroup
 from plait.schedule.order.one_f_one_b import Slot, ahead_of, behind, one_f_one_b
 
-# Of the shortest task. 1F1B is full of ties, which any delay on the links breaks one way.
+# A transfer's delay, as a share of the shortest task. 1F1B is full of ties, which any delay breaks one way.
 _HOP_SHARE = 1e-4
 
 
 class Payload(NamedTuple):
-    """As a `SendRecv` names it."""
+    """What one task takes from another: the fields of a `SendRecv` after its two ranks."""
 
     phase: str
     members: tuple[int, ...]
@@ -29,8 +29,8 @@ class Task:
     action: Computation
     ranks: range
     work: float
-    opening: "Task | None" = None
-    """Where the pass has run in slices: the first, which takes its inputs."""
+    first_slices: "Task | None" = None
+    """The task that began this pass and took its inputs, if it has run in slices."""
     needs: list[tuple["Task", Payload]] = field(default_factory=list)
     start: float = 0.0
     end: float = 0.0
@@ -45,13 +45,13 @@ class Task:
 
 
 def order(microbatches: Sequence[GlobalMicrobatch], group: ReplicaGroup) -> list[Task]:
-    """Timed by their costs. Each rank's tasks are listed in the order in which it runs them."""
+    """The timed tasks of a pipeline. Each rank's are listed in the order in which it runs them."""
     stages_at: dict[int, list[tuple[str, int]]] = {}
     for name, phase in group.phases.items():
         for at, each in enumerate(phase.stages):
             stages_at.setdefault(each.position, []).append((name, at))
-    # Each is a task, or the tasks that the replicas of a sharded phase run in step.
-    joint: list[list[Task]] = []
+    # Each entry is one task, or those that the replicas of a sharded phase run in lockstep.
+    lockstep: list[list[Task]] = []
     for backward, position, mb_index in _slots(len(microbatches), group):
         for name, stage in stages_at.get(position, [])[:: -1 if backward else 1]:
             phase = group.phases[name]
@@ -66,18 +66,16 @@ def order(microbatches: Sequence[GlobalMicrobatch], group: ReplicaGroup) -> list
                     for replica, each in staged.items()
                     if not backward or group.has_backward(each)
                 ]
-                joint += [tasks] if phase.sharded and tasks else [[task] for task in tasks]
-    return connect(joint, group)
+                lockstep += [tasks] if phase.sharded and tasks else [[task] for task in tasks]
+    return connect(lockstep, group)
 
 
-def connect(joint: Sequence[Sequence[Task]], group: ReplicaGroup) -> list[Task]:
-    """Link ordered tasks to what they need, and time them. Those listed together run in step."""
-    tasks = [task for each in joint for task in each]
-    _link(
-        [task for task in tasks if isinstance(task.action, Forward | Backward) and task.microbatch.members],
-        group,
-    )
-    _time(joint)
+def connect(lockstep: Sequence[Sequence[Task]], group: ReplicaGroup) -> list[Task]:
+    """Links ordered tasks to their inputs, and times them. Those listed together run in lockstep."""
+    tasks = [task for each in lockstep for task in each]
+    passes = [task for task in tasks if isinstance(task.action, Forward | Backward)]
+    _link([task for task in passes if task.microbatch.members], group)
+    _time(lockstep)
     return tasks
 
 
@@ -86,10 +84,10 @@ def finish(tasks: Sequence[Task]) -> float:
 
 
 def _slots(num_microbatches: int, group: ReplicaGroup) -> Iterator[Slot]:
-    depth, chunks = group.pipeline.depth, group.pipeline.chunks
+    pipeline = group.pipeline
     positions = {stage.position for phase in group.phases.values() for stage in phase.stages}
-    beyond = [position for position in positions if position >= depth * chunks]
-    devices = [one_f_one_b(num_microbatches, depth, chunks, device, len(beyond)) for device in range(depth)]
+    beyond = [position for position in positions if position >= pipeline.depth * pipeline.chunks]
+    devices = [one_f_one_b(num_microbatches, pipeline, at, len(beyond)) for at in range(pipeline.depth)]
     for slots in devices:
         yield from slots
     for position in sorted(positions):
@@ -107,47 +105,43 @@ def _link(tasks: Sequence[Task], group: ReplicaGroup) -> None:
         for task in tasks
         for member in task.microbatch.members
     }
+
+    def producer(backward: bool, phase: str, member: int) -> Task:
+        """A phase's outputs come from its last stage, and its inputs' gradients from its first."""
+        return task_of[backward, phase, 0 if backward else last[phase], member]
+
     for task in tasks:
-        backward = task.backward
-        phase = task.microbatch.phase
-        stage = task.microbatch.stage
-        members = task.microbatch.members
-        needs = (task.opening or task).needs
+        backward, microbatch = task.backward, task.microbatch
+        phase, stage, members = microbatch.phase, microbatch.stage, microbatch.members
+        needs = (task.first_slices or task).needs
         earlier = stage + 1 if backward else stage - 1
         if 0 <= earlier <= last[phase]:
             payload = Payload(phase, members, backward, max(stage, earlier))
             needs.append((task_of[backward, phase, earlier, members[0]], payload))
             continue
-        # Rows come from the far end of the phase before, or gradients from the start of the one after.
         sources: dict[tuple[Task, str], list[int]] = {}
         if phase == BACKBONE:
-            for name, items in batch.items_of(
-                members, batch.generators if backward else batch.encoders
-            ).items():
+            others = batch.generators if backward else batch.encoders
+            for name, items in batch.items_of(members, others).items():
                 for item in items:
                     if not backward or group.passes_gradients[name][item]:
-                        source = task_of[backward, name, 0 if backward else last[name], item]
-                        sources.setdefault((source, name), []).append(item)
+                        sources.setdefault((producer(backward, name, item), name), []).append(item)
         elif (phase in ENCODERS) == backward:
             for item in members:
-                source = task_of[
-                    backward,
-                    BACKBONE,
-                    0 if backward else last[BACKBONE],
-                    int(batch.items[phase].sample[item]),
-                ]
+                source = producer(backward, BACKBONE, batch.items[phase].sample.item(item))
                 sources.setdefault((source, phase), []).append(item)
         needs += [
             (source, Payload(name, tuple(items), backward, None)) for (source, name), items in sources.items()
         ]
 
 
-def _time(joint: Sequence[Sequence[Task]]) -> None:
-    work = [max(task.work for task in tasks) for tasks in joint]
+def _time(lockstep: Sequence[Sequence[Task]]) -> None:
+    """Starts each task as soon as its inputs are made and its ranks are free."""
+    work = [max(task.work for task in tasks) for tasks in lockstep]
     hop = _HOP_SHARE * min(filter(None, work), default=0.0)
-    place_of = {task: at for at, tasks in enumerate(joint) for task in tasks}
+    place_of = {task: at for at, tasks in enumerate(lockstep) for task in tasks}
     latest: dict[int, Task] = {}
-    after: list[list[tuple[Task, float]]] = [[] for _ in joint]
+    after: list[list[tuple[Task, float]]] = [[] for _ in lockstep]
     for task, at in place_of.items():
         earlier = [
             *(source for source, _ in task.needs),
@@ -159,6 +153,6 @@ def _time(joint: Sequence[Sequence[Task]]) -> None:
     in_order = all(before < at for at, earlier in graph.items() for before in earlier)
     for at in graph if in_order else TopologicalSorter(graph).static_order():
         start = max((each.end + delay for each, delay in after[at]), default=0.0)
-        for task in joint[at]:
+        for task in lockstep[at]:
             # Lowering relies on every task taking some time.
             task.start, task.end = start, max(start + work[at], math.nextafter(start, math.inf))
