@@ -16,8 +16,9 @@ from PIL import Image
 
 import plait
 from benchmarks.figures import spread
-from benchmarks.workload import BATCH, WHOLE, WORDS, sentence
+from benchmarks.workload import BATCH
 from plait.demonstration import pieces
+from tests.support.running import WHOLE, WORDS, sentence
 
 BALANCED = {"no balancing": [], "backbone only": ["backbone"], "every phase": None}
 MIXES = {

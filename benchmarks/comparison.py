@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, best_plan, on_all_cores, workload_of
 from plait.planner.prediction import predict
 from plait.reporting.plans import describe
+from tests.support.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, best_plan, on_all_cores, workload_of
 
 # Four times what the search plays.
 PLAYED_RANKS = 256

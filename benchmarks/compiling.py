@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figures import spread
-from benchmarks.settings import SETTINGS, WORKLOADS_HELP, best_plan, workload_of
 from plait.schedule.compiler import compile_rank
+from tests.support.settings import SETTINGS, WORKLOADS_HELP, best_plan, workload_of
 
 _PIPELINE = "microbatch_tokens=4096 layout.backbone.tp={} layout.backbone.pp={}"
 LAYOUTS = dict(

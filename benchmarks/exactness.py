@@ -10,7 +10,7 @@ from statistics import median
 from xml.etree import ElementTree
 
 TESTS = Path(__file__).parents[1] / "tests"
-FILES = {"tables": "runtime/test_exact*.py", "real_weights": "cli/test_real_*.py"}
+FILES = {"tables": "training/exactness/test_exact*.py", "real_weights": "cli/test_real_*.py"}
 
 
 def cases_of(pattern: str) -> list[ElementTree.Element]:

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from benchmarks.checkout import PYTHONPATH, ROOT
 from benchmarks.ranks import torchrun
+from tests.support.checkout import PYTHONPATH, ROOT
 
 if TYPE_CHECKING:
     from benchmarks.gpu_speed import Comparison
 
-CUDA_TESTS = "tests/runtime/test_cuda.py"
+CUDA_TESTS = "tests/training/exactness/test_cuda.py"
 _MOST_TEST_WORKERS = 8
 
 
@@ -110,7 +110,7 @@ TESTS = {
         "a_block_of_a_real_width_is_compiled_once_for_all_lengths",
         "a_compiled_step_never_waits_for_the_device",
     ),
-    "exact-attention": ["tests/runtime/test_cuda_attention.py"],
+    "exact-attention": ["tests/kernels/test_cuda_attention.py"],
     "nccl-2": _tests("layouts_on_2_ranks_equal_one_process"),
     "nccl-4": _tests("layouts_on_4_ranks_equal_one_process"),
     "nccl-compiled": _tests("compiled_layouts_equal_one_process"),

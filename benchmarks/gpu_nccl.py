@@ -9,22 +9,9 @@ from statistics import mean
 import torch
 import torch.distributed as dist
 
-_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+from tests.support.gpu import share_gpus
+
 _ROUNDS, _NUMBERS, _MOST_SECONDS = 20, 2**18, 60
-
-
-def share_gpus() -> None:
-    """A rank under torchrun calls this before it takes its device. With a GPU each, the ranks share none."""
-    os.environ.update(_LOOPBACK)
-    rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-    if 0 < gpus < int(os.environ["WORLD_SIZE"]):
-        os.environ.update(
-            LOCAL_RANK=str(rank % gpus),
-            # NCCL refuses two ranks on one GPU of one host. Between what it takes for hosts, it uses sockets.
-            NCCL_HOSTID=f"rank-{rank}",
-            NCCL_NET="Socket",
-            NCCL_MAX_NCHANNELS="2",
-        )
 
 
 def main() -> None:

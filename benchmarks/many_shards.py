@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks import startup
 from tests.data.saving import as_tar
-from tests.support.servers import S3Server
+from tests.support.data.servers import S3Server
 
 COUNTS, ROWS, REPEATS = (40, 40_000), 1000, 3
 

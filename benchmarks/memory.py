@@ -21,6 +21,7 @@ import plait
 from benchmarks import workload
 from benchmarks.ranks import run_ranks
 from plait.training.loop import Trainer
+from tests.support.running import WHOLE
 
 TARGET = 0.65
 LAYOUTS = {
@@ -65,7 +66,7 @@ def measure(folder: Path, keys: list[str]) -> None:
             "device_type": "cpu",
             "strategy": "monolithic",
             "microbatch_tokens": 256,
-            "layout": dict.fromkeys(("vision", "backbone"), workload.WHOLE),
+            "layout": dict.fromkeys(("vision", "backbone"), WHOLE),
         },
         "output": str(folder / "run"),
     }

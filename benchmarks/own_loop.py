@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.figures import spread
 from benchmarks.ranks import torchrun
-from benchmarks.settings import WORKLOADS_HELP, shapes_of
+from tests.support.settings import WORKLOADS_HELP, shapes_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "balancing"
 # All lengths are divided by this, which keeps their skew.

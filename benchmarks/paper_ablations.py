@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.comparison import on_uniform_text
-from benchmarks.settings import SETTINGS, WORKLOADS_HELP, Setting, best_plan, encoder, llama, on_all_cores
 from plait.planner.prediction import predict
 from plait.recipe import load_recipe
+from tests.support.settings import SETTINGS, WORKLOADS_HELP, Setting, best_plan, encoder, llama, on_all_cores
 
 BACKBONES = {
     "7B": llama(32, 4096, 11008, 32, 32),

@@ -19,13 +19,14 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from benchmarks import workload
-from benchmarks.random_smolvlm import save_random_model
 from plait.data.dataset import open_datasets
 from plait.loader import tasks
 from plait.models.registry import open_model
 from plait.recipe import load_recipe
 from plait.training.setup import start_workers
-from tests.support.servers import DaskCluster
+from tests.support.data.servers import DaskCluster
+from tests.support.models.random_smolvlm import save_random_model
+from tests.support.running import WHOLE
 from tests.support.tiny import read_lines
 
 PHOTOS, BATCH, STEPS, WARM_STEPS = 8, 2, 12, 2
@@ -50,7 +51,7 @@ def save_work(folder):
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.jpg", quality=90)
     rows = ({"image": f"{number % PHOTOS}.jpg", "caption": TEXT} for number in range(20_000))
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    whole = dict.fromkeys(("vision", "backbone"), workload.WHOLE)
+    whole = dict.fromkeys(("vision", "backbone"), WHOLE)
     recipe = {
         "model": {"pretrained": "model"},
         "data": {"path": "rows.jsonl"},

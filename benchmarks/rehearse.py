@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.ranks import run_ranks
-from benchmarks.settings import seeded_shapes
 from plait.core.parts import phase_of, projector_size
 from plait.core.program import Backward, Forward, Update
 from plait.core.shapes import BatchShape
@@ -40,6 +39,7 @@ from plait.recipe import load_recipe
 from plait.schedule.compiler import compile_all, compile_rank
 from plait.simulator.play import Timing, play
 from plait.simulator.timing import ClusterTiming
+from tests.support.settings import seeded_shapes
 
 RANKS, BATCH, STEPS = 8, 48, 2
 # Seconds: of one pass, and of the busiest rank's. Eight ranks on two cores lose a tenth of one in each step.

@@ -14,8 +14,8 @@ import psutil
 import plait
 from benchmarks import workload
 from benchmarks.ranks import torchrun
-from benchmarks.running import Running, alive, prepare
 from plait.recipe import dump_recipe
+from tests.support.running import Running, alive, prepare
 
 EVERY, SAVES = 8, 3
 LONG_STEPS, MARKS = 2000, (250, 500, 1000, 1500, 2000)

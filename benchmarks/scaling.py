@@ -15,13 +15,13 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figures import spread
-from benchmarks.settings import SETTINGS, WORKLOADS_HELP, shapes_of
 from plait.core.sampler.batches import Batches
 from plait.core.shape_table import ShapeTable, tabulate
 from plait.cost.cluster import named_cluster
 from plait.planner.prediction import predict
 from plait.reporting.subject import sizes_of
 from plait.schedule.compiler import compile_rank
+from tests.support.settings import SETTINGS, WORKLOADS_HELP, shapes_of
 
 DEVICES, GROWTH, MOST_GROWTH, REPEATS = 3072, 10, 12, 3
 # Each is a size and then any data, up the tree and down again.

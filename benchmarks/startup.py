@@ -23,8 +23,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import workload
-from benchmarks.random_smolvlm import save_random_model
 from benchmarks.ranks import run_ranks
+from tests.support.models.random_smolvlm import save_random_model
+from tests.support.running import WHOLE
 
 RANKS = 2
 MOST_SECONDS_LATER, MOST_MB_MORE = 10, 100
@@ -101,7 +102,7 @@ def measure(folder: Path, data: str) -> None:
             "device_type": "cpu",
             "strategy": "orchmllm",
             "microbatch_tokens": 1024,
-            "layout": dict.fromkeys(("vision", "backbone"), workload.WHOLE),
+            "layout": dict.fromkeys(("vision", "backbone"), WHOLE),
         },
         "output": str(folder / "run"),
     }

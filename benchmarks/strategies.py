@@ -4,13 +4,13 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, encoder, shapes_of
 from plait.core.parts import ENCODERS
 from plait.core.shapes import BatchShape
 from plait.planner.prediction import predict
 from plait.planner.search.best_first import Search
 from plait.schedule.compiler import compile_all
 from plait.simulator.memory import peak_activations
+from tests.support.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, encoder, shapes_of
 
 LAYOUTS = {"`tp: 2, pp: 4`": (2, 4), "`pp: 4`": (1, 4), "`tp: 4`": (4, 1), "`dp: 64`": (1, 1)}
 EVERYDAY = SETTINGS["Everyday 8B, native"]

@@ -1,10 +1,8 @@
 """The work that plait and its peers are given: a model, and seeded conversations."""
 
 import json
-import string
 from collections.abc import Callable
 from functools import partial
-from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,17 +11,14 @@ import transformers
 from PIL import Image
 
 from benchmarks.random_qwen import PIXELS_PER_TOKEN, save_random_qwen
-from benchmarks.random_smolvlm import save_random_model
 from plait.recipe import Recipe, load_recipe
+from tests.support.models.random_smolvlm import save_random_model
+from tests.support.running import WORDS, sentence
 
 BATCH, WARMUP_STEPS, LEARNING_RATE, LORA_RANK = 16, 1, 1e-4, 16
-# A part's layout that leaves the planner no choice.
-WHOLE = {"recompute": "none", "sharding": "optimizer"}
 MOST_IMAGES = 4
-# Of a question, and of an answer: log-normal, one token a word.
-MEDIAN_WORDS, SIGMA, MOST_WORDS = 64, 1.0, 1024
-
-WORDS = ["".join(letters) for letters in islice(product(string.ascii_lowercase, repeat=4), 24_000)]
+# The median length of a question, and of an answer.
+MEDIAN_WORDS = 64
 
 
 def save_model(folder: Path, **text: int) -> None:
@@ -64,11 +59,6 @@ def recipe_of(folder: Path, steps: int, batch: int, keys: str = "") -> Recipe:
         "output": str(folder / "run"),
     }
     return load_recipe(recipe, [f"parallel.{key}" for key in keys.split()])
-
-
-def sentence(rng: np.random.Generator, words: list[str], median: int) -> str:
-    length = int(np.clip(rng.lognormal(np.log(median), SIGMA), 1, MOST_WORDS))
-    return " ".join(words[index] for index in rng.integers(len(words), size=length))
 
 
 def save_rows(file: Path, count: int, seed: int, *, native: bool = False, words: list[str] = WORDS) -> None:

@@ -44,7 +44,7 @@ def omni(tmp_path_factory):
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """A folder with a small model of each released family, and the files that `families.save_data` lists."""
-    from tests.support.families import FAMILIES, save_data, save_family
+    from tests.support.models.families import FAMILIES, save_data, save_family
 
     folder = tmp_path_factory.mktemp("released")
     for name in FAMILIES:

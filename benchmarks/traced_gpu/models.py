@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.random_qwen import TEXT, VISION, save_qwen_processor
-from benchmarks.workload import WORDS
+from tests.support.running import WORDS
 
 
 class Dimensions(NamedTuple):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from benchmarks import faults
-from benchmarks.running import prepare
+from tests.support import faults
+from tests.support.running import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and limits on other processes")
 

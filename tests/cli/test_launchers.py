@@ -9,13 +9,13 @@ from ipaddress import ip_address
 import psutil
 import pytest
 
-from benchmarks.nodes import TwoNodes
-from benchmarks.running import Running, prepare, saved_steps
 from plait.distributed.launchers import find_rank_info, first_host
 from plait.distributed.rendezvous import number_by_node
 from plait.recipe import load_recipe
+from tests.support.data.servers import closed_port
+from tests.support.nodes import TwoNodes
+from tests.support.running import Running, prepare, saved_steps
 from tests.support.runs import assert_close_history, history, train_here
-from tests.support.servers import closed_port
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

@@ -8,10 +8,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from benchmarks.checkout import ROOT
 from plait.cli.main import app
 from plait.recipe import load_recipe, plain_recipe
-from tests.support.encoders import noise
+from tests.support.checkout import ROOT
+from tests.support.models.encoders import noise
 
 DOCS = ROOT / "docs"
 GUIDES = DOCS / "guides"

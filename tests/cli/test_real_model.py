@@ -8,10 +8,11 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.checkout import ROOT
 from plait.core.sampler.batches import Batches
-from tests.support import coco, reference
+from tests.support import reference
+from tests.support.checkout import ROOT
 from tests.support.command import plait
+from tests.support.data import coco
 from tests.support.tiny import read_lines
 
 pytestmark = pytest.mark.slow

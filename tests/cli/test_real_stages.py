@@ -10,10 +10,11 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import plait as api
-from benchmarks.checkout import ROOT
 from plait.core.sampler.batches import Batches
-from tests.support import coco, reference
+from tests.support import reference
+from tests.support.checkout import ROOT
 from tests.support.command import plait
+from tests.support.data import coco
 from tests.support.tiny import read_lines
 
 pytestmark = pytest.mark.slow

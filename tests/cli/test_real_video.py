@@ -9,11 +9,11 @@ import torch
 import transformers
 
 import plait
-from benchmarks.checkout import ROOT
 from tests.support import reference
+from tests.support.checkout import ROOT
 from tests.support.command import plait as run_plait
+from tests.support.data.videos import decoded
 from tests.support.tiny import read_lines
-from tests.support.videos import decoded
 
 pytestmark = pytest.mark.slow
 

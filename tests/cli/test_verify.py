@@ -9,7 +9,7 @@ import plait as api
 from plait.verification import verdict
 from tests.support import omni as pieces
 from tests.support.command import plait
-from tests.support.families import FAMILIES
+from tests.support.models.families import FAMILIES
 from tests.support.ranks import ENVIRONMENT
 from tests.support.tiny import read_lines, recipe
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import plait
-from benchmarks.settings import SETTINGS
 from plait.recipe import plain_recipe
 from plait.reporting import trackers
 from plait.reporting.page.advice import advise
 from plait.reporting.page.findings import read_findings
 from plait.training.output.trace import idle_shares
+from tests.support.settings import SETTINGS
 from tests.support.tiny import read_lines, recipe
 
 CHROMIUM = shutil.which("chromium")

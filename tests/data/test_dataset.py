@@ -5,16 +5,16 @@ import multiprocessing
 import os
 import pickle
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from plait.core.errors import PlaitError, RowError
 from plait.data.files import text_file
-from tests.support.data import open_path
+from tests.support.checkout import ROOT
+from tests.support.data.opening import open_path
 
 ANSWERS = ["plain", 'a "quote" ], {and} \\', "né 猫 🐐 \u2028 \u0a0d\u5b22", "two\nlines"]
-FORMATS = Path(__file__).parents[3] / "shared/data/formats"
+FORMATS = ROOT.parent / "shared/data/formats"
 
 
 def row(answer):

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from plait.core.errors import PlaitError, RowError
 from plait.data.media.audio import load_clip
 from plait.data.media.images import load_image
+from tests.data.discovery.test_finding import CARDED, SPLIT_FOLDERS
+from tests.data.formats.test_layouts import boxed, said
 from tests.data.saving import CONTAINERS, as_bytes, as_jsonl, save
-from tests.data.test_finding import CARDED, SPLIT_FOLDERS
-from tests.data.test_layouts import boxed, said
 from tests.data.test_same_rows import CHAT_LAYOUTS, FOLDERS, LAYOUTS, MEDIA, chat
-from tests.support.data import conversations, open_path
+from tests.support.data.opening import conversations, open_path
 
 ROUNDS = [pytest.param(range(15), id="some"), pytest.param(range(15, 300), id="many", marks=pytest.mark.slow)]
 SCRAPS = [*map(str.encode, '[]{}",:;\t\n\r\\\0\ufeff'), b"\xff", b"null", b"9" * 30, b"\\ud800", b"<image>"]

@@ -10,9 +10,9 @@ import zlib
 
 import pytest
 
-from benchmarks.checkout import ROOT
 from plait.data import limits
 from tests.data.saving import as_jsonl, as_parquet, gzipped, picture, recording, save, sound
+from tests.support.checkout import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 
@@ -23,7 +23,7 @@ import pyarrow.parquet, soundfile, soxr
 from plait.core.errors import PlaitError, RowError
 from plait.data.media.audio import load_clip
 from plait.data.media.images import load_image
-from tests.support.data import conversations, open_path
+from tests.support.data.opening import conversations, open_path
 
 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (400 << 20),) * 2)

@@ -26,7 +26,7 @@ from tests.data.saving import (
     sound,
 )
 from tests.support import omni as pieces
-from tests.support.data import open_path
+from tests.support.data.opening import open_path
 
 PICTURES = {f"{at}.png": picture(at, (24 + 16 * at, 20)) for at in range(3)}
 SOUNDS = {f"{at}.wav": sound(at, 4000 * (at + 1)) for at in range(3)}

@@ -14,9 +14,9 @@ from plait.recipe import load_recipe
 from tests.data.reading import outcomes
 from tests.data.saving import CONTAINERS, as_parquet, as_tar, picture, save
 from tests.support import omni as pieces
-from tests.support.conversations import FILES, SPELLINGS, draw, save_media
-from tests.support.data import open_path
-from tests.support.templates import HABITS, agent_template
+from tests.support.data.opening import open_path
+from tests.support.models.conversations import FILES, SPELLINGS, draw, save_media
+from tests.support.models.templates import HABITS, agent_template
 
 
 def as_python_csv(rows):

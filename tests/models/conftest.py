@@ -8,10 +8,10 @@ import pytest
 from plait.core.sample.preprocessor import Sample
 from plait.data.samples import SampleReader
 from plait.models.chat.tokenizer import ChatTokenizer
-from tests.support.chats import (
+from tests.support.data.opening import open_path
+from tests.support.models.chats import (
     TOKENIZER,
 )
-from tests.support.data import open_path
 
 
 @pytest.fixture

@@ -16,11 +16,11 @@ from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.data.samples import SampleReader
 from plait.models.registry import open_model
 from plait.recipe import ModelSettings, load_recipe
-from tests.support.conversations import SPELLINGS, Drawn, as_openai, as_transformers, draw, save_media
-from tests.support.data import open_path
-from tests.support.families import FAMILIES, save_family
+from tests.support.data.opening import open_path
+from tests.support.models.conversations import SPELLINGS, Drawn, as_openai, as_transformers, draw, save_media
+from tests.support.models.families import FAMILIES, save_family
+from tests.support.models.templates import HABITS, agent_template
 from tests.support.runs import train_here
-from tests.support.templates import HABITS, agent_template
 from tests.support.tiny import recipe
 
 END = "<|im_end|>"

@@ -14,7 +14,7 @@ from plait.cost.flops import backward_flops, forward_flops
 from plait.models.diffusion import Diffusion, describe_diffusion
 from plait.models.weights.hub import Origin
 from plait.models.weights.pipeline_files import diffusers
-from tests.support.encoders import noise
+from tests.support.models.encoders import noise
 
 
 def opened(folder, **settings):

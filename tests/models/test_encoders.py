@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from plait.cost.flops import backward_flops, forward_flops
 from plait.models.encoders import open_encoder
 from plait.parallel.accumulating_layers import MatrixGradients, accumulate_in_place
-from tests.support.encoders import AUDIO_KINDS, KINDS, described, items_of, noise, opened, save_encoder
+from tests.support.models.encoders import AUDIO_KINDS, KINDS, described, items_of, noise, opened, save_encoder
 
 PICTURES = [(16, 16), (50, 31), (1, 1), (3000, 3), (9, 70), (50, 31)]
 CLIPS = [5000, 1, 16_000, 37_123, 700]

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from plait.models.encoders.joining import join_runs
-from tests.support.encoders import noise, opened, save_encoder
+from tests.support.models.encoders import noise, opened, save_encoder
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from plait.core.errors import PlaitError
-from tests.support.encoders import described, opened, save_encoder
+from tests.support.models.encoders import described, opened, save_encoder
 
 
 def edit_json(path, **changes):

@@ -9,7 +9,7 @@ from PIL import Image
 from plait.models.encoders.joining import join_squares
 from plait.models.encoders.naflex import native_grid
 from plait.models.encoders.tiles import tile_grid
-from tests.support.encoders import VISION_KINDS, noise, opened, save_encoder
+from tests.support.models.encoders import VISION_KINDS, noise, opened, save_encoder
 
 PROCESSORS = {"siglip": "Siglip", "siglip2": "Siglip2", "clip": "CLIP", "vit": "ViT"}
 

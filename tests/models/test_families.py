@@ -22,7 +22,7 @@ from plait.families import check_family
 from plait.models.registry import open_model
 from plait.models.weights.saving import ShardWriter
 from plait.recipe import ModelSettings, load_recipe
-from tests.support.families import FAMILIES, save_family
+from tests.support.models.families import FAMILIES, save_family
 from tests.support.runs import train_here
 from tests.support.tiny import recipe
 

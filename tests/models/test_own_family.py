@@ -6,13 +6,13 @@ import tomllib
 import pytest
 import torch
 
-from benchmarks.checkout import ROOT
 from plait.core.errors import PlaitError
 from plait.families import check_family
 from plait.recipe import load_recipe
 from tests.support import reference
 from tests.support.cases import assert_equals_one_process
-from tests.support.families import deepseek_vl, save_family
+from tests.support.checkout import ROOT
+from tests.support.models.families import deepseek_vl, save_family
 from tests.support.runs import train_here
 from tests.support.tiny import recipe
 

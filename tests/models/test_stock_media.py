@@ -16,9 +16,9 @@ from plait.core.sample.video_info import USUAL_SAMPLING
 from plait.models.processing.processor_files import save_sampling
 from plait.recipe import VideoSettings, load_recipe
 from tests.models.test_families import OTHER_RESIZER, assert_same_arguments, prompt, stock_processor
-from tests.support.media_rows import asking, opened, read, save_picture
+from tests.support.data.media_rows import asking, opened, read, save_picture
+from tests.support.data.videos import save_video
 from tests.support.runs import train_here
-from tests.support.videos import save_video
 
 WATCHING = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl", "llava_onevision", "smolvlm"]
 # In eighths of a second: a burst, and then a still screen that changes now and then.

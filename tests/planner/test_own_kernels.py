@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.settings import Setting, encoder, llama
 from plait.core.errors import PlaitError
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import CPU_CORE, named_cluster
@@ -17,6 +16,7 @@ from plait.planner.small_batch import small_batch_warning
 from plait.planner.workload import Workload
 from plait.schedule.compiler import compile_all
 from plait.simulator.memory import peak_bytes
+from tests.support.settings import Setting, encoder, llama
 
 SMALL = Setting(
     llama(28, 1536, 8960, 12, 2), encoder(32, 1280, 5120), "h100:1", 32, "native", kernels="plait"

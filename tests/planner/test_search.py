@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from benchmarks.optimality import quickest_of_all
-from benchmarks.settings import STRATEGIES, Setting, encoder, llama
 from plait.core.errors import PlaitError
 from plait.core.shapes import SampleShape
 from plait.cost.memory import usable_bytes
@@ -19,6 +17,8 @@ from plait.planner.settle import best_effort, is_settled, ranked_plans
 from plait.planner.workload import Workload
 from plait.schedule.compiler import compile_all
 from plait.schedule.verify import verify
+from tests.support.exhaustive_search import quickest_of_all
+from tests.support.settings import STRATEGIES, Setting, encoder, llama
 
 SMALL = Setting(llama(3, 4096, 14336, 32), encoder(2, 2048, 8192), "a100:2", 12, "native")
 LARGE = Setting(llama(8, 8192, 28672, 64), encoder(4, 2048, 8192), "h100:8", 16, "native")

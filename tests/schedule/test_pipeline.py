@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.checkout import ROOT
 from plait.core.errors import ProgramError
 from plait.core.mesh import Mesh
 from plait.core.phases import Cost, Phase, Stage
@@ -30,6 +29,7 @@ from plait.schedule.compiler import compile_all, compile_rank
 from plait.schedule.order.disttrain import fill_intervals
 from plait.schedule.verify import verify
 from plait.simulator.play import Timing, play
+from tests.support.checkout import ROOT
 
 PUBLISHED = ROOT.parent / "shared" / "published" / "given.json"
 LINEAR, CURVED = (Cost(1), Cost(2)), (Cost(10, 1), Cost(20, 2))

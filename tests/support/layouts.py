@@ -3,7 +3,7 @@
 import random
 
 from tests.support.cases import EPOCH, PIECES, PROJECTORS, SMALL, Case, ComposedCase, training_only
-from tests.support.families import FAMILIES
+from tests.support.models.families import FAMILIES
 
 # A backbone has 4 blocks and 4 heads here, with 2 key heads. An encoder has 2 blocks and at least 2 heads.
 _PIECES = [

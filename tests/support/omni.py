@@ -7,9 +7,9 @@ from importlib.util import find_spec
 import numpy as np
 
 from plait.demonstration.pieces import random_vae, save_backbone, save_pipeline
-from tests.support.encoders import KINDS, noise, save_encoder
+from tests.support.data.videos import save_video
+from tests.support.models.encoders import KINDS, noise, save_encoder
 from tests.support.tiny import WORDS
-from tests.support.videos import save_video
 
 _BLOCKS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "initializer_range": 0.1}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}

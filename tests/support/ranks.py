@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.checkout import PYTHONPATH
+from tests.support.checkout import PYTHONPATH
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": PYTHONPATH}
 
@@ -244,11 +244,11 @@ if __name__ == "__main__":
     with frozen_for_gc():
         import torch.distributed as dist
 
-        from benchmarks.gpu_nccl import share_gpus
         from plait.core import plan
         from plait.executor import loss
         from plait.models.weights import saving, tensor_files
         from plait.parallel import zero1
+        from tests.support.gpu import share_gpus
 
     # Small enough for a tiny model to fill several buckets, chunks and files, as a real one does.
     zero1._BUCKET_NUMBERS.update(cpu=5000, cuda=5000)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from benchmarks.random_smolvlm import save_random_model
+from tests.support.models.random_smolvlm import save_random_model
 
 WORDS = ["goat", "kite", "cello", "door", "red", "left", "four", "exit"]
 
