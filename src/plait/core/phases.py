@@ -1,4 +1,4 @@
-"""A phase's stages: where they are, and what their passes cost."""
+"""A phase and its pipeline stages: which ranks hold them, and what their passes cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Execution:
 
     compiled: bool
     attention: Mapping[str, AttentionKernel]
-    """By phase."""
+    """Each phase's attention kernel."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Launches:
 
 @dataclass(frozen=True)
 class Cost:
-    """In seconds or FLOPs: per token, per pair of an item's tokens, per supervised token, and per pass."""
+    """Seconds or FLOPs per token, per pair of an item's tokens, per supervised token, and per pass."""
 
     linear: float = 0.0
     quadratic: float = 0.0
@@ -80,28 +80,28 @@ class Cost:
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of a phase's blocks. The first has the stem, and the last has the head and any projector."""
+    """Consecutive blocks of a phase. The first stage has the stem, and the last the head and projector."""
 
     blocks: range
     pp_rank: int
     """Its coordinate along the `pp` axis of its phase's mesh. Interleaved stages share one."""
     position: int
-    """Along the pipeline. The backbone's devices hold the positions from 0, in turn."""
+    """Its place along the whole pipeline. The backbone's devices hold those from 0 on, round-robin."""
     trainable: tuple[str, ...]
-    """The parts that have weights here and learn."""
+    """The trainable parts that have weights in this stage."""
     forward: Cost
     backward: Cost
-    """Seconds of computing on each of its ranks, with any recomputation."""
+    """The seconds of computation on each of its ranks, including any activation recomputation."""
     matmuls: Cost = Cost()
-    """The seconds to multiply once by each of its blocks' matrices."""
+    """The seconds of its blocks' matmuls in a forward pass."""
     flops: tuple[Cost, Cost] = (Cost(), Cost())
-    """Forward and backward, on all its ranks together, as `mfu` counts them."""
+    """The forward and backward FLOPs of all its ranks together, as MFU counts them."""
     sizes: Mapping[str, PartSize] = field(default_factory=dict)
     launches: tuple[Launches, Launches] = (Launches(), Launches())
-    """Forward and backward. A pass takes at least so long, however quick its kernels."""
+    """The forward and backward launch overheads. No pass is quicker, however quick its kernels."""
 
     def weight_gradients(self, part: str) -> Cost:
-        """The seconds that those of its blocks' matrices take."""
+        """The seconds of the weight gradients of its blocks' matrices."""
         blocks, _ = self.sizes[part].trainable_shares(True) if part in self.sizes else (1, 1)
         return self.matmuls if blocks == 1 else self.matmuls * blocks
 
@@ -121,23 +121,23 @@ class Phase:
     balanced: bool
     microbatch_tokens: int
     held_tokens: int
-    """Tokens whose activations a rank can hold at once. Without a pipeline, work beyond it is recomputed."""
+    """The tokens whose activations a rank can hold at once. Without a pipeline, the rest is recomputed."""
     displaced_tokens: float = 0.0
-    """Those that give way to each token by which a step's longest sample exceeds a backbone microbatch."""
+    """The held tokens lost to each token by which a step's longest sample exceeds a backbone microbatch."""
     joined_tokens: int = 0
     """An encoder's passes that are held for the same backbone microbatch become one, up to this size."""
     width: int = 0
-    """Numbers per token between its stages."""
+    """The hidden size of the activations between its stages."""
     deepstack: tuple[range, ...] = ()
     """For each deepstack feature, the blocks to which it travels along with the hidden states."""
     num_kv_heads: int = 1
     sequence_parallel: bool = True
-    """Whether a tensor group's ranks each keep only their own tokens outside attention and the MLP."""
+    """Whether each rank of a TP group keeps only its own tokens outside attention and the MLP."""
     sharded: bool = False
-    """Whether each replica keeps only a shard of the weights. A projector's always stay whole."""
+    """Whether FSDP shards its weights over the replicas. A projector's always stay whole."""
     recompute: Recomputation = "none"
     tied: bool = False
-    """Whether its stem and its head share a matrix that learns."""
+    """Whether its embedding and its head share a trainable matrix."""
 
     @property
     def dp(self) -> int:
@@ -152,12 +152,12 @@ class Phase:
         return self.stages[-1].trainable
 
     def width_into(self, stage: int) -> int:
-        """Of the rows that a stage takes from the one before."""
+        """The elements per token that a stage receives from the one before."""
         return self.width * (1 + sum(self.stages[stage].blocks.start in blocks for blocks in self.deepstack))
 
     @property
     def exchanged_width(self) -> int:
-        """Of the rows that the backbone trades with the other phases."""
+        """The elements per token that the backbone exchanges with the other phases."""
         return self.width * (1 + len(self.deepstack))
 
     @property

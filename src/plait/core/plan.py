@@ -20,7 +20,7 @@ from plait.core.program import (
 )
 from plait.core.shapes import BatchShape, Ints, ItemKey
 
-# More chunks hide more of a collective, but small products are slow, and the host must launch each.
+# More chunks hide more of a collective, but small matmuls are slow, and the host must launch each.
 _MOST_CHUNKS = 4
 LEAST_CHUNK_TOKENS = {"cpu": 128, "cuda": 1024}
 
@@ -41,9 +41,9 @@ class Links:
 @dataclass(frozen=True)
 class Pipeline:
     depth: int
-    """The devices of a backbone replica, one after another."""
+    """The backbone's pipeline-parallel degree."""
     chunks: int = 1
-    """The stages on each. More than 1 interleaves."""
+    """The virtual stages on each device. More than 1 gives interleaved 1F1B."""
     intra: bool = False
     inter: bool = False
     """DistTrain's reorderings: across replicas, and along the pipeline."""
@@ -59,18 +59,18 @@ class Plan:
     nodewise: bool
     local_search: bool
     pipeline: Pipeline | None = None
-    """Without one, every part covers all the ranks."""
+    """The pipeline, or None if every part covers all the ranks."""
     jointly: bool = False
     """Without a pipeline: whether all phases are balanced together, rather than each on its own."""
     overlap: bool = False
-    """Whether tensor-parallel collectives move in chunks, beside their products."""
+    """Whether tensor-parallel collectives are cut into chunks that overlap their matmuls."""
     links: Links = Links()
     element_bytes: int = 2
     moments: int = 2
-    """That the optimizer keeps for each weight."""
+    """The number of moments that the optimizer keeps for each weight."""
     least_chunk_tokens: int = LEAST_CHUNK_TOKENS["cpu"]
     execution: Execution | None = None
-    """None on a CPU, and where fused kernels are simulated."""
+    """How blocks run on a GPU. It is None on a CPU, and where fused kernels are simulated."""
 
     @property
     def ranks(self) -> int:
@@ -82,16 +82,16 @@ class Plan:
 
     @property
     def overlaps_dp_collectives(self) -> bool:
-        """Whether the backbone's weights are gathered as a step begins, and reduced before it has ended."""
+        """Whether the backbone's all-gather and reduce-scatter overlap the encoders' passes."""
         fills = self.pipeline.bubbles != "none" if self.pipeline else self.jointly
         return fills and bool(self.backbone.trainable)
 
     def chunks(self, tokens: int) -> int:
-        """Into how many a tensor-parallel collective and its product are cut."""
+        """The number of chunks into which a tensor-parallel collective and its matmul are cut."""
         return overlap_chunks(tokens, self.least_chunk_tokens) if self.overlap else 1
 
     def held_tokens(self, name: str, batch: BatchShape) -> int:
-        """The tokens whose activations a rank can hold in a phase, beside this step's longest sample."""
+        """The tokens whose activations a rank can hold in a phase, given this step's longest sample."""
         phase = self.phases[name]
         beyond = max(0, int(batch.tokens.max(initial=0)) - self.backbone.microbatch_tokens)
         # A recomputed pass needs room too.
@@ -99,15 +99,15 @@ class Plan:
         return max(least, phase.held_tokens - int(beyond * phase.displaced_tokens))
 
     def round_robin(self, samples: int) -> Ints:
-        """Each one's backbone replica, before any balancing."""
+        """Each sample's backbone replica, before any balancing."""
         return np.arange(samples, dtype=np.int64) % self.backbone.dp
 
     def gathers_last(self, part: str) -> bool:
-        """Whether a step ends by gathering the weights that it has updated."""
+        """Whether a step ends with the all-gather of a part's updated weights."""
         return not (self.shards(part) or (part == BACKBONE and self.overlaps_dp_collectives))
 
     def can_slice(self, phase: str) -> bool:
-        """Whether its passes may run in slices. Not so with collectives of its own."""
+        """Whether a phase's passes may run in slices. Those with collectives inside may not."""
         fine = self.pipeline is not None and self.pipeline.bubbles == "fine"
         return fine and phase in ENCODERS and not self.phases[phase].has_collectives
 
@@ -117,14 +117,14 @@ class Plan:
     def passes_gradients(self, batch: BatchShape) -> dict[str, NDArray[np.bool_]]:
         """Whether a gradient must cross the backbone's boundary at each item, or enter it at each sample.
 
-        It must where something before that point learns.
+        It must where something before that point is trainable.
         """
         samples = np.full(len(batch), bool(self.backbone.trainable))
         passes = {BACKBONE: samples}
         for encoder in batch.encoders:
-            items, learns = batch.items[encoder], bool(self.phases[encoder].trainable)
-            passes[encoder] = np.full(len(items), learns)
-            samples[items.sample] |= learns
+            items, trains = batch.items[encoder], bool(self.phases[encoder].trainable)
+            passes[encoder] = np.full(len(items), trains)
+            samples[items.sample] |= trains
         return passes | {generator: samples[batch.items[generator].sample] for generator in batch.generators}
 
     def trainable_parts(self, batch: BatchShape, rank: int) -> tuple[str, ...]:
@@ -134,7 +134,7 @@ class Plan:
         return tuple(dict.fromkeys(part for stage in stages for part in stage.trainable))
 
     def split_over_nodes(self) -> list[str]:
-        """The phases with a tensor group that lies on several nodes."""
+        """The phases with a TP group that spans several nodes."""
         return [
             name
             for name, phase in self.phases.items()
@@ -146,24 +146,16 @@ class Plan:
         ]
 
     def process_groups(self) -> set[Sequence[int]]:
-        """Every group that a collective may span, short of all ranks."""
-        held = [
-            (phase, rank)
-            for phase in self.phases.values()
-            for rank in range(self.ranks)
-            if phase.stages_on(rank)
-        ]
-        others = [
-            *(group(rank) for phase, rank in held for group in (phase.tp_group, phase.kv_group)),
-            *map(self.backbone.embedding_group, range(self.ranks)),
-        ]
-        return {
-            *(phase.dp_group(rank) for phase, rank in held),
-            *(group for group in others if len(group) > 1),
-        }
+        """Every group of ranks that a collective may span, other than the whole world."""
+        groups: set[Sequence[int]] = set()
+        for phase in self.phases.values():
+            for rank in filter(phase.stages_on, phase.mesh.ranks):
+                optional = phase.tp_group(rank), phase.kv_group(rank), phase.embedding_group(rank)
+                groups.update([phase.dp_group(rank), *(group for group in optional if len(group) > 1)])
+        return groups
 
     def group(self, transfer: Transfer, rank: int) -> Sequence[int]:
-        """The ranks that take part in a transfer of this one's."""
+        """The ranks that take part in one of this rank's transfers."""
         match transfer:
             case SendRecv():
                 return transfer.source, transfer.target
@@ -177,7 +169,7 @@ class Plan:
 
 
 def overlap_chunks(tokens: int, least: int) -> int:
-    """Where collectives overlap their products, in chunks of at `least` so many tokens."""
+    """The number of chunks of an overlapped collective, each of at `least` so many tokens."""
     return max(1, min(_MOST_CHUNKS, tokens // least))
 
 
@@ -194,14 +186,14 @@ def has_backward(plan: Plan, passes: Mapping[str, NDArray[np.bool_]], microbatch
 def exchanged_items(
     plan: Plan, batch: BatchShape, microbatch: Microbatch
 ) -> tuple[list[ItemKey], list[ItemKey]]:
-    """The items whose rows a forward pass takes from another phase, and those whose rows it gives."""
+    """The items whose embeddings a forward pass takes from another phase, and those that it gives."""
     phase, members = microbatch.phase, microbatch.members
     first, last = microbatch.stage == 0, microbatch.stage + 1 == len(plan.phases[phase].stages)
     if phase != BACKBONE:
         own = [(phase, item) for item in members]
-        return ([], own * last) if phase in ENCODERS else (own * first, [])
+        return ([], own if last else []) if phase in ENCODERS else (own if first else [], [])
     taken, given = (
         [(name, item) for name, items in batch.items_of(members, phases).items() for item in items]
-        for phases in (batch.encoders * first, batch.generators * last)
+        for phases in (batch.encoders if first else [], batch.generators if last else [])
     )
     return taken, given

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from plait.core.parts import GENERATORS
 
-# For each peer in ascending order, the ids of the items that travel, in the order of their rows.
+# For each peer in ascending order, the ids of the items that are sent, in the order of their embeddings.
 Route = tuple[tuple[int, tuple[int, ...]], ...]
 
 
@@ -17,7 +17,7 @@ class Microbatch:
     members: tuple[int, ...]
     stage: int = 0
     dummy: int = 0
-    """Numbers those without members, with which a rank keeps step with the others that shard its weights."""
+    """The number of a dummy microbatch: one without members, which keeps an idle FSDP rank in lockstep."""
 
     def at(self, stage: int) -> "Microbatch":
         return Microbatch(self.phase, self.members, stage, self.dummy)
@@ -32,12 +32,11 @@ class Forward:
     keep: bool
     """Whether its activations are held for a backward pass."""
     done: int = 0
-    """Its slices that have run already."""
+    """How many of its slices have run already."""
 
     def __str__(self) -> str:
-        return f"{'finish ' * bool(self.done)}forward {self.microbatch}" + (
-            "" if self.keep else " without a graph"
-        )
+        verb = "finish forward" if self.done else "forward"
+        return f"{verb} {self.microbatch}" + ("" if self.keep else " without a graph")
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,11 @@ class Backward:
     microbatch: Microbatch
     done: int = 0
     split: bool = False
-    """Whether its matrices' gradients are left to a `WeightGradients`."""
+    """Whether it computes only input gradients, and leaves its matrices' to a `WeightGradients`."""
 
     def __str__(self) -> str:
-        return f"{'finish ' * bool(self.done)}backward {self.microbatch}" + " for the inputs" * self.split
+        verb = "finish backward" if self.done else "backward"
+        return f"{verb} {self.microbatch}" + (" for the inputs" if self.split else "")
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,12 @@ class WeightGradients:
 
 @dataclass(frozen=True)
 class Slices:
-    """Some of an encoder's pass. The first takes the pass's inputs, and the pass itself gives its outputs."""
+    """A piece of an encoder's pass. The first takes the inputs, and the pass itself gives the outputs."""
 
     whole: Forward | Backward
     slices: range
     gaps: range = range(0)
-    """The collectives of the backbone pass that follows, inside which they run. Without any, they run now."""
+    """The TP collectives of the next backbone pass during which they run. If empty, they run at once."""
 
     @property
     def microbatch(self) -> Microbatch:
@@ -89,10 +89,7 @@ class Slices:
 
 @dataclass(frozen=True)
 class AllToAll:
-    """An all-to-all of the rows that a phase trades with the backbone, or of their gradients.
-
-    Those are an encoder's outputs, and a generator's conditions.
-    """
+    """An all-to-all with the backbone of an encoder's outputs, a generator's conditions, or gradients."""
 
     phase: str
     gradients: bool
@@ -101,7 +98,7 @@ class AllToAll:
 
     @property
     def peers(self) -> list[int]:
-        """Only they take part in this side."""
+        """The ranks that this rank sends to or receives from."""
         return sorted({peer for peer, _ in (*self.sends, *self.receives)})
 
     def __str__(self) -> str:
@@ -113,7 +110,7 @@ class AllToAll:
 
 @dataclass(frozen=True)
 class SendRecv:
-    """Rows from one rank to another, or their gradients. Both ranks post the same message."""
+    """A point-to-point transfer of activations or of their gradients. Both ranks post the same one."""
 
     source: int
     target: int
@@ -121,13 +118,12 @@ class SendRecv:
     members: tuple[int, ...]
     gradients: bool
     stage: int | None = None
-    """The stage whose input these are. None for the rows that items trade with the backbone."""
+    """The stage whose input these are, or None for items' embeddings to or from the backbone."""
 
     def __str__(self) -> str:
-        payload = f"{self.phase}{list(self.members)} " + (
-            "rows" if self.stage is None else f"stage {self.stage} inputs"
-        )
-        return f"{'gradients of ' * self.gradients}{payload} from {self.source} to {self.target}"
+        kind = "rows" if self.stage is None else f"stage {self.stage} inputs"
+        text = f"{self.phase}{list(self.members)} {kind} from {self.source} to {self.target}"
+        return f"gradients of {text}" if self.gradients else text
 
 
 @dataclass(frozen=True)
@@ -140,7 +136,7 @@ class AllReduceEmbedding:
 
 @dataclass(frozen=True)
 class AllReduceTensorParallel:
-    """Sum the gradients of the weights that several ranks of a tensor group hold, such as norms."""
+    """Sum the gradients of the weights that several ranks of a TP group replicate, such as norms."""
 
     part: str
 
@@ -205,7 +201,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Update:
-    """Divide, clip, and step this rank's shard of these parts."""
+    """Normalize and clip the gradients, and run the optimizer on this rank's shard of these parts."""
 
     parts: tuple[str, ...]
 

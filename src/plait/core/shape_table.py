@@ -15,33 +15,35 @@ from plait.core.shapes import BatchShape, Ints, ItemTable, SampleShape
 _CODES = {phase: code for code, phase in enumerate(sorted(PHASE_NAMES))}
 # The code of a line that says only that its sample has a video file.
 _VIDEO_FILE = -1
-_NUMBER, _COLUMNS = np.dtype("<i4"), 4
+_DTYPE, _COLUMNS = np.dtype("<i4"), 4
 
 
 def tabulate(shapes: Mapping[int, Sequence[SampleShape]]) -> bytes:
-    """Of some rows' samples, by each row's turn in the step."""
+    """The table of some data rows' samples, which are given by each row's position in the step."""
     lines = []
-    for turn, samples in shapes.items():
+    for position, samples in shapes.items():
         for sample in samples:
-            lines.append((turn, _CODES[BACKBONE], sample.tokens, sample.supervised))
-            lines += [(turn, _CODES[phase], *item) for phase, items in sample.items.items() for item in items]
+            lines.append((position, _CODES[BACKBONE], sample.tokens, sample.supervised))
+            lines += [
+                (position, _CODES[phase], *item) for phase, items in sample.items.items() for item in items
+            ]
             if sample.has_video_file:
-                lines.append((turn, _VIDEO_FILE, 0, 0))
-    return np.array(lines, _NUMBER).tobytes()
+                lines.append((position, _VIDEO_FILE, 0, 0))
+    return np.array(lines, _DTYPE).tobytes()
 
 
 @dataclass(frozen=True, eq=False)
 class ShapeTable:
     batch: BatchShape
     rows: Ints
-    """Each sample's."""
+    """The data row that each sample comes from."""
     places: Ints
-    """Each sample's among those of its row."""
+    """Each sample's index among the samples of its row."""
     has_video_file: bool
 
     @classmethod
     def of(cls, table: bytes, rows: Sequence[int]) -> Self:
-        turns, codes, tokens, others = np.frombuffer(table, _NUMBER).reshape(-1, _COLUMNS).T
+        positions, codes, tokens, others = np.frombuffer(table, _DTYPE).reshape(-1, _COLUMNS).T
         sample_of_line = np.cumsum(codes == _CODES[BACKBONE]) - 1
 
         def columns(phase: str, *wanted: np.ndarray) -> list[Ints]:
@@ -53,10 +55,10 @@ class ShapeTable:
             for phase in _CODES
             if phase != BACKBONE
         }
-        sample_turns, lengths, supervised = columns(BACKBONE, turns, tokens, others)
+        sample_positions, lengths, supervised = columns(BACKBONE, positions, tokens, others)
         batch = BatchShape(lengths, supervised, {phase: each for phase, each in items.items() if len(each)})
-        places = _count_earlier(sample_turns)
-        return cls(batch, np.array(rows, np.int64)[sample_turns], places, _VIDEO_FILE in codes)
+        places = _count_earlier(sample_positions)
+        return cls(batch, np.array(rows, np.int64)[sample_positions], places, _VIDEO_FILE in codes)
 
     def without(self, rows: Collection[int]) -> BatchShape:
         if not rows:
@@ -76,17 +78,17 @@ class ShapeTable:
             for phase, each in self.batch.items.items()
             if (own := each.of_sample(sample))
         }
-        text = self.batch.tokens.item(sample) - sum(rows for own in items.values() for _, rows in own)
+        text = self.batch.tokens.item(sample) - sum(tokens for own in items.values() for _, tokens in own)
         return SampleShape(text, self.batch.supervised.item(sample), items, bool(self.places[sample]))
 
     def number_items(self, phase: str) -> tuple[Ints, Ints]:
-        """Each one's row, and its place among the step's items from that row."""
+        """Each item's data row, and its index among the step's items from that row."""
         rows = self.rows[self.batch.items[phase].sample]
         return rows, _count_earlier(rows)
 
 
 def _count_earlier(values: Ints) -> Ints:
-    """For each, how many before it are equal to it."""
+    """For each value, how many before it are equal to it."""
     order, counts = np.argsort(values, kind="stable"), np.empty_like(values)
     counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
     return counts

@@ -25,11 +25,11 @@ class SampleShape:
     continues: bool = False
     """Whether it comes from the same row as the sample before it."""
     has_video_file: bool = field(default=False, compare=False)
-    """Whether some of its items are frames that were sampled from a file. It bears on no cost."""
+    """Whether some of its items are frames that were sampled from a file. No cost depends on it."""
 
     @property
     def tokens(self) -> int:
-        return self.text + sum(rows for items in self.items.values() for _, rows in items)
+        return self.text + sum(tokens for items in self.items.values() for _, tokens in items)
 
 
 def count_samples(rows: int, typical: Sequence[SampleShape]) -> int:
@@ -42,7 +42,7 @@ class Load(NamedTuple):
 
     tokens: int
     squares: int
-    """Of each member's tokens, for attention."""
+    """The sum of the squares of the members' lengths, which attention's cost follows."""
     supervised: int = 0
 
 
@@ -103,11 +103,11 @@ class BatchShape(_Columns):
 
     @property
     def targets(self) -> int:
-        """The pictures to draw."""
+        """The number of images to generate."""
         return sum(len(self.items[phase]) for phase in self.generators)
 
     def tokens_of(self, phase: str) -> Ints:
-        """For each of a phase's items."""
+        """The tokens of each of a phase's items, or of each sample in the backbone."""
         return self.tokens if phase == BACKBONE else self.items[phase].tokens
 
     def load(self, phase: str, members: tuple[int, ...]) -> Load:
@@ -119,7 +119,7 @@ class BatchShape(_Columns):
 
     @cached_property
     def _loads(self) -> dict[tuple[str, tuple[int, ...]], Load]:
-        """Every stage and direction of a microbatch asks again."""
+        """A cache, since every stage and direction of a microbatch asks again."""
         return {}
 
     def items_of(self, samples: Sequence[int], phases: Sequence[str]) -> dict[str, list[int]]:
@@ -128,7 +128,7 @@ class BatchShape(_Columns):
 
     def repeated(self, times: int) -> "BatchShape":
         def table(items: ItemTable) -> ItemTable:
-            samples = np.concatenate([items.sample + len(self) * turn for turn in range(times)])
+            samples = np.concatenate([items.sample + len(self) * copy for copy in range(times)])
             return ItemTable(samples, np.tile(items.tokens, times), np.tile(items.backbone_tokens, times))
 
         tables = {phase: table(items) for phase, items in self.items.items()}

@@ -14,19 +14,19 @@ from plait.schedule.assign.by_phase import Assignment
 from plait.schedule.assign.pipeline import count_replica_groups, replica_group_of
 from plait.schedule.assign.prices import Prices, Seconds
 
-# Up to so many ranks all are played, even those that do the same.
+# Up to so many ranks all are simulated, even those that do the same.
 _FEW = 32
 
 
 class Busiest(NamedTuple):
     ranks: dict[int, int]
-    """With the number that each stands for, since they do the same."""
+    """The chosen ranks, each with the number of identical ranks that it stands for."""
     typical: float
-    """All ranks' mean work, as a share of these ones'."""
+    """The mean work of all ranks, as a share of the chosen ranks' mean."""
 
 
 def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memory: bool) -> Busiest:
-    """About `most` of them. In a pipeline, `shares` is each sample's replica."""
+    """Chooses about `most` ranks. In a pipeline, `shares` is each sample's replica."""
     batch, plan = prices.batch, prices.plan
     if plan.ranks <= most and not (plan.pipeline and plan.ranks > _FEW):
         return Busiest(dict.fromkeys(range(plan.ranks), 1), 1.0)
@@ -51,9 +51,11 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
     total, size = np.sum(loads, axis=0), plan.ranks // count
     # Every phase may wait for its own slowest, and a whole group for one long item.
     criteria: list[Seconds] = [total / size + longest.max(axis=0), *longest, *loads]
-    turns = zip(*(np.argsort(-each, kind="stable").tolist() for each in criteria), strict=True)
-    least = len(criteria) if isinstance(shares, Assignment) else 1 + len(longest) * for_memory
-    order = list(chain.from_iterable(turns))
+    rankings = zip(*(np.argsort(-each, kind="stable").tolist() for each in criteria), strict=True)
+    least = 1 + len(longest) if for_memory else 1
+    if isinstance(shares, Assignment):
+        least = len(criteria)
+    order = list(chain.from_iterable(rankings))
     chosen = list(dict.fromkeys(order))[: max(len(set(order[:least])), most // size)]
     ranks = np.flatnonzero(np.isin(group_of_rank, chosen)).tolist()
     counts = {rank: 1 if isinstance(shares, Assignment) else _standing_for(rank, plan) for rank in ranks}
@@ -62,7 +64,7 @@ def busiest_ranks(prices: Prices, shares: Assignment | Ints, most: int, for_memo
 
 
 def _standing_for(rank: int, plan: Plan) -> int:
-    """Ranks that share all their tensor groups do the same, so the first stands for them all."""
+    """Ranks that share all their TP groups do the same, so the first stands for them all."""
     meshes = [each.mesh for each in plan.phases.values() if each.stages_on(rank)]
     if not meshes:
         return 1

@@ -1,4 +1,4 @@
-"""Validation is compiled like any step, from a plan in which nothing learns."""
+"""Validation is compiled like any step, from a plan in which nothing is trainable."""
 
 from dataclasses import replace
 
@@ -23,6 +23,6 @@ def forward_only(plan: Plan) -> Plan:
 
 
 def pending_all_gather(plan: Plan, rank: int) -> RankProgram:
-    """Gathers the weights that a step leaves for the next one to gather, which may then do so again."""
+    """The all-gather of weights that a step leaves to the next one, which may safely repeat it."""
     behind = plan.overlaps_dp_collectives and plan.backbone.stages_on(rank)
     return complete([AllGatherWeights(BACKBONE)] if behind else [])

@@ -1,4 +1,4 @@
-"""Who computes what. Every rank works out the same answer for the whole step."""
+"""Assigns samples and items to ranks, without a pipeline. Every rank computes the same assignment."""
 
 import hashlib
 from collections.abc import Mapping
@@ -17,10 +17,10 @@ from plait.schedule.assign.prices import Prices
 from plait.schedule.assign.solvers import balance
 from plait.schedule.assign.span import span
 
-# In a second. The solvers count in integers, so that all ranks get the same answer.
-_TICKS = 1e15
-# What moving most items costs a step, in transfers and uneven microbatches, beyond its estimate.
-_TRAVEL = 1.03
+# The solvers count in integers, so that all ranks get the same answer.
+_TICKS_PER_SECOND = 1e15
+# Moving most items slows a step by this factor beyond its estimate, in transfers and uneven microbatches.
+_MOVING_PENALTY = 1.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Assignment:
     batch: BatchShape
     plan: Plan
     rank_of: Mapping[str, Ints]
-    """For each phase, the rank of each of its items: the first of a tensor group."""
+    """For each phase, the rank of each of its items: the first of a TP group."""
     jointly: bool = False
     """Whether only the sums of the phases are even, and not each on its own."""
 
@@ -44,26 +44,26 @@ class Assignment:
         return np.flatnonzero(self.rank_of[phase] == rank).tolist()
 
     def digest(self) -> str:
-        """For ranks to check that they agree."""
+        """A hash with which the ranks check that they agree."""
         return hashlib.sha256(b"".join(ranks.tobytes() for ranks in self.rank_of.values())).hexdigest()
 
 
 def assign_round_robin(batch: BatchShape, plan: Plan) -> Assignment:
-    """The baseline: samples are dealt in turn, and items stay with their sample."""
+    """The baseline: samples go round-robin, and items stay with their sample."""
     replica_of = plan.round_robin(len(batch))
     followers = {phase: _local_replicas(replica_of, phase, batch, plan) for phase in batch.items}
     return _on_replicas({BACKBONE: replica_of, **followers}, batch, plan)
 
 
 def assign(batch: BatchShape, plan: Plan) -> Assignment:
-    """Balanced jointly where the plan allows that and it is quicker, and otherwise phase by phase."""
+    """Balances jointly where the plan allows that and it is quicker, and otherwise phase by phase."""
     if not plan.jointly:
         return by_phase(batch, plan)
     prices = Prices.of(batch, plan)
     joint, phased = Assignment(batch, plan, balance_jointly(prices), jointly=True), by_phase(batch, plan)
     return (
         joint
-        if span(prices, joint.rank_of, jointly=True) <= _TRAVEL * span(prices, phased.rank_of)
+        if span(prices, joint.rank_of, jointly=True) <= _MOVING_PENALTY * span(prices, phased.rank_of)
         else phased
     )
 
@@ -101,7 +101,7 @@ def _local_replicas(replica_of_sample: Ints, phase: str, batch: BatchShape, plan
 
 def cost_of(name: str, batch: BatchShape, plan: Plan) -> PhaseCost:
     phase = plan.phases[name]
-    each = (phase.forward + phase.backward) * _TICKS
+    each = (phase.forward + phase.backward) * _TICKS_PER_SECOND
     head = round(each.head) * batch.supervised if name == BACKBONE else None
     return phase_cost(
         phase.cost_model, batch.tokens_of(name), round(each.linear), round(each.quadratic), head

@@ -7,37 +7,37 @@ from plait.core.shapes import Ints, ItemKey
 from plait.schedule.assign.prices import Prices, Seconds, balance_seconds
 from plait.schedule.assign.solvers.lpt import lpt
 
-# Of the mean load. An item that travels makes all ranks meet, which costs about as much.
+# As a multiple of the mean load. Moving an item makes all ranks synchronize, which costs about as much.
 _EVEN_ENOUGH = 1.01
 
 
 def balance_jointly(prices: Prices) -> dict[str, Ints]:
-    """For each phase, the rank of each of its items. Samples go by their whole cost, and few items travel."""
+    """For each phase, the rank of each of its items. Samples go by their whole cost, and few items move."""
     batch, plan = prices.batch, prices.plan
-    whole, costs, loose = prices.both(BACKBONE), {}, {}
+    whole, costs, oversized = prices.both(BACKBONE), {}, {}
     for name, items in batch.items.items():
         costs[name], crowded = prices.both(name), np.zeros(len(items), dtype=bool)
         if name in ENCODERS:
             together, room = prices.sample_tokens(name), plan.held_tokens(name, batch)
             # Many items that are more than a rank can hold, such as a video's, are spread.
             crowded = together > np.maximum(room, 2 * items.tokens)
-            guests = np.full(len(items), items.tokens[crowded].sum() / plan.ranks)
-            costs[name] += prices.again(name, np.where(crowded, guests, together), room)
-        loose[name] = np.flatnonzero(crowded)
-        whole += prices.per_sample(name, costs[name] * ~crowded)
+            spread_tokens = np.full(len(items), items.tokens[crowded].sum() / plan.ranks)
+            costs[name] += prices.again(name, np.where(crowded, spread_tokens, together), room)
+        oversized[name] = np.flatnonzero(crowded)
+        whole += prices.per_sample(name, np.where(crowded, 0.0, costs[name]))
     home = balance_seconds(whole, plan)
     rank_of = {BACKBONE: home, **{name: home[items.sample] for name, items in batch.items.items()}}
     loads = np.bincount(home, whole, plan.ranks).astype(np.float64)
-    _spread(loose, costs, rank_of, loads)
+    _spread(oversized, costs, rank_of, loads)
     _relieve(costs, rank_of, loads)
     return rank_of
 
 
 def _spread(
-    loose: dict[str, Ints], costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds
+    oversized: dict[str, Ints], costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds
 ) -> None:
     """Gives these items to the least loaded ranks, the most expensive first."""
-    priced = ((costs[name].item(item), name, item) for name in loose for item in loose[name].tolist())
+    priced = ((costs[name].item(item), name, item) for name in oversized for item in oversized[name].tolist())
     items, totals = sorted(priced, reverse=True), loads.tolist()
     for (_, name, item), rank in zip(items, lpt((cost for cost, _, _ in items), totals), strict=True):
         rank_of[name][item] = rank
@@ -45,7 +45,7 @@ def _spread(
 
 
 def _relieve(costs: dict[str, Seconds], rank_of: dict[str, Ints], loads: Seconds) -> None:
-    """The busiest rank hands an item to the idlest, while that helps. None is handed on again."""
+    """Moves items from the busiest rank to the idlest, while that helps. No item moves twice."""
     enough = loads.mean() * _EVEN_ENOUGH
     movable: dict[int, dict[ItemKey, float]] = {rank: {} for rank in np.flatnonzero(loads > enough).tolist()}
     for name, each in costs.items():

@@ -1,4 +1,4 @@
-"""What balancing has changed about a step."""
+"""Each rank's load before and after balancing, for reports."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
-"""Re-deal items of equal length so that they are encoded where their output is needed.
+"""Swaps items of equal length so that they are encoded where their output is needed.
 
-Such items cost the same, so a balancer places them arbitrarily. Left so, a picture's tiles would travel
-further than they need to, and every rank that holds one tile would decode the whole picture.
+Such items cost the same, so a balancer places them arbitrarily. Left so, an image's tiles would be sent
+further than they need to, and every rank that holds one tile would decode the whole image.
 """
 
 import numpy as np
@@ -17,13 +17,13 @@ def localize(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, node
     places in runs of consecutive ids. Node ids must be below the number of ranks.
     """
     ranks = len(node_of)
-    dealt = np.empty_like(rank_of)
+    result = np.empty_like(rank_of)
     # A place is room for one item of one length on one rank. Its code sorts by length, then rank.
     places = np.sort(lengths * ranks + rank_of)
     wanted = lengths * ranks + destination
     items = wanted.argsort(kind="stable")
     served, used = _match(wanted[items], places)
-    dealt[items[served]] = places[used] % ranks
+    result[items[served]] = places[used] % ranks
     items, places = np.sort(items[~served]), places[~used]
 
     # A node's spare places go first to the ranks that would otherwise fetch most from other nodes.
@@ -34,11 +34,11 @@ def localize(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, node
     items, wanted, places = items[by_need], wanted[by_need], places[by_node]
     served, used = _match(wanted, offered[by_node])
     near = items[served]
-    dealt[near[np.lexsort((near, wanted[served]))]] = places[used] % ranks
+    result[near[np.lexsort((near, wanted[served]))]] = places[used] % ranks
 
     far = items[~served]
-    dealt[far[np.lexsort((far, lengths[far]))]] = np.sort(places[~used]) % ranks
-    return dealt
+    result[far[np.lexsort((far, lengths[far]))]] = np.sort(places[~used]) % ranks
+    return result
 
 
 def _match(wanted: Ints, offered: Ints) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

@@ -1,4 +1,4 @@
-"""A node for each batch, so that the wishes that are met weigh the most. The others take the seats left."""
+"""Maximum-weight bipartite matching of batches to nodes. Unmatched batches take the slots that are left."""
 
 from typing import NamedTuple
 
@@ -9,43 +9,43 @@ from plait.core.shapes import Ints
 _ANYWHERE = -1
 
 
-class Wishes(NamedTuple):
+class Edges(NamedTuple):
     batch: Ints
     node: Ints
     weight: Ints
 
 
-def match_exactly(wishes: Wishes, seats: Ints) -> Ints:
-    """`seats` counts each node's. There are as many in all as batches."""
+def match_exactly(edges: Edges, slots: Ints) -> Ints:
+    """Each batch's node. `slots` counts each node's ranks, which are as many in all as the batches."""
     from scipy.sparse import csr_matrix
     from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-    everyone, first_seat = np.arange(seats.sum()), np.cumsum(seats) - seats
-    wish, seat = np.nonzero(np.arange(seats.max()) < seats[wishes.node, None])
+    everyone, first_slot = np.arange(slots.sum()), np.cumsum(slots) - slots
+    edge, slot = np.nonzero(np.arange(slots.max()) < slots[edges.node, None])
     # Each batch also has a column of its own, meaning "anywhere", so that a full matching exists.
-    row = np.concatenate((wishes.batch[wish], everyone))
-    column = np.concatenate((first_seat[wishes.node[wish]] + seat, len(everyone) + everyone))
-    lost = wishes.weight.max() + 1 - np.concatenate((wishes.weight[wish], np.zeros_like(everyone)))
+    row = np.concatenate((edges.batch[edge], everyone))
+    column = np.concatenate((first_slot[edges.node[edge]] + slot, len(everyone) + everyone))
+    lost = edges.weight.max() + 1 - np.concatenate((edges.weight[edge], np.zeros_like(everyone)))
     _, chosen = min_weight_full_bipartite_matching(csr_matrix((lost, (row, column))))
-    node_of_column = np.concatenate((_node_of_seat(seats), np.full_like(everyone, _ANYWHERE)))
-    return _seat_the_rest(node_of_column[chosen], seats)
+    node_of_column = np.concatenate((_node_of_slot(slots), np.full_like(everyone, _ANYWHERE)))
+    return _place_the_rest(node_of_column[chosen], slots)
 
 
-def match_greedily(wishes: Wishes, seats: Ints) -> Ints:
-    """The weightiest wish first, which meets at least half of the most weight, and usually nearly all."""
-    order, host, free = np.argsort(-wishes.weight, kind="stable"), [_ANYWHERE] * seats.sum(), seats.tolist()
-    for batch, node in zip(wishes.batch[order].tolist(), wishes.node[order].tolist(), strict=True):
+def match_greedily(edges: Edges, slots: Ints) -> Ints:
+    """Takes the heaviest edge first, which gets at least half of the optimum, and usually nearly all."""
+    order, host, free = np.argsort(-edges.weight, kind="stable"), [_ANYWHERE] * slots.sum(), slots.tolist()
+    for batch, node in zip(edges.batch[order].tolist(), edges.node[order].tolist(), strict=True):
         if host[batch] == _ANYWHERE and free[node]:
             host[batch] = node
             free[node] -= 1
-    return _seat_the_rest(np.array(host, dtype=np.int64), seats)
+    return _place_the_rest(np.array(host, dtype=np.int64), slots)
 
 
-def _seat_the_rest(host: Ints, seats: Ints) -> Ints:
-    unseated = host == _ANYWHERE
-    host[unseated] = _node_of_seat(seats - np.bincount(host[~unseated], minlength=len(seats)))
+def _place_the_rest(host: Ints, slots: Ints) -> Ints:
+    unmatched = host == _ANYWHERE
+    host[unmatched] = _node_of_slot(slots - np.bincount(host[~unmatched], minlength=len(slots)))
     return host
 
 
-def _node_of_seat(seats: Ints) -> Ints:
-    return np.repeat(np.arange(len(seats)), seats)
+def _node_of_slot(slots: Ints) -> Ints:
+    return np.repeat(np.arange(len(slots)), slots)

@@ -13,10 +13,10 @@ import numpy as np
 
 from plait.core.shapes import Ints
 from plait.schedule.assign.locality import localize
-from plait.schedule.assign.matching import Wishes, match_exactly, match_greedily
+from plait.schedule.assign.matching import Edges, match_exactly, match_greedily
 
-# Up to this many ways of sharing the batches among the nodes, all are tried.
-EXACT_SHARINGS = 5040
+# Up to this many partitions of the batches among the nodes, all are tried.
+EXACT_PARTITIONS = 5040
 # The linear assignment considers, for each batch, the nodes that it sends most to.
 NODES_PER_BATCH = 4
 # Its time grows with the square of the ranks, so beyond this many it is greedy.
@@ -27,7 +27,7 @@ SWAPS = 128
 def place_near(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, node_of: Ints) -> Ints:
     """Ranks with the loads of `rank_of`, in some order, and no larger a peak of off-node volume.
 
-    Item i sends `volume[i]` rows to rank `destination[i]`; rank r is on node `node_of[r]`. Items of equal
+    Item i sends `volume[i]` tokens to rank `destination[i]`; rank r is on node `node_of[r]`. Items of equal
     length must cost the same.
     """
     ranks = len(node_of)
@@ -42,20 +42,20 @@ def place_near(rank_of: Ints, lengths: Ints, destination: Ints, volume: Ints, no
     def permuted(placement: Ints) -> Ints:
         return permute_batches(placement, destination, volume, node_of)[placement]
 
-    # A length that most ranks hold can be re-dealt to anywhere, so it has no say in where batches go.
-    kinds, copies = np.unique(lengths, return_counts=True)
+    # A length that most ranks hold can be swapped to anywhere, so it has no say in where batches go.
+    kinds, counts = np.unique(lengths, return_counts=True)
     kind = kinds.searchsorted(lengths)  # Quicker than `return_inverse`, which sorts indices.
-    scarce = copies[kind] <= ranks
+    scarce = counts[kind] <= ranks
     near = permute_batches(rank_of[scarce], destination[scarce], volume[scarce], node_of)[rank_of]
     near = permuted(localize(near, kind, destination, volume, node_of))
-    # Re-dealing is greedy, and can lose to permuting alone.
-    if _few_sharings(node_of) or distance(near) > distance(rank_of):
+    # `localize` is greedy, and can lose to permuting alone.
+    if _few_partitions(node_of) or distance(near) > distance(rank_of):
         return min(near, permuted(rank_of), rank_of, key=distance)
     return near
 
 
 def off_node_volume(rank_of: Ints, destination: Ints, volume: Ints, node_of: Ints) -> Ints:
-    """The rows that each rank receives from other nodes."""
+    """The tokens that each rank receives from other nodes."""
     fetched = np.zeros(len(node_of), dtype=np.int64)
     np.add.at(fetched, destination, volume * (node_of[rank_of] != node_of[destination]))
     return fetched
@@ -68,36 +68,38 @@ def permute_batches(rank_of: Ints, destination: Ints, volume: Ints, node_of: Int
     traffic = _Traffic(rank_of, destination, volume, node_of)
     if not node_of.any():
         host = node_of
-    elif _few_sharings(node_of):
-        host = _try_every_sharing(traffic)
+    elif _few_partitions(node_of):
+        host = _try_every_partition(traffic)
     else:
         assigned = _swap_down(traffic, _assign_linearly(traffic))
         host = min(node_of, assigned, key=traffic.peak_and_total)
         if host is node_of:
             host = _swap_down(traffic, node_of)
-    return _seat_within_nodes(traffic, host)
+    return _place_within_nodes(traffic, host)
 
 
 class _Traffic:
-    """The sparse matrix of rows that each rank needs from each batch. A `host` gives each batch's node."""
+    """The sparse matrix of tokens that each rank needs from each batch. A `host` gives each batch's node."""
 
     def __init__(self, rank_of: Ints, destination: Ints, volume: Ints, node_of: Ints) -> None:
         self.node_of = node_of
         self.ranks = len(node_of)
-        self._codes, self.rows = _sum_by(destination * self.ranks + rank_of, volume)
+        self._codes, self.tokens = _sum_by(destination * self.ranks + rank_of, volume)
         self.destination, self.batch = np.divmod(self._codes, self.ranks)
 
     def between(self, destination: Ints, batch: Ints) -> Ints:
         codes = destination * self.ranks + batch
         found = np.minimum(self._codes.searchsorted(codes), len(self._codes) - 1)
-        return self.rows[found] * (self._codes[found] == codes)
+        return np.where(self._codes[found] == codes, self.tokens[found], 0)
 
     def sources(self, destination: int) -> Ints:
         return self.batch[slice(*self.destination.searchsorted([destination, destination + 1]))]
 
     def fetched(self, host: Ints) -> Ints:
         fetched = np.zeros(self.ranks, dtype=np.int64)
-        np.add.at(fetched, self.destination, self.rows * (host[self.batch] != self.node_of[self.destination]))
+        np.add.at(
+            fetched, self.destination, self.tokens * (host[self.batch] != self.node_of[self.destination])
+        )
         return fetched
 
     def peak_and_total(self, host: Ints) -> tuple[int, int]:
@@ -119,18 +121,18 @@ def _members(node_of: Ints) -> Ints:
     return node_of.argsort(kind="stable")[first + np.minimum(np.arange(sizes.max()), sizes - 1)]
 
 
-def _few_sharings(node_of: Ints) -> bool:
-    sharings, batches = 1, 0
+def _few_partitions(node_of: Ints) -> bool:
+    partitions, batches = 1, 0
     for size in np.bincount(node_of).tolist():
         batches += size
-        sharings *= comb(batches, size)
-        if sharings > EXACT_SHARINGS:
+        partitions *= comb(batches, size)
+        if partitions > EXACT_PARTITIONS:
             return False
     return True
 
 
 @cache
-def _sharings(sizes: tuple[int, ...]) -> Ints:
+def _partitions(sizes: tuple[int, ...]) -> Ints:
     """Every host array that gives node n `sizes[n]` batches."""
     hosts = [[0] * sum(sizes)]
     for node, size in enumerate(sizes[1:], start=1):
@@ -142,22 +144,22 @@ def _sharings(sizes: tuple[int, ...]) -> Ints:
     return np.array(hosts, dtype=np.int64)
 
 
-def _try_every_sharing(traffic: _Traffic) -> Ints:
+def _try_every_partition(traffic: _Traffic) -> Ints:
     node_of, everyone = traffic.node_of, np.arange(traffic.ranks)
-    hosts = np.vstack((node_of, _sharings(tuple(np.bincount(node_of).tolist()))))
-    rows = traffic.between(everyone[:, None], everyone)
-    fetched = np.hstack([(hosts != node) @ rows[node_of == node].T for node in range(node_of.max() + 1)])
+    hosts = np.vstack((node_of, _partitions(tuple(np.bincount(node_of).tolist()))))
+    tokens = traffic.between(everyone[:, None], everyone)
+    fetched = np.hstack([(hosts != node) @ tokens[node_of == node].T for node in range(node_of.max() + 1)])
     return hosts[np.lexsort((fetched.sum(axis=1), fetched.max(axis=1)))[0]]
 
 
 def _assign_linearly(traffic: _Traffic) -> Ints:
-    """The hosts that keep the most rows on their node, in total."""
+    """The hosts that keep the most tokens on their node, in total."""
     ranks, node_of = traffic.ranks, traffic.node_of
-    codes, kept = _sum_by(traffic.batch * ranks + node_of[traffic.destination], traffic.rows)
+    codes, kept = _sum_by(traffic.batch * ranks + node_of[traffic.destination], traffic.tokens)
     batch, node = np.divmod(codes, ranks)
     leading = np.lexsort((-kept, batch))[np.arange(len(batch)) - batch.searchsorted(batch) < NODES_PER_BATCH]
     match = match_exactly if ranks <= EXACT_RANKS else match_greedily
-    return match(Wishes(batch[leading], node[leading], kept[leading]), np.bincount(node_of))
+    return match(Edges(batch[leading], node[leading], kept[leading]), np.bincount(node_of))
 
 
 def _swap_down(traffic: _Traffic, host: Ints) -> Ints:
@@ -183,14 +185,14 @@ def _swap_down(traffic: _Traffic, host: Ints) -> Ints:
     return host
 
 
-def _seat_within_nodes(traffic: _Traffic, host: Ints) -> Ints:
-    """Give each node's batches to its ranks so that the most rows stay on their rank."""
+def _place_within_nodes(traffic: _Traffic, host: Ints) -> Ints:
+    """Give each node's batches to its ranks so that the most tokens stay on their rank."""
     from scipy.optimize import linear_sum_assignment
 
     batches, members = _members(host), _members(traffic.node_of)
     staying = traffic.between(members[:, None, :], batches[:, :, None])
     rank_of_batch = np.empty_like(host)
     for node, size in enumerate(np.bincount(host).tolist()):
-        _, seat = linear_sum_assignment(staying[node, :size, :size], maximize=True)
-        rank_of_batch[batches[node, :size]] = members[node, seat]
+        _, slot = linear_sum_assignment(staying[node, :size, :size], maximize=True)
+        rank_of_batch[batches[node, :size]] = members[node, slot]
     return rank_of_batch

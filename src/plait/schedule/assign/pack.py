@@ -1,4 +1,4 @@
-"""Microbatches under a token budget."""
+"""Packs samples or items into microbatches under a token budget."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
@@ -10,7 +10,7 @@ from plait.schedule.assign.solvers.lpt import lpt
 
 
 def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: int = 0) -> list[Microbatch]:
-    """Few microbatches of even size, since a small leftover one multiplies slowly.
+    """Few microbatches of even size, since a small leftover one has slow matmuls.
 
     Opens as many as the total needs, or `least`, puts each member, longest first, in the emptiest, and
     opens another when even that has no room. A member longer than the budget goes alone.
@@ -29,7 +29,7 @@ def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: i
 def pack_shares(
     phase: str, shares: Mapping[int, Sequence[int]], tokens: Ints, budget: int, *, in_lockstep: bool
 ) -> dict[int, list[Microbatch]]:
-    """Each replica's members. Those that go in step get microbatches as `alike` in number as can be."""
+    """Packs each replica's members. Replicas `in_lockstep` get equally many microbatches, if possible."""
     packed = {replica: pack(phase, members, tokens, budget) for replica, members in shares.items()}
     if not in_lockstep:
         return packed
@@ -43,7 +43,7 @@ def pack_shares(
 def lockstep_steps(
     phase: str, queues: Mapping[int, Sequence[Microbatch]], dummies: Iterator[int] | None
 ) -> list[dict[int, Microbatch]]:
-    """The replicas' first microbatches, then their second, and so on. `blanks` numbers fillers for gaps."""
+    """The replicas' first microbatches, then their second, and so on. `dummies` numbers any padding."""
     steps = []
     for row in zip_longest(*queues.values()):
         dummy = Microbatch(phase, (), dummy=next(dummies)) if dummies else None

@@ -1,6 +1,6 @@
 """Which backbone replica gets which samples under `auto`.
 
-An item that takes far longer than a wait holds up its whole replica, since one rank computes it while the
+An item that takes far longer than a bubble holds up its whole replica, since one rank computes it while the
 others need that rank. Several such items in one replica run side by side, and hold it up only once.
 """
 
@@ -10,12 +10,12 @@ from plait.core.parts import BACKBONE
 from plait.core.shapes import Ints
 from plait.schedule.assign.prices import Prices, Seconds, balance_seconds
 
-# Of a replica's mean encoding: what is at hand for the other ranks to do meanwhile.
-_AT_HAND = 0.5
+# The share of a replica's mean encoder work that its other ranks can do meanwhile.
+_OVERLAPPED = 0.5
 
 
 def longest_items(prices: Prices) -> Seconds:
-    """For each sample, how long its longest item keeps a device."""
+    """For each sample, how long its longest item keeps a device busy."""
     longest = np.zeros(len(prices.batch))
     for name in prices.batch.encoders:
         each = prices.both(name) / len(prices.plan.phases[name].stages)
@@ -24,6 +24,7 @@ def longest_items(prices: Prices) -> Seconds:
 
 
 def share_samples(prices: Prices) -> Ints:
+    """Each sample's replica. A sample with a long item joins another, whose stall it fits into."""
     batch, plan = prices.batch, prices.plan
     ranks, whole = plan.ranks // plan.backbone.dp, prices.of_samples()
     for name in batch.encoders:
@@ -31,7 +32,7 @@ def share_samples(prices: Prices) -> Ints:
         room = phase.held_tokens * phase.dp // plan.backbone.dp
         whole += prices.per_sample(name, prices.again(name, prices.sample_tokens(name), room)) * phase.tp
     items = whole - prices.both(BACKBONE) * plan.backbone.tp
-    stall = ranks * longest_items(prices) - _AT_HAND * items.sum() / plan.backbone.dp
+    stall = ranks * longest_items(prices) - _OVERLAPPED * items.sum() / plan.backbone.dp
     heavy = np.flatnonzero(stall > items)
     leader_of, costs, mean = np.arange(len(batch)), whole.copy(), whole.sum() / plan.backbone.dp
     leader, idle = 0, 0.0

@@ -1,7 +1,7 @@
 """Adds the transfers and the update to one rank's ordered computations.
 
 Every rank posts, and waits for, the same transfers in the same order, whether or not it has work of its
-own. Within that order each is posted as soon as its cargo exists, and waited for only when it is needed.
+own. Within that order each is posted as soon as its payload exists, and waited for only when it is needed.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -41,7 +41,7 @@ def lower(computations: Sequence[Computation], assignment: Assignment, rank: int
     places = _Places(computations, batch)
     windows = [places.of_gather()] if plan.overlaps_dp_collectives else []
     windows += [places.of_exchange(exchange) for exchange in exchanges(assignment, rank)]
-    # In the order in which their gradients are whole, so that each overlaps the backward passes left.
+    # In the order in which their gradients are complete, so that each overlaps the backward passes left.
     for phase in (*batch.generators, BACKBONE, *batch.encoders):
         windows += [places.of_reduction(part, phase) for part in plan.phases[phase].trainable]
     return [*_interleave(computations, windows), *_update(plan.trainable_parts(batch, rank), plan)]
@@ -51,15 +51,15 @@ def ending(batch: BatchShape, plan: Plan, rank: int, reduced: Collection[str] = 
     """What follows a rank's last backward pass. The gradients of the `reduced` parts are summed already."""
     if not len(batch):
         return []
-    learning = plan.trainable_parts(batch, rank)
-    parts = [part for part in learning if part not in reduced]
+    trainable = plan.trainable_parts(batch, rank)
+    parts = [part for part in trainable if part not in reduced]
     return [
         *complete([AllReduceTensorParallel(part) for part in parts if plan.phases[phase_of(part)].tp > 1]),
         # Sharded weights' gradients are reduced inside each backward pass.
         *complete([ReduceScatterGradients(part) for part in parts if not plan.shards(part)]),
         # Last, since a sum of two is the same at both ends, and NCCL's sums over replicas need not be.
         *complete([AllReduceEmbedding()] if plan.backbone.embedding_group(rank) else []),
-        *_update(learning, plan),
+        *_update(trainable, plan),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Adds the messages and the update to a team's timed tasks.
+"""Adds the sends, receives and optimizer step to a replica group's timed tasks.
 
 Every rank posts its messages in the order of the times at which they are made, so all queues agree and
 the earliest message can always move. A receive is posted a task or two before it is expected, which hides
@@ -37,7 +37,7 @@ class _TimedTransfer(NamedTuple):
 def lower_group(
     tasks: Sequence[Task], group: ReplicaGroup, ranks: Iterable[int], *, only: bool = False
 ) -> Mapping[int, RankProgram]:
-    """The programs of these of the team's ranks. If `only` they are played, a first sends for its group."""
+    """The programs of some of a group's ranks. If `only` they are simulated, they send for absent peers."""
     own: dict[int, list[Task]] = {rank: [] for rank in ranks}
     transfers: dict[int, list[_TimedTransfer]] = {rank: [] for rank in own}
     for task in tasks:
@@ -62,7 +62,7 @@ def lower_group(
     return {
         rank: [
             *_TransferQueue(rank, transfers[rank], group).around(own[rank]),
-            *ending(group.batch, group.plan, rank, [BACKBONE] * (rank in reduced)),
+            *ending(group.batch, group.plan, rank, [BACKBONE] if rank in reduced else []),
         ]
         for rank in own
     }
@@ -74,10 +74,10 @@ def _add_dp_collectives(
     transfers: Mapping[int, list[_TimedTransfer]],
     group: ReplicaGroup,
 ) -> set[int]:
-    """The backbone's weights come beside the first encoding, and its gradients go beside the last.
+    """Overlaps the backbone's all-gather and reduce-scatter with the first and last encoder passes.
 
-    The reduction follows all of the team's messages, which would otherwise wait behind it for the slowest
-    team. Ranks with a tied matrix must wait for the end. Gives those that do not.
+    The reduction follows all of the group's sends, which would otherwise wait behind it for the slowest
+    group. Ranks with a tied embedding must wait for the end. Returns the ranks that do not.
     """
     backbone, reduced = group.plan.backbone, set[int]()
     ends = [task.end for task in tasks if task.microbatch.phase == BACKBONE]

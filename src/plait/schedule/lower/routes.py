@@ -1,4 +1,4 @@
-"""Without a pipeline: one hop between the ranks that compute an item and those that hold its sample."""
+"""All-to-all routes: one hop between the ranks that compute an item and those that hold its sample."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,7 +17,7 @@ def enters_backbone(phase: str, gradients: bool) -> bool:
 
 
 def exchanges(assignment: Assignment, rank: int) -> Iterator[AllToAll]:
-    """A rank's side of each exchange in which anything moves, in the order of the step."""
+    """A rank's side of each all-to-all in which anything moves, in the order of the step."""
     for phase, gradients, items, sources, targets in _hops(assignment):
         sends, receives = sources == rank, targets == rank
         yield AllToAll(
@@ -27,7 +27,7 @@ def exchanges(assignment: Assignment, rank: int) -> Iterator[AllToAll]:
 
 @lru_cache(maxsize=1)
 def _hops(assignment: Assignment) -> list[tuple[str, bool, Ints, Ints, Ints]]:
-    """For each exchange, the item, the source and the target of all that moves. Each rank asks again."""
+    """For each all-to-all, the item, source and target of all that moves. All ranks share it."""
     hops = []
     batch, plan = assignment.batch, assignment.plan
     passes = plan.passes_gradients(batch)
@@ -39,7 +39,7 @@ def _hops(assignment: Assignment) -> list[tuple[str, bool, Ints, Ints, Ints]]:
             (assignment.rank_of[phase], plan.phases[phase].mesh),
         ]
         (source, senders), (target, receivers) = sides[:: -1 if enters_backbone(phase, gradients) else 1]
-        # For each item, a column for each rank that needs it. A tensor group's ranks all have the same rows.
+        # For each item, a column for each rank that needs it. All ranks of a TP group hold the whole item.
         targets = receivers.ranks_at(
             dp=receivers.coordinate(target, "dp")[:, None], tp=np.arange(receivers.tp)
         )

@@ -1,8 +1,8 @@
-"""When a rank that computes on its own runs its computations. Transfers are left to lowering.
+"""Orders a rank's passes under plain data parallelism. Transfers are left to lowering.
 
-OrchMLLM encodes everything first and holds all of it until the backbone is done. Only the items that
-travel need that. The rest are encoded just before their microbatch and freed just after, which takes
-less memory and gives each exchange work to hide behind.
+OrchMLLM encodes everything first and holds all of it until the backbone is done. Only remote items
+need that. The rest are encoded just before their microbatch and freed just after, which takes
+less memory and gives each all-to-all work to overlap.
 
 Generators mirror this. Samples whose images are generated on other ranks run forward first and backward
 last, and a rank generates the images of others in the middle of its own work.
@@ -27,14 +27,17 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
     passes = PassMaker(batch, assignment.plan)
     samples = set(assignment.members(BACKBONE, rank))
     senders = samples & _with_remote_items(assignment, batch.generators)
-    # Where few items travel, those who encode them can get their gradients early.
-    lenders = (samples - senders) & _with_remote_items(assignment, batch.encoders * assignment.jointly)
-    sending, lending, others = (
-        own.packed({BACKBONE: sorted(each)}) for each in (senders, lenders, samples - senders - lenders)
+    # Where few items are remote, their samples go first, so that those gradients return early.
+    remotely_encoded = (samples - senders) & _with_remote_items(
+        assignment, batch.encoders if assignment.jointly else []
+    )
+    sending, leading, others = (
+        own.packed({BACKBONE: sorted(each)})
+        for each in (senders, remotely_encoded, samples - senders - remotely_encoded)
     )
     if assignment.plan.overlaps_dp_collectives:
-        others = own.encoding_at_the_ends(others, opens=not (sending or lending))
-    whole = [*lending, *others]
+        others = own.encoding_at_the_ends(others, opens=not (sending or leading))
+    whole = [*leading, *others]
     local = own.local([*sending, *whole], batch.encoders)
     early = {phase: items[: _count_early(phase, items, assignment, rank)] for phase, items in local.items()}
 
@@ -53,14 +56,18 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
         encoded, has_backward = encode(microbatch), passes.has_backward(microbatch)
         computations += [*encoded, Forward(microbatch, keep=has_backward)]
         # Late enough for the conditions to have come, and early enough for their gradients to get back.
-        computations += for_others if at == (len(whole) - 1) // 2 else []
+        if at == (len(whole) - 1) // 2:
+            computations += for_others
         computations += passes.at_once(own.packed(own.local([microbatch], batch.generators)))
-        computations += [Backward(microbatch)] * has_backward + passes.release(encoded)
-    computations += [] if whole else for_others
+        if has_backward:
+            computations.append(Backward(microbatch))
+        computations += passes.release(encoded)
+    if not whole:
+        computations += for_others
     computations += passes.at_once(own.packed(own.local(sending, batch.generators)))
     backbone = [forward for forward in sent if forward.microbatch.phase == BACKBONE]
     encoders = [forward for forward in sent if forward.microbatch.phase != BACKBONE]
-    # The guests' come last, since only their gradients come from afar.
+    # Foreign items come last, since only their gradients come from other ranks.
     return (
         computations
         + passes.release(backbone)
@@ -82,13 +89,13 @@ def _count_early(encoder: str, local: Sequence[int], assignment: Assignment, ran
     cost = cost_of(encoder, assignment.batch, assignment.plan)
     each = cost.own + cost.padded
     sending = np.zeros(assignment.plan.ranks, dtype=np.int64)
-    np.add.at(sending, assignment.rank_of[encoder], each * assignment.is_remote(encoder))
+    np.add.at(sending, assignment.rank_of[encoder], np.where(assignment.is_remote(encoder), each, 0))
     done = sending[rank] + np.cumsum([0, *each[list(local)]])
     return int(np.searchsorted(done, sending.max()))
 
 
 class _RankItems:
-    """A rank's items."""
+    """The items that one rank computes, for its own samples and for those of others."""
 
     def __init__(self, assignment: Assignment, rank: int) -> None:
         self.assignment, self.rank = assignment, rank
@@ -111,7 +118,7 @@ class _RankItems:
         }
 
     def encoding_at_the_ends(self, microbatches: Sequence[Microbatch], opens: bool) -> list[Microbatch]:
-        """The one with the most to encode goes last, to hide the reduction, and the next hides the gather."""
+        """Puts the most encoder work last, to hide the reduce-scatter, and the second most first."""
 
         def encoded(microbatch: Microbatch) -> int:
             local = self.local([microbatch], self.batch.encoders)
@@ -121,7 +128,7 @@ class _RankItems:
         return [*ordered[-2:-1], *ordered[:-2], *ordered[-1:]] if opens else ordered
 
     def joined(self, forwards: Sequence[Forward]) -> list[Forward]:
-        """In fewer and larger passes, where their activations are kept together anyway."""
+        """Merges forward passes into fewer and larger ones, where their activations are kept anyway."""
         result: list[Forward] = []
         for name, run in groupby(forwards, key=lambda forward: forward.microbatch.phase):
             own, phase = list(run), self.phases[name]

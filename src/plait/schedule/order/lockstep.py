@@ -1,7 +1,7 @@
-"""A step without a pipeline, for ranks that compute jointly: phase after phase, as in OrchMLLM.
+"""A step without a pipeline, under tensor parallelism or FSDP: phase after phase, as in OrchMLLM.
 
-Tensor groups and sharded weights put collectives inside the passes. So every exchange stands at the same
-place among them on all ranks, and the replicas of a sharded phase run the same number of passes.
+Both put collectives inside the passes. So every all-to-all stands at the same place
+among them on all ranks, and the replicas of a sharded phase run the same number of passes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,9 +49,9 @@ class Lockstep:
 
         encoded, generating = passes.hold(own(batch.encoders)), passes.hold(own([BACKBONE], generating=True))
         conditions, returning = moving(batch.generators, False), moving(batch.generators, True)
-        # The samples that draw nothing hide both of the generator's exchanges.
+        # The samples that generate no image hide both of the generator's all-to-alls.
         rest = own([BACKBONE])
-        # The backbone's weights may come beside the encoders' work, and its gradients go beside it.
+        # The backbone's all-gather and reduce-scatter may overlap the encoders' work.
         plan = self.plan
         gather = [AllGatherWeights(BACKBONE)] if plan.overlaps_dp_collectives and len(batch) else []
         early = [BACKBONE] if plan.backbone.trainable and not plan.backbone.sharded and len(batch) else []
@@ -91,7 +91,7 @@ class Lockstep:
             self._shared_steps[name, generating] = [
                 (step, max(sum(map(tokens, each.members)) for each in step.values())) for step in steps
             ]
-        # All must keep a turn's activations, or none, so each is charged the largest.
+        # All must keep a step's activations, or none, so each is charged the largest.
         own = {step[leader]: largest for step, largest in self._shared_steps[name, generating]}
         passes.charged |= own
         return list(own)

@@ -1,4 +1,4 @@
-"""Makes a rank's passes, within each phase's bound on held activations. What is over is recomputed."""
+"""Makes a rank's passes, within each phase's bound on held activations. The rest is recomputed."""
 
 from collections.abc import Sequence
 
@@ -21,11 +21,12 @@ class PassMaker:
         return self.charged.get(microbatch, self.batch.load(microbatch.phase, microbatch.members).tokens)
 
     def at_once(self, microbatches: Sequence[Microbatch]) -> list[Computation]:
-        """For those with a loss of their own, whose backward passes need not wait."""
+        """Forward passes with their backward passes right behind, for phases with a loss of their own."""
         computations: list[Computation] = []
         for microbatch in microbatches:
-            has_backward = self.has_backward(microbatch)
-            computations += [Forward(microbatch, keep=has_backward), *[Backward(microbatch)] * has_backward]
+            computations.append(Forward(microbatch, keep=self.has_backward(microbatch)))
+            if self.has_backward(microbatch):
+                computations.append(Backward(microbatch))
         return computations
 
     def hold(self, microbatches: Sequence[Microbatch]) -> list[Forward]:
@@ -38,7 +39,7 @@ class PassMaker:
         return forwards
 
     def release(self, forwards: Sequence[Forward]) -> list[Computation]:
-        """Held activations are spent first, which makes room for the recomputed ones."""
+        """The backward passes of `hold`. Those with activations go first, which frees memory for the rest."""
         held: list[Computation] = []
         recomputed: list[Computation] = []
         for forward in reversed(forwards):

@@ -1,8 +1,8 @@
-"""Plays one rank's actions on names instead of tensors.
+"""Checks one rank's dataflow, by running its actions on symbolic values instead of tensors.
 
-Each action spends what earlier ones made and makes something new. Nothing may be spent before it
-exists or twice, and nothing may be left at the end. Rows are only read, since a layout with a wider
-`tp` on the other side takes several copies of them, and a narrower one fewer.
+Each action consumes what earlier ones produced. Nothing may be consumed before it exists or twice,
+and nothing may be left at the end. Items' embeddings are only read, since a wider `tp` on the other
+side takes several copies of them, and a narrower one fewer.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -40,45 +40,45 @@ from plait.core.program import (
 from plait.core.shapes import BatchShape, ItemKey
 from plait.cost.slices import count_gaps
 
-Token = tuple[Hashable, ...]
+Value = tuple[Hashable, ...]
 _ROWS = ("the rows of", "the gradient of")
 
 
 def check_dataflow(
     rank: int, actions: RankProgram, batch: BatchShape, plan: Plan, passes: Mapping[str, NDArray[np.bool_]]
 ) -> None:
-    ledger = _Ledger(rank, batch, plan, passes)
+    interpreter = _Interpreter(rank, batch, plan, passes)
     for action in actions:
         try:
-            ledger.play(action)
+            interpreter.play(action)
         except ProgramError as error:
             raise ProgramError(f"rank {rank}: `{action}` {error}") from None
-    if left := [token for token in ledger.tokens if token[0] not in _ROWS]:
-        raise ProgramError(f"rank {rank} ends the step with {min(map(_spell, left))} left over")
+    if left := [value for value in interpreter.values if value[0] not in _ROWS]:
+        raise ProgramError(f"rank {rank} ends the step with {min(map(_describe, left))} left over")
 
 
-def _spell(token: Token) -> str:
-    return " ".join(map(str, token))
+def _describe(value: Value) -> str:
+    return " ".join(map(str, value))
 
 
-class _Ledger:
+class _Interpreter:
     def __init__(
         self, rank: int, batch: BatchShape, plan: Plan, passes: Mapping[str, NDArray[np.bool_]]
     ) -> None:
         self.rank, self.batch, self.plan, self.passes_gradients = rank, batch, plan, passes
-        self.tokens: set[Token] = {
+        self.values: set[Value] = {
             ("unreduced gradients of", part) for part in plan.trainable_parts(batch, rank)
         }
         if len(batch):
-            self.tokens.add(("the unsummed loss",))
-        self.tied: list[Token] = (
+            self.values.add(("the unsummed loss",))
+        self.tied: list[Value] = (
             [("the summed tied gradients",)] if plan.backbone.embedding_group(rank) else []
         )
         self.gaps_taken = 0
-        """Of the backbone pass that must come next."""
-        self.weights: list[Token] = []
+        """The gaps of the next backbone pass that slices have claimed."""
+        self.weights: list[Value] = []
         if plan.overlaps_dp_collectives and len(batch):
-            self.tokens.add(("the updated shard of", BACKBONE))
+            self.values.add(("the updated shard of", BACKBONE))
             self.weights = [("the gathered weights",)]
 
     def play(self, action: Action) -> None:
@@ -92,31 +92,34 @@ class _Ledger:
                 if slices.stop > phase.stages[whole.microbatch.stage].slices:
                     raise ProgramError("runs more slices than the pass has")
                 self._resume(whole, slices.start)
-                self._make([("slices of", whole, slices.stop)])
+                self._produce([("slices of", whole, slices.stop)])
             case Forward(microbatch, keep, done):
                 self._resume(replace(action, done=0), done)
                 self._end_forward(microbatch, keep)
             case WeightGradients(microbatch):
-                self._spend([("unused gradients of", microbatch)])
+                self._consume([("unused gradients of", microbatch)])
                 self._need([("unreduced gradients of", BACKBONE)])
             case Recompute(microbatch):
-                self._spend([("the dropped graph of", microbatch)])
-                self._make([("activations of", microbatch)])
+                self._consume([("the dropped graph of", microbatch)])
+                self._produce([("activations of", microbatch)])
             case Backward(microbatch, done, split):
                 self._resume(replace(action, done=0), done)
                 self._end_backward(microbatch)
-                self._make([("unused gradients of", microbatch)] * split)
+                if split:
+                    self._produce([("unused gradients of", microbatch)])
             case Post(transfer):
-                self._spend(self._carried(transfer)[0])
-                self._make([("a post of", transfer)])
+                self._consume(self._carried(transfer)[0])
+                self._produce([("a post of", transfer)])
             case Wait(transfer):
-                self._spend([("a post of", transfer)])
-                self._make(self._carried(transfer)[1])
+                self._consume([("a post of", transfer)])
+                self._produce(self._carried(transfer)[1])
             case Update(parts):
-                self._spend(
+                self._consume(
                     [("the totals",), *self.weights, *(("measured gradients of", part) for part in parts)]
                 )
-                self._make(("the updated shard of", part) for part in parts if self.plan.gathers_last(part))
+                self._produce(
+                    ("the updated shard of", part) for part in parts if self.plan.gathers_last(part)
+                )
 
     def _check_gaps(self, action: Computation) -> None:
         if isinstance(action, Slices) and action.gaps:
@@ -138,34 +141,36 @@ class _Ledger:
         taken, given = exchanged_items(self.plan, self.batch, microbatch)
         before, after = self._neighbours(microbatch)
         if done:
-            self._spend([("slices of", whole, done)])
+            self._consume([("slices of", whole, done)])
         elif isinstance(whole, Forward):
-            self._need([("the unsummed loss",), *self.weights * (microbatch.phase == BACKBONE)])
-            self._spend(("the rows of", *item) for item in taken)
-            self._spend(("the input of", microbatch) for _ in before)
+            self._need([("the unsummed loss",), *self._weights_of(microbatch.phase)])
+            self._consume(("the rows of", *item) for item in taken)
+            self._consume(("the input of", microbatch) for _ in before)
         else:
-            self._spend([("activations of", microbatch)])
-            self._spend(("the gradient of", *item) for item in self._with_gradients(given))
-            self._spend(("the input gradient of", later) for later in after)
+            self._consume([("activations of", microbatch)])
+            self._consume(("the gradient of", *item) for item in self._with_gradients(given))
+            self._consume(("the input gradient of", later) for later in after)
 
     def _end_forward(self, microbatch: Microbatch, keep: bool) -> None:
-        self._make(("the rows of", *item) for item in exchanged_items(self.plan, self.batch, microbatch)[1])
-        self._make(("the input of", later) for later in self._neighbours(microbatch)[1])
+        self._produce(
+            ("the rows of", *item) for item in exchanged_items(self.plan, self.batch, microbatch)[1]
+        )
+        self._produce(("the input of", later) for later in self._neighbours(microbatch)[1])
         if keep:
-            self._make([("activations of", microbatch)])
-        elif self._differentiates(microbatch):
-            self._make([("the dropped graph of", microbatch)])
+            self._produce([("activations of", microbatch)])
+        elif self._has_backward(microbatch):
+            self._produce([("the dropped graph of", microbatch)])
 
     def _end_backward(self, microbatch: Microbatch) -> None:
         stage = self.plan.phases[microbatch.phase].stages[microbatch.stage]
         self._need(("unreduced gradients of", part) for part in stage.trainable)
         taken, before = exchanged_items(self.plan, self.batch, microbatch)[0], self._neighbours(microbatch)[0]
-        self._make(("the gradient of", *item) for item in self._with_gradients(taken))
-        self._make(
-            ("the input gradient of", microbatch) for earlier in before if self._differentiates(earlier)
+        self._produce(("the gradient of", *item) for item in self._with_gradients(taken))
+        self._produce(
+            ("the input gradient of", microbatch) for earlier in before if self._has_backward(earlier)
         )
 
-    def _differentiates(self, microbatch: Microbatch) -> bool:
+    def _has_backward(self, microbatch: Microbatch) -> bool:
         return has_backward(self.plan, self.passes_gradients, microbatch)
 
     def _neighbours(self, microbatch: Microbatch) -> tuple[list[Microbatch], list[Microbatch]]:
@@ -173,15 +178,16 @@ class _Ledger:
         if not microbatch.members:
             return [], []
         stage, count = microbatch.stage, len(self.plan.phases[microbatch.phase].stages)
-        return [microbatch.at(stage - 1)] * (stage > 0), [microbatch.at(stage + 1)] * (stage + 1 < count)
+        before = [microbatch.at(stage - 1)] if stage > 0 else []
+        return before, [microbatch.at(stage + 1)] if stage + 1 < count else []
 
-    def _carried(self, transfer: Transfer) -> tuple[list[Token], list[Token]]:
+    def _carried(self, transfer: Transfer) -> tuple[list[Value], list[Value]]:
         """What a transfer takes when it is posted, and what it gives once it is waited for."""
         match transfer:
             case AllToAll():
-                return _cargo(transfer, transfer.sends), _cargo(transfer, transfer.receives)
+                return _routed(transfer, transfer.sends), _routed(transfer, transfer.receives)
             case SendRecv():
-                return (_load(transfer), []) if transfer.source == self.rank else ([], _load(transfer))
+                return (_sent(transfer), []) if transfer.source == self.rank else ([], _sent(transfer))
             case AllReduceEmbedding():
                 return [self._gradients(BACKBONE)[-1]], self.tied
             case AllReduceTensorParallel(part):
@@ -197,10 +203,13 @@ class _Ledger:
                     [("the totals",), *(("measured gradients of", part) for part in parts)],
                 )
             case AllGatherWeights(part):
-                return [("the updated shard of", part)], self.weights * (part == BACKBONE)
+                return [("the updated shard of", part)], self._weights_of(part)
 
-    def _gradients(self, part: str) -> tuple[Token, Token, Token]:
-        """A part's gradients as they grow, once summed over its tensor group, and once over its replicas."""
+    def _weights_of(self, part: str) -> list[Value]:
+        return self.weights if part == BACKBONE else []
+
+    def _gradients(self, part: str) -> tuple[Value, Value, Value]:
+        """A part's gradients as they accumulate, after the TP all-reduce, and after the reduce-scatter."""
         growing = "unreduced gradients of", part
         summed = ("summed shared gradients of", part) if self.plan.phases[phase_of(part)].tp > 1 else growing
         return growing, summed, summed if self.plan.shards(part) else ("reduced gradients of", part)
@@ -208,29 +217,29 @@ class _Ledger:
     def _with_gradients(self, items: Iterable[ItemKey]) -> list[ItemKey]:
         return [(phase, item) for phase, item in items if self.passes_gradients[phase][item]]
 
-    def _need(self, tokens: Iterable[Token]) -> None:
-        for token in tokens:
-            if token not in self.tokens:
-                raise ProgramError(f"needs {_spell(token)}, which the rank does not hold")
+    def _need(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value not in self.values:
+                raise ProgramError(f"needs {_describe(value)}, which the rank does not hold")
 
-    def _spend(self, tokens: Iterable[Token]) -> None:
-        for token in tokens:
-            self._need([token])
-            if token[0] not in _ROWS:
-                self.tokens.remove(token)
+    def _consume(self, values: Iterable[Value]) -> None:
+        for value in values:
+            self._need([value])
+            if value[0] not in _ROWS:
+                self.values.remove(value)
 
-    def _make(self, tokens: Iterable[Token]) -> None:
-        for token in tokens:
-            if token in self.tokens:
-                raise ProgramError(f"makes {_spell(token)} a second time")
-            self.tokens.add(token)
+    def _produce(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value in self.values:
+                raise ProgramError(f"makes {_describe(value)} a second time")
+            self.values.add(value)
 
 
-def _cargo(exchange: AllToAll, route: Route) -> list[Token]:
+def _routed(exchange: AllToAll, route: Route) -> list[Value]:
     return [(_ROWS[exchange.gradients], exchange.phase, item) for _, items in route for item in items]
 
 
-def _load(message: SendRecv) -> list[Token]:
+def _sent(message: SendRecv) -> list[Value]:
     if message.stage is None:
         return [(_ROWS[message.gradients], message.phase, item) for item in message.members]
     kind = "the input gradient of" if message.gradients else "the input of"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.cost.rank_load import PhaseCost
 
 
@@ -14,5 +15,5 @@ def lower_bound(cost: PhaseCost, ranks: int) -> int:
     before = np.concatenate(([0], np.cumsum(descending)))
     last = np.arange(0, len(cost), ranks)
     pigeonhole = before[last + 1] - before[last - last // ranks]
-    mean = -(-int(before[-1]) // ranks)
+    mean = ceil_div(int(before[-1]), ranks)
     return max(mean, int(pigeonhole.max(initial=0)))

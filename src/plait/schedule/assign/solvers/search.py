@@ -5,14 +5,14 @@ import numpy as np
 from plait.core.shapes import Ints
 from plait.cost.rank_load import PhaseCost
 
-# A rank offers only its cheapest and dearest items, so that a round's work is linear in the ranks.
+# A rank offers only its cheapest and most expensive items, so that an iteration is linear in the ranks.
 OFFERED = 16
 SPARE_SLOTS = 2
 # How many of the quickest ranks the slowest tries to trade with.
 PARTNERS = 32
 # Up to this many ranks, relieving the slowest one at a time gets there soon enough.
 FEW_RANKS = 8
-ROUNDS = 64
+ITERATIONS = 64
 # The search ends after pricing this many trades. One with padding takes longer, so it counts as several.
 TRADES_PRICED = 4_000_000
 PADDED_TRADE = 4
@@ -24,8 +24,8 @@ def improve(cost: PhaseCost, rank_of: Ints, ranks: int, goal: int = 0) -> Ints:
     if loads.max() <= goal:
         return rank_of
     table = _SlotTable(cost, rank_of, loads)
-    for turn in range(ROUNDS):
-        evened = ranks > FEW_RANKS and _even_out_pairs(table, goal, turn)
+    for iteration in range(ITERATIONS):
+        evened = ranks > FEW_RANKS and _even_out_pairs(table, goal, iteration)
         relieved = _relieve_slowest(table)
         if not (evened or relieved) or loads.max() <= goal or table.trades_priced > TRADES_PRICED:
             break
@@ -118,13 +118,13 @@ def _relieve_slowest(table: _SlotTable) -> bool:
     return True
 
 
-def _even_out_pairs(table: _SlotTable, goal: int, turn: int) -> bool:
+def _even_out_pairs(table: _SlotTable, goal: int, iteration: int) -> bool:
     """Pair the ranks above the goal with the quickest ones, and make every pair's best trade at once."""
     order = table.loads.argsort(kind="stable")
     half = len(order) // 2
     slow = order[::-1][: min(half, np.count_nonzero(table.loads > goal))]
-    # Partners rotate, since a pair with no trade left would otherwise meet again in every round.
-    quick = np.roll(order[:half], -turn * (len(slow) // 3 + 1))[: len(slow)]
+    # Partners rotate, since a pair with no trade left would otherwise meet again every time.
+    quick = np.roll(order[:half], -iteration * (len(slow) // 3 + 1))[: len(slow)]
     peaks, slots, loads = table.best_trades(slow, quick)
     helps = peaks < table.loads[slow]
     table.trade(np.array((slow, quick))[:, helps], slots[:, helps], loads[:, helps])
