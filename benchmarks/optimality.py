@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from plait.planner.search.best_first import Search
+from plait.strategies import find_strategy
 from tests.support.exhaustive_search import quickest_of_all
 from tests.support.settings import SETTINGS, STRATEGIES, WORKLOADS_HELP, Setting, encoder, llama, on_all_cores
 
@@ -26,7 +27,11 @@ def compare_one(name, strategy, folder):
     search = Search(*CASES[name].problem(folder, f"strategy={strategy} {GIVEN.get(name, '')}"))
     trials = search.run()
     seconds = trials[0].prediction.step_s
-    return *quickest_of_all(search, [strategy], seconds if trials[0].fits else math.inf), seconds, len(trials)
+    return (
+        *quickest_of_all(search, [find_strategy(strategy)], seconds if trials[0].fits else math.inf),
+        seconds,
+        len(trials),
+    )
 
 
 def compare(folder, only):

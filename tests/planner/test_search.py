@@ -134,7 +134,7 @@ def test_an_encoders_layout_is_kept_and_leaves_the_backbones_open(keys):
     assert {
         (each.prediction.layouts["vision"].tp, each.prediction.layouts["vision"].pp) for each in trials
     } == {(1, 2)}
-    assert any(each.choice.strategy != "disttrain" for each in trials)
+    assert any(each.choice.strategy.name != "disttrain" for each in trials)
 
 
 @pytest.mark.parametrize(("data", "keys"), [("native", "layout.vision.dp=6"), ("text 500 50", "devices=2")])

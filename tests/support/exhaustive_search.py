@@ -26,7 +26,7 @@ def every_choice(search, strategy):
                 yield from (replace(layout, dp=dp, virtual_stages=each) for dp in replicas)
 
     for backbone in layouts(BACKBONE):
-        if strategy == "disttrain":
+        if strategy.placement == "separate":
             left = devices - devices_of(backbone)
             others = [each for each in layouts(name) if left - each.tp * each.pp < devices_of(each) <= left]
         else:

@@ -19,6 +19,7 @@ from plait.core.program import (
     Transfer,
 )
 from plait.core.shapes import BatchShape, Ints, ItemKey
+from plait.core.strategy import AssignFunction, OrderFunction, OrderRule
 
 # More chunks hide more of a collective, but small matmuls are slow, and the host must launch each.
 _MOST_CHUNKS = 4
@@ -47,8 +48,11 @@ class Pipeline:
     intra: bool = False
     inter: bool = False
     """DistTrain's reorderings: across replicas, and along the pipeline."""
-    weaving: Literal["optimus", "auto"] | None = None
-    """How the other parts' work joins the backbone's, where each has its own layout on the same devices."""
+    nested: bool = False
+    """Whether each replica of another part lies on the devices of one backbone replica."""
+    assign: AssignFunction | None = None
+    """The strategy's own function for assigning samples to replicas, if it has one."""
+    order: OrderRule | OrderFunction = "1f1b"
     bubbles: Literal["none", "coarse", "fine"] = "none"
 
 

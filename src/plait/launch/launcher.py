@@ -20,6 +20,7 @@ from plait.launch.supervisor import supervise
 from plait.planner.cluster_file import read_cluster
 from plait.planner.layouts import check_given, complete_layouts
 from plait.recipe import Recipe, check_parts
+from plait.strategies import find_strategy
 from plait.training.oom_retry import NO_FALLBACK, StepTooLarge
 from plait.training.output.folder import Output
 
@@ -99,7 +100,7 @@ def _count_devices(recipe: Recipe) -> int:
         on_gpus = hardware.choose_device_type(parallel.device_type) == "cuda"
         count = torch.cuda.device_count() if on_gpus else planning.count_ranks(recipe, sizes)
     check_given(parallel, sizes)
-    if parallel.layout.backbone or parallel.strategy == "disttrain":
+    if parallel.layout.backbone or find_strategy(parallel.strategy).placement == "separate":
         complete_layouts(parallel, sizes, count)
     return count
 

@@ -137,10 +137,10 @@ class Budgets:
         return min(_MOST_JOINED * microbatch_tokens, AMPLE_TOKENS["cuda"]) if self.gpu.kind == "cuda" else 0
 
     def _spare(self, layouts: Layouts) -> float:
-        parallel = self.recipe.parallel.with_preset()
+        placement = self.recipe.parallel.settled_strategy.placement
         states = {name: self.state_bytes(name, layouts[name]) for name in layouts}
-        if parallel.strategy == "disttrain":
+        if placement == "separate":
             return usable_bytes(self.gpu.memory) - max(states.values())
-        if parallel.strategy == "monolithic":
+        if placement == "chained":
             states = {name: each * layouts[name].pp / layouts[BACKBONE].pp for name, each in states.items()}
         return usable_bytes(self.gpu.memory) - sum(states.values())

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from plait.core.parts import BACKBONE, PartSize
 from plait.core.phases import CostModel, Phase
@@ -24,13 +23,13 @@ def fill_in(recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster) -> 
     models = {name: _cost_model(recipe, name) for name in layouts}
     alike = len(set(models.values())) == 1
     schedule = replace(parallel.schedule, cost_model=models[BACKBONE] if alike else dict(models))
-    strategy, tokens = parallel.with_preset().strategy, parallel.microbatch_tokens
+    strategy, tokens = parallel.settled_strategy, parallel.microbatch_tokens
     if tokens == "auto":
         tokens = Budgets(recipe, sizes, cluster.gpu).microbatch_tokens(layouts)
     parallel = replace(
         parallel,
-        strategy=strategy,
-        placement="separate" if strategy == "disttrain" else "shared",
+        strategy=strategy.name,
+        placement=strategy.device_sharing,
         layout=as_settings(layouts, strategy),
         schedule=schedule,
         devices=len(cluster),
@@ -55,21 +54,22 @@ def make_plan(
     # A longer sample goes alone, but seldom in every stage at once.
     beyond = max(0, int(typical.tokens.max(initial=0)) - tokens) if typical else 0
     longest = tokens + beyond // min(backbone.pp, 2)
-    weaving: Any = parallel.strategy if parallel.strategy in ("optimus", "auto") else None
-    if weaving:
-        stages = cutter.nested(generator_last=weaving == "optimus")
-    elif parallel.strategy == "disttrain":
+    strategy = parallel.settled_strategy
+    jointly = strategy.assignment == "joint"
+    if strategy.placement == "nested":
+        stages = cutter.nested(generator_last=strategy.order == "encoder_pipelines")
+    elif strategy.placement == "separate":
         stages = cutter.separate()
     else:
         stages = cutter.shared()
-    meshes = cutter.meshes(separate=parallel.strategy == "disttrain")
+    meshes = cutter.meshes(separate=strategy.placement == "separate")
     held = {name: budgets.held(name, layouts, tokens, longest) for name in layouts}
     phases = {
         name: Phase(
             stages=tuple(stages[name]),
             mesh=meshes[name],
             cost_model=_cost_model(recipe, name),
-            balanced=weaving == "auto" or name in (schedule.balance or ()),
+            balanced=jointly or name in (schedule.balance or ()),
             microbatch_tokens=tokens,
             held_tokens=max(tokens, held[name].tokens),
             displaced_tokens=held[name].displaced,
@@ -90,18 +90,20 @@ def make_plan(
     pipeline = Pipeline(
         backbone.pp,
         backbone.virtual_stages,
-        "intra" in reorder,
-        "inter" in reorder,
-        weaving,
-        schedule.bubbles or "none",
+        intra="intra" in reorder,
+        inter="inter" in reorder,
+        nested=strategy.placement == "nested",
+        assign=strategy.assignment if callable(strategy.assignment) else None,
+        order=strategy.order,
+        bubbles=schedule.bubbles or "none",
     )
     return Plan(
         cluster.node_of_rank,
         phases,
-        weaving == "auto" or bool(schedule.nodewise),
+        jointly or bool(schedule.nodewise),
         schedule.local_search,
         pipeline if parallel.is_pipelined else None,
-        jointly=weaving == "auto",
+        jointly=jointly,
         overlap=bool(schedule.overlap),
         links=_links(phases[BACKBONE], cluster, element_bytes),
         element_bytes=element_bytes,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE, ENCODERS, PHASE_NAMES, PartSize
 from plait.recipe import Layout, LayoutSettings, ParallelSettings
+from plait.strategies import Strategy
 
 Layouts = dict[str, Layout]
 _SUGGESTIONS = 3
@@ -15,7 +16,7 @@ _SUGGESTIONS = 3
 def least_devices(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> int:
     """With one replica wherever the number is left open."""
     counts = [devices_of(layout) for layout in _given(parallel, sizes).values()]
-    return sum(counts) if parallel.with_preset().strategy == "disttrain" else math.lcm(*counts)
+    return sum(counts) if parallel.settled_strategy.placement == "separate" else math.lcm(*counts)
 
 
 def check_given(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> None:
@@ -27,13 +28,13 @@ def check_given(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> No
 
 def complete_layouts(parallel: ParallelSettings, sizes: Mapping[str, PartSize], devices: int) -> Layouts:
     """A layout for each of the model's phases, with nothing left open."""
-    strategy, layouts = parallel.with_preset().strategy, _given(parallel, sizes)
+    strategy, layouts = parallel.settled_strategy, _given(parallel, sizes)
     check_given(parallel, sizes)
     usual = Layout(sharding="optimizer", sequence_parallel=True)
-    if strategy == "monolithic":
+    if strategy.placement == "chained":
         usual = _with_defaults(layouts[BACKBONE], usual)
     layouts = {name: _with_defaults(layout, usual) for name, layout in layouts.items()}
-    if strategy == "disttrain":
+    if strategy.placement == "separate":
         others = {name: replace(each, dp=each.dp or 1) for name, each in layouts.items() if name != BACKBONE}
         backbone, left = layouts[BACKBONE], devices - sum(map(devices_of, others.values()))
         if left < devices_of(backbone):
@@ -42,21 +43,21 @@ def complete_layouts(parallel: ParallelSettings, sizes: Mapping[str, PartSize], 
             layouts | others | {BACKBONE: replace(backbone, dp=backbone.dp or left // devices_of(backbone))}
         )
     backbone = _covering(BACKBONE, layouts[BACKBONE], sizes[BACKBONE], devices, strategy)
-    if strategy in ("optimus", "auto"):
+    if strategy.placement == "nested":
         layouts = _nested(parallel, layouts, sizes, backbone)
     return {
         name: backbone
         if name == BACKBONE
-        else _following(name, layout, sizes[name], backbone)
-        if strategy == "monolithic"
+        else _following(name, layout, sizes[name], backbone, strategy)
+        if strategy.placement == "chained"
         else _covering(name, layout, sizes[name], devices, strategy)
         for name, layout in layouts.items()
     }
 
 
-def as_settings(layouts: Layouts, strategy: str) -> LayoutSettings:
-    """As a recipe gives them. Under monolithic only the backbone has degrees."""
-    following = [name for name in layouts if name != BACKBONE and strategy == "monolithic"]
+def as_settings(layouts: Layouts, strategy: Strategy) -> LayoutSettings:
+    """As a recipe gives them. Where the parts are chained, only the backbone has degrees."""
+    following = [name for name in layouts if name != BACKBONE and strategy.placement == "chained"]
     return LayoutSettings(**layouts | {name: replace(layouts[name], dp=None, tp=1) for name in following})
 
 
@@ -80,7 +81,7 @@ def devices_of(layout: Layout) -> int:
     return (layout.dp or 1) * layout.tp * layout.pp
 
 
-def _covering(name: str, layout: Layout, size: PartSize, devices: int, strategy: str) -> Layout:
+def _covering(name: str, layout: Layout, size: PartSize, devices: int, strategy: Strategy) -> Layout:
     completed = replace(layout, dp=layout.dp or max(1, devices // devices_of(layout)))
     if devices_of(completed) != devices:
         raise PlaitError(
@@ -94,16 +95,17 @@ def _nested(
     parallel: ParallelSettings, layouts: Layouts, sizes: Mapping[str, PartSize], backbone: Layout
 ) -> Layouts:
     """Each replica of another part lies on the devices of one backbone replica."""
+    strategy = parallel.settled_strategy
     given = {
         name: layout for name, layout in layouts.items() if name in ENCODERS and name in parallel.layout.given
     }
-    if parallel.strategy == "optimus" and given:
+    if strategy.ties_encoders and given:
         first, model = max(given.items(), key=lambda pair: pair[1].tp * pair[1].pp)
         for name in (name for name in layouts if name in ENCODERS):
             if name in given and (given[name].tp, given[name].pp) != (model.tp, model.pp):
                 raise PlaitError(
-                    f"parallel.layout.{name} is {_spell(given[name])}, but optimus schedules the encoders "
-                    f"as one; give it {first}'s {_spell(model)}, or set parallel.strategy=auto"
+                    f"parallel.layout.{name} is {_spell(given[name])}, but {strategy.name} schedules the "
+                    f"encoders as one; give it {first}'s {_spell(model)}, or set parallel.strategy=auto"
                 )
             layouts = layouts | {name: replace(layouts[name], tp=model.tp, pp=model.pp)}
             _check_width(name, layouts[name], sizes[name])
@@ -120,14 +122,14 @@ def _nested(
     return layouts
 
 
-def _following(name: str, layout: Layout, size: PartSize, backbone: Layout) -> Layout:
+def _following(name: str, layout: Layout, size: PartSize, backbone: Layout, strategy: Strategy) -> Layout:
     """As much of the backbone's `tp` as the part's heads allow, and replicas on the rest of those devices."""
     tp = max(tp for tp in widths(size) if backbone.tp % tp == 0)
     dp = (backbone.dp or 1) * backbone.tp // tp
     if layout.dp not in (None, dp):
         raise PlaitError(
-            f"parallel.layout.{name}.dp is {layout.dp}, but under monolithic it follows the backbone; "
-            f"set it to {dp}, leave it out, or set parallel.strategy=disttrain"
+            f"parallel.layout.{name}.dp is {layout.dp}, but under {strategy.name} it follows the "
+            f"backbone; set it to {dp}, leave it out, or set parallel.strategy=disttrain"
         )
     return replace(layout, dp=dp, tp=tp)
 
@@ -160,25 +162,26 @@ def _check_depth(name: str, layout: Layout, blocks: int) -> None:
 
 def _too_few(parallel: ParallelSettings, sizes: Mapping[str, PartSize], devices: int, left: int) -> str:
     needed, layouts = least_devices(parallel, sizes), _given(parallel, sizes)
+    strategy = parallel.settled_strategy
     counts = ", ".join(f"{name} {devices_of(layout)}" for name, layout in layouts.items())
     remedies = [f"Set parallel.devices={needed}"]
     if devices >= len(layouts):
         # Where the other parts leave the backbone nothing, they shrink to a device each.
         others = "" if left > 0 else "each other part {dp: 1, tp: 1, pp: 1} and "
         room = left if left > 0 else devices - len(layouts) + 1
-        nearest = _nearest(layouts[BACKBONE], room, sizes[BACKBONE], "disttrain")
+        nearest = _nearest(layouts[BACKBONE], room, sizes[BACKBONE], strategy)
         remedies += [f"give {others}the backbone one of {nearest}"]
     remedies += ["share them with parallel.strategy=monolithic and a layout for the backbone alone"]
     return (
-        f"parallel.layout needs {needed} devices ({counts}), since under disttrain each part has its own, "
-        f"but there are {devices}. {', or '.join(remedies)}."
+        f"parallel.layout needs {needed} devices ({counts}), since under {strategy.name} each part has its "
+        f"own, but there are {devices}. {', or '.join(remedies)}."
     )
 
 
-def _nearest(layout: Layout, devices: int, size: PartSize, strategy: str) -> str:
+def _nearest(layout: Layout, devices: int, size: PartSize, strategy: Strategy) -> str:
     def working() -> Iterator[Layout]:
         for tp in widths(size):
-            for pp in range(1, 1 + (1 if strategy == "orchmllm" else size.blocks)):
+            for pp in range(1, 1 + (1 if strategy.placement == "replicated" else size.blocks)):
                 if devices % (tp * pp) == 0:
                     chunks = min(layout.virtual_stages, size.blocks // pp) if pp > 1 else 1
                     yield replace(layout, dp=devices // (tp * pp), tp=tp, pp=pp, virtual_stages=chunks)

@@ -24,7 +24,7 @@ _MOST_CONFIRMED, _SLACK = 64, 0.9
 
 def is_settled(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> bool:
     """Whether it leaves nothing to search, as a run's own recipe does."""
-    layouts, apart = parallel.layout.given, parallel.with_preset().strategy == "disttrain"
+    layouts, apart = parallel.layout.given, parallel.settled_strategy.placement == "separate"
     return (
         parallel.microbatch_tokens != "auto"
         and all(
@@ -58,7 +58,7 @@ def best_effort(
         found = smallest or predict(recipe, sizes, cluster, workload.batches)
         found = found.with_room_for(workload.heavy, cluster)
         choice = Choice.of(
-            found.recipe.parallel.strategy, found.layouts, found.plan.backbone.microbatch_tokens
+            found.recipe.parallel.settled_strategy, found.layouts, found.plan.backbone.microbatch_tokens
         )
         return [Trial(choice, found, found.peak_bytes <= usable_bytes(cluster.gpu.memory))]
 

@@ -24,7 +24,6 @@ from plait.recipe.settings import (
     ParallelSettings,
     Recipe,
     ScheduleSettings,
-    Strategy,
     TrainSettings,
 )
 
@@ -48,7 +47,6 @@ __all__ = [
     "Recipe",
     "ScheduleSettings",
     "SourceSettings",
-    "Strategy",
     "TrainSettings",
     "TransformerSettings",
     "VideoSettings",

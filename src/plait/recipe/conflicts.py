@@ -88,26 +88,25 @@ def _lora_conflicts(model: ModelSettings) -> Iterator[Conflict]:
 
 
 def _layout_conflicts(parallel: ParallelSettings) -> Iterator[Conflict]:
-    settled = parallel.with_preset()
-    strategy = settled.strategy
+    settled, strategy = parallel.with_preset(), parallel.settled_strategy
     for name, layout in parallel.layout.given.items():
         key = f"parallel.layout.{name}"
         if layout.virtual_stages > 1 and (name != BACKBONE or layout.pp == 1):
             yield [key], f"{key}.virtual_stages interleaves a backbone whose pp is 2 or more. Set it to 1."
-        if layout.pp > 1 and strategy == "orchmllm":
+        if layout.pp > 1 and strategy.placement == "replicated":
             yield (
                 [key],
-                f"{key}.pp is {layout.pp}, but orchmllm has no pipeline. Use monolithic or disttrain.",
+                f"{key}.pp is {layout.pp}, but {strategy.name} has no pipeline. Use monolithic or disttrain.",
             )
-        if max(layout.tp, layout.pp) > 1 and strategy == "monolithic" and name != BACKBONE:
+        if max(layout.tp, layout.pp) > 1 and strategy.placement == "chained" and name != BACKBONE:
             degree = f"{key}.{'pp' if layout.pp > 1 else 'tp'}"
             yield (
                 [key],
-                f"{degree} is set, but under monolithic only the backbone has a layout. Use disttrain.",
+                f"{degree} is set, but under {strategy.name} only the backbone has a layout. Use disttrain.",
             )
-    if settled.schedule.reorder and strategy == "orchmllm":
+    if settled.schedule.reorder and strategy.placement == "replicated":
         key = "parallel.schedule.reorder"
-        yield [key], f"{key} reorders a pipeline, and orchmllm has none. Use monolithic or disttrain."
+        yield [key], f"{key} reorders a pipeline, and {strategy.name} has none. Use monolithic or disttrain."
     for name in ("balance", "nodewise"):
         if settled.is_pipelined and getattr(settled.schedule, name):
             key = f"parallel.schedule.{name}"
@@ -115,31 +114,31 @@ def _layout_conflicts(parallel: ParallelSettings) -> Iterator[Conflict]:
                 [key],
                 f"{key} is for layouts without a pipeline. Use parallel.schedule.reorder=[intra] instead.",
             )
-    yield from _weaving_conflicts(settled)
+    yield from _placement_conflicts(settled)
 
 
-def _weaving_conflicts(settled: ParallelSettings) -> Iterator[Conflict]:
-    strategy, schedule = settled.strategy, settled.schedule
-    if settled.placement not in ("auto", "separate" if strategy == "disttrain" else "shared"):
+def _placement_conflicts(settled: ParallelSettings) -> Iterator[Conflict]:
+    strategy, schedule = settled.settled_strategy, settled.schedule
+    if settled.placement not in ("auto", strategy.device_sharing):
         key = "parallel.placement"
-        yield [key], f"{key} is {settled.placement}, which {strategy} is not. Leave one of them to auto."
-    weaves = strategy in ("optimus", "auto") and settled.is_pipelined
-    if schedule.bubbles != "none" and not weaves:
+        yield [key], f"{key} is {settled.placement}, which {strategy.name} is not. Leave one of them to auto."
+    nested = strategy.placement == "nested" and settled.is_pipelined
+    if schedule.bubbles != "none" and not nested:
         key = "parallel.schedule.bubbles"
         yield (
             [key],
             f"{key} is for optimus, and for auto with a backbone that has a tp or a pp. Leave it out.",
         )
-    if weaves and "inter" in (schedule.reorder or ()):
+    if nested and "inter" in (schedule.reorder or ()):
         key = "parallel.schedule.reorder"
         yield (
             [key],
-            f"{key} has inter, but {strategy} orders microbatches itself. Use monolithic or disttrain.",
+            f"{key} has inter, but {strategy.name} orders microbatches itself. Use monolithic or disttrain.",
         )
     for name, layout in settled.layout.given.items():
-        if weaves and layout.sharding == "full":
+        if nested and layout.sharding == "full":
             key = f"parallel.layout.{name}.sharding"
             yield (
                 [key],
-                f"{key} is full, but {strategy} cannot keep replicas in step. Use monolithic.",
+                f"{key} is full, but {strategy.name} cannot keep replicas in step. Use monolithic.",
             )

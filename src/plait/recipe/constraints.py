@@ -1,6 +1,7 @@
 """What a setting's type hint can say beyond its type, as `Annotated` metadata."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -25,7 +26,7 @@ class Range:
 class OneOf:
     """Like `Literal`, for names that are listed elsewhere."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...] | Callable[[], tuple[str, ...]]
 
 
 @dataclass(frozen=True)

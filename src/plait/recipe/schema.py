@@ -47,7 +47,7 @@ def unwrap(hint: Any) -> tuple[Any, Any]:
 def choices_of(hint: Any) -> tuple[str, ...]:
     _, constraint = unwrap(hint)
     if isinstance(constraint, OneOf):
-        return constraint.names
+        return constraint.names() if callable(constraint.names) else constraint.names
     return get_args(hint) if get_origin(hint) is Literal else ()
 
 

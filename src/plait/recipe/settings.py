@@ -28,6 +28,7 @@ from plait.recipe.pieces import (
     GeneratorSettings,
     PieceSettings,
 )
+from plait.strategies import AUTO, DISTTRAIN, MONOLITHIC, ORCHMLLM, Strategy, find_strategy, strategy_names
 
 # In a mapping by part or phase, the key for all those without one of their own.
 DEFAULT = "default"
@@ -37,7 +38,7 @@ Beta = Annotated[float, Range(least=0, below=1)]
 Phase = Annotated[str, OneOf(PHASE_NAMES)]
 PartOrDefault = Annotated[str, OneOf((*PART_NAMES, DEFAULT))]
 PhaseOrDefault = Annotated[str, OneOf((*PHASE_NAMES, DEFAULT))]
-Strategy = Literal["auto", "monolithic", "disttrain", "orchmllm", "optimus"]
+StrategyName = Annotated[str, OneOf(strategy_names)]
 CostModelName = Literal["auto", "packed", "quadratic", "padded", "convolution"]
 
 
@@ -262,22 +263,6 @@ class ScheduleSettings:
         return self.cost_model.get(phase, self.cost_model.get(DEFAULT, "auto"))
 
 
-_PLAIN: dict[str, Any] = {
-    "balance": (),
-    "nodewise": False,
-    "reorder": (),
-    "bubbles": "none",
-    "overlap": False,
-}
-_PRESETS: dict[str, dict[str, Any]] = {
-    "monolithic": _PLAIN,
-    "disttrain": _PLAIN | {"reorder": ("intra", "inter"), "overlap": True},
-    "orchmllm": _PLAIN | {"balance": PHASE_NAMES, "nodewise": True, "overlap": True},
-    "optimus": _PLAIN | {"bubbles": "fine"},
-    "auto": {"reorder": ("intra",), "bubbles": "fine", "overlap": True},
-}
-
-
 @dataclass(frozen=True)
 class ParallelSettings:
     """How the work is spread. This changes the speed, never the gradients."""
@@ -288,8 +273,9 @@ class ParallelSettings:
     """The number of ranks. `auto` is every GPU, or on CPU as many ranks as the cores, the memory and the
     batch allow, up to 8.
     """
-    strategy: Strategy = "auto"
-    """Or `optimus`, `orchmllm`, `monolithic` or `disttrain`: [where the parts live](layouts.md#strategies),
+    strategy: StrategyName = "auto"
+    """`auto`, `optimus`, `orchmllm`, `monolithic`, `disttrain`, or one that a package registers:
+    [where the parts live](layouts.md#strategies),
     and a preset of `parallel.schedule`.
     """
     placement: Literal["auto", "shared", "separate"] = "auto"
@@ -324,38 +310,51 @@ class ParallelSettings:
     @property
     def is_pipelined(self) -> bool:
         """Whether replicas of the backbone work alone until the gradients are reduced."""
-        settled = self.with_preset()
-        if settled.strategy in ("disttrain", "optimus") or self._backbone.pp > 1:
+        strategy, backbone = self.settled_strategy, self._backbone
+        if strategy.is_always_pipelined or backbone.pp > 1 or (strategy.fills_bubbles and backbone.tp > 1):
             return True
-        return bool(settled.schedule.reorder) or (settled.strategy == "auto" and self._backbone.tp > 1)
+        return bool(self.with_preset().schedule.reorder)
 
     @property
     def _backbone(self) -> Layout:
         return self.layout.backbone or Layout()
 
-    def _settled_strategy(self) -> Strategy:
-        """`auto` gives way to another where the layouts or the techniques need it."""
+    @property
+    def settled_strategy(self) -> Strategy:
+        """The strategy that will run. `auto` gives way to another where the other keys need that."""
         if self.strategy != "auto":
-            return self.strategy
+            return find_strategy(self.strategy)
         layout, reorder = self.layout, self.schedule.reorder or ()
         if self.placement == "separate" or (self.placement == "auto" and not layout.can_share(self.devices)):
-            return "disttrain"
-        if (
-            layout.is_flat
-            and not reorder
-            and (layout.shards or not layout.nests or self.schedule.is_by_phase)
-        ):
-            return "orchmllm"
-        return "monolithic" if layout.shards or "inter" in reorder else "auto"
+            return DISTTRAIN
+        needs_phases = layout.shards or not layout.nests or self.schedule.is_by_phase
+        if layout.is_flat and not reorder and needs_phases:
+            return ORCHMLLM
+        return MONOLITHIC if layout.shards or "inter" in reorder else AUTO
 
     def with_preset(self) -> Self:
         """These settings with the strategy that will run, and its choice for each technique left open."""
-        strategy = self._settled_strategy()
-        preset = _PRESETS[strategy]
-        if strategy == "auto" and self._backbone.pp * self._backbone.tp == 1 and not self.schedule.reorder:
-            preset = preset | {"reorder": (), "bubbles": "none"}
+        strategy = self.settled_strategy
+        preset = _preset(strategy)
+        # Without a tp or a pp there are no bubbles, and items are balanced across all ranks.
+        has_bubbles = self._backbone.pp * self._backbone.tp > 1
+        if strategy.assignment == "joint" and not (has_bubbles or self.schedule.reorder):
+            preset |= {"reorder": (), "bubbles": "none"}
         left_open = {key: preset[key] for key in preset if getattr(self.schedule, key) is None}
-        return replace(self, strategy=strategy, schedule=replace(self.schedule, **left_open))
+        return replace(self, strategy=strategy.name, schedule=replace(self.schedule, **left_open))
+
+
+def _preset(strategy: Strategy) -> dict[str, Any]:
+    """The values of `parallel.schedule` that follow from a strategy's axes."""
+    intra = ("intra",) if strategy.assignment in ("per_sample", "joint") else ()
+    inter = ("inter",) if strategy.order == "reordered_1f1b" else ()
+    bubbles = "fine" if strategy.fills_bubbles else "none"
+    preset = {"reorder": (*intra, *inter), "bubbles": bubbles, "overlap": strategy.overlap}
+    # Joint balancing leaves these open, since setting either asks for balancing by phase.
+    if strategy.assignment != "joint":
+        by_phase = strategy.assignment == "per_phase"
+        preset |= {"balance": PHASE_NAMES if by_phase else (), "nodewise": by_phase}
+    return preset
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from plait.core.errors import PlaitError
 from plait.core.garbage_collection import without_gc
 from plait.core.plan import Plan
 from plait.core.program import Program, RankProgram
 from plait.core.shapes import BatchShape, Ints
+from plait.core.strategy import AssignFunction, OrderFunction
 from plait.schedule.assign.by_phase import Assignment, assign, assign_round_robin, by_phase
 from plait.schedule.assign.pipeline import ReplicaGroup, assign_samples, replica_group_of
 from plait.schedule.assign.prices import Prices
@@ -64,6 +68,8 @@ def share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
     """Each item's rank, or in a pipeline each sample's replica."""
     if not plan.pipeline:
         return assign(batch, plan)
+    if plan.pipeline.assign:
+        return _checked_assignment(plan.pipeline.assign, batch, plan)
     if not (plan.jointly and plan.pipeline.intra and len(batch)):
         return assign_samples(batch, plan)
     prices = Prices.of(batch, plan)
@@ -76,18 +82,31 @@ def share_out(batch: BatchShape, plan: Plan) -> Assignment | Ints:
     return replica_of
 
 
+def _checked_assignment(function: AssignFunction, batch: BatchShape, plan: Plan) -> Ints:
+    """Calls a strategy's own function. A sample without a replica would silently go untrained."""
+    replica_of, replicas = np.asarray(function(batch, plan)), plan.backbone.dp
+    if replica_of.shape != (len(batch),) or not np.isin(replica_of, range(replicas)).all():
+        raise PlaitError(
+            f"the strategy's assignment must give each of the {len(batch)} samples a replica "
+            f"from 0 to {replicas - 1}, but it returned {replica_of}"
+        )
+    return replica_of.astype(np.int64)
+
+
 def _compile(
     batch: BatchShape, plan: Plan, shares: Assignment | Ints, ranks: Sequence[int], *, only: bool = False
 ) -> dict[int, CompiledStep]:
     if isinstance(shares, Assignment):
         return _compile_flat(shares, ranks)
+    assert plan.pipeline
+    order_group = plan.pipeline.order if callable(plan.pipeline.order) else _ORDERS[plan.pipeline.order]
     groups: dict[int, list[int]] = {}
     for rank in ranks:
         groups.setdefault(replica_group_of(plan, rank), []).append(rank)
     programs: dict[int, RankProgram] = {}
     for number, members in groups.items():
         group = ReplicaGroup(batch, plan, number)
-        programs |= lower_group(_order_group(group, shares), group, members, only=only)
+        programs |= lower_group(order_group(group, shares), group, members, only=only)
     digest = hashlib.sha256(shares.tobytes()).hexdigest()
     return {rank: CompiledStep(programs[rank], digest) for rank in ranks}
 
@@ -107,12 +126,12 @@ def _compile_flat(assignment: Assignment, ranks: Sequence[int]) -> dict[int, Com
     }
 
 
-def _order_group(group: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
-    if group.pipeline.weaving == "auto":
-        return auto.order(group, replica_of)
+def _order_encoder_pipelines(group: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
+    return optimus.order(group, group.pack(replica_of)[group.number])
+
+
+def _order_1f1b(group: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
     queues = group.pack(replica_of)
-    if group.pipeline.weaving == "optimus":
-        return optimus.order(group, queues[group.number])
     candidates = [queues]
     if group.pipeline.inter:
         candidates.append({replica: reordered(queue, group) for replica, queue in queues.items()})
@@ -121,3 +140,11 @@ def _order_group(group: ReplicaGroup, replica_of: Ints) -> list[tasks.Task]:
         (tasks.order(group.global_microbatches(candidate), group) for candidate in candidates),
         key=tasks.finish,
     )
+
+
+_ORDERS: dict[str, OrderFunction] = {
+    "1f1b": _order_1f1b,
+    "reordered_1f1b": _order_1f1b,
+    "encoder_pipelines": _order_encoder_pipelines,
+    "bubble_filling": auto.order,
+}

@@ -54,7 +54,7 @@ def count_ranks(recipe: Recipe, sizes: Mapping[str, PartSize]) -> int:
     """Resolves `devices: auto` on a CPU: what a layout needs, or a rank per core within half the memory."""
     parallel, budgets = recipe.parallel, Budgets(recipe, sizes, CPU_CORE)
     degrees = any(each.dp or each.tp * each.pp > 1 for each in parallel.layout.given.values())
-    if degrees or parallel.with_preset().strategy == "disttrain":
+    if degrees or parallel.settled_strategy.placement == "separate":
         return least_devices(parallel, sizes)
 
     def taken(ranks: int) -> float:

@@ -43,7 +43,7 @@ def verify(recipe: Recipe, cluster: str | os.PathLike[str] | None) -> dict[str, 
         devices *= 1 + (not any(each.dp for each in parallel.layout.given.values()))
     parallel = replace(parallel, devices=devices)
     layouts = complete_layouts(parallel, sizes, devices)
-    if parallel.with_preset().strategy == "disttrain":  # Devices without a part have nothing to check.
+    if parallel.settled_strategy.placement == "separate":  # Devices without a part have nothing to check.
         parallel = replace(parallel, devices=(devices := sum(map(devices_of, layouts.values()))))
     room = min(_MOST_RANKS, max(2, psutil.virtual_memory().available // _RANK_BYTES))
     choices = [parallel, with_replicas(parallel, layouts, 2), with_replicas(parallel, layouts, 1)]

@@ -20,6 +20,7 @@ from plait.planner.search.shortfall import Shortfall
 from plait.planner.search.work import WorkModel
 from plait.planner.workload import Workload
 from plait.recipe import Recipe, is_consistent
+from plait.strategies import Strategy
 
 # Effort is counted, not timed, so that a slow machine finds as good a plan. This is about 20 s on one core.
 EFFORT = 1_000_000
@@ -55,12 +56,7 @@ class Search:
         smallest = min(int(batch.tokens_of(name).min()) for name in (BACKBONE, *batch.items))
         options = Options(self.recipe.parallel, sizes, self.cluster, smallest)
         self.estimator = Estimator(self.recipe, WorkModel(self.recipe, sizes, self.cluster, workload))
-        self.spaces: dict[str, Sharing | Orchestration] = {
-            name: Orchestration(options, self.estimator)
-            if name == "disttrain"
-            else Sharing(name, options, self.estimator)
-            for name in options.strategies()
-        }
+        self.spaces = {each: _space_of(each, options, self.estimator) for each in options.strategies()}
         self.pending: dict[Choice, Estimate] = {}
         self.seen: dict[Choice, Estimate] = {}
         self.trials: dict[Choice, Trial] = {}
@@ -130,7 +126,7 @@ class Search:
 
     def _runnable(self, choice: Choice) -> Recipe | None:
         recipe = choice.applied_to(self.recipe)
-        runs = is_consistent(recipe) and recipe.parallel.with_preset().strategy == choice.strategy
+        runs = is_consistent(recipe) and recipe.parallel.settled_strategy == choice.strategy
         return recipe if runs else None
 
     def _smallest(self) -> Estimate | None:
@@ -259,6 +255,10 @@ class Search:
             self._offer_choices(space.variants(choice))
 
 
+def _space_of(strategy: Strategy, options: Options, estimator: Estimator) -> Sharing | Orchestration:
+    return (Orchestration if strategy.placement == "separate" else Sharing)(strategy, options, estimator)
+
+
 def _might_replace(choice: Choice, hope: float, chosen: Trial, best: Trial) -> bool:
     if choice.techniques == chosen.choice.techniques:
         return hope < chosen.prediction.step_s
@@ -266,7 +266,7 @@ def _might_replace(choice: Choice, hope: float, chosen: Trial, best: Trial) -> b
 
 
 def _merit(trial: Trial) -> tuple[bool, float, bool]:
-    return not trial.fits, trial.prediction.step_s, trial.choice.strategy != "auto"
+    return not trial.fits, trial.prediction.step_s, trial.choice.strategy.assignment != "joint"
 
 
 def _leading(estimates: Iterable[Estimate]) -> Sequence[Estimate]:

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from plait.core.parts import BACKBONE
 from plait.planner.layouts import Layouts, as_settings
-from plait.recipe import Layout, Recipe, Strategy
+from plait.recipe import Layout, Recipe
+from plait.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Choice:
     @cached_property
     def techniques(self) -> int:
         """How many it uses beyond replicas that shard their optimizer, counted for each part."""
-        used = [self.strategy == "disttrain"]
+        used = [self.strategy.placement == "separate"]
         for _, each in self.parts:
             used += [each.tp > 1, each.pp > 1, each.virtual_stages > 1]
             used += [each.sharding == "full", each.recompute not in (None, "none")]
@@ -61,8 +62,8 @@ class Choice:
     def applied_to(self, recipe: Recipe) -> Recipe:
         parallel = replace(
             recipe.parallel,
-            strategy=self.strategy,
-            placement="separate" if self.strategy == "disttrain" else "shared",
+            strategy=self.strategy.name,
+            placement=self.strategy.device_sharing,
             layout=as_settings(self.layouts, self.strategy),
             microbatch_tokens=self.tokens,
         )

@@ -14,6 +14,7 @@ from plait.planner.search.choice import Choice
 from plait.planner.search.estimate import Estimator
 from plait.planner.search.options import Options
 from plait.recipe import Layout
+from plait.strategies import Strategy
 
 Floats = NDArray[np.float64]
 # A rank compiles its whole team's step, which takes too long for a larger one.
@@ -43,14 +44,15 @@ def shares(backbone: float, others: Sequence[float], rounds: Floats) -> Floats:
 
 
 class Orchestration:
-    def __init__(self, options: Options, estimator: Estimator) -> None:
+    def __init__(self, strategy: Strategy, options: Options, estimator: Estimator) -> None:
+        self.strategy = strategy
         self.options, self.estimator, self.devices = options, estimator, len(options.cluster)
         self.ladder = cache(self._ladder)
 
     def choices(self, room: float) -> Iterator[Choice]:
         options = self.options
         for tp, tokens in product(options.widths(BACKBONE), options.tokens()):
-            for layout in options.layouts(BACKBONE, "disttrain", tp, 1, pipelined=True):
+            for layout in options.layouts(BACKBONE, self.strategy, tp, 1, pipelined=True):
                 for backbone in self._solutions(layout, tokens, room):
                     if choice := self.fitting(backbone, tokens, room):
                         yield choice
@@ -75,7 +77,7 @@ class Orchestration:
                 rungs[widest] += 1
                 continue
             needs = {
-                name: self.estimator.needs("disttrain", name, each, backbone, tokens)
+                name: self.estimator.needs(self.strategy, name, each, backbone, tokens)
                 for name, each in choice.parts
             }
             over = [name for name, (state, held) in needs.items() if state + factor * held > room]
@@ -116,22 +118,22 @@ class Orchestration:
         ):
             return None
         seconds = {
-            name: self.estimator.of("disttrain", name, each, tokens).seconds / each.pp
+            name: self.estimator.of(self.strategy, name, each, tokens).seconds / each.pp
             for name, each in open_.items()
         }
         spread = _hand_out(
             left // teams - least, seconds, {name: devices_of(each) for name, each in open_.items()}
         )
         layouts = others | {name: replace(open_[name], dp=teams * count) for name, count in spread.items()}
-        return Choice.of("disttrain", {BACKBONE: backbone, **layouts}, tokens)
+        return Choice.of(self.strategy, {BACKBONE: backbone, **layouts}, tokens)
 
     def _solutions(self, layout: Layout, tokens: int, room: float) -> Iterator[Layout]:
         options, estimator, devices = self.options, self.estimator, self.devices
-        work = estimator.of("disttrain", BACKBONE, layout, tokens)
+        work = estimator.of(self.strategy, BACKBONE, layout, tokens)
         whole, others = work.seconds * layout.tp, []
         for name in options.others:
             quickest = self.ladder(name, layout.tp, 1, tokens)[0]
-            others.append(estimator.of("disttrain", name, quickest, tokens).seconds * quickest.tp)
+            others.append(estimator.of(self.strategy, name, quickest, tokens).seconds * quickest.tp)
         replicas = np.array([layout.dp]) if layout.dp else np.arange(1, devices // layout.tp + 1)
         rounds = np.ceil(work.passes / replicas)
         split, depths = shares(whole, others, rounds), options.depths(BACKBONE)
@@ -174,7 +176,7 @@ class Orchestration:
             layout.sharding,
             layout.sequence_parallel,
         )
-        return sum(self.estimator.needs("disttrain", BACKBONE, deep, deep, tokens)) <= room
+        return sum(self.estimator.needs(self.strategy, BACKBONE, deep, deep, tokens)) <= room
 
     def _ladder(self, name: str, width: int, depth: int, tokens: int) -> list[Layout]:
         """A part's layouts from the quickest on, beside a backbone of these degrees."""
@@ -183,13 +185,13 @@ class Orchestration:
         layouts = [
             layout
             for tp, pp in product(options.widths(name), depths)
-            for layout in options.layouts(name, "disttrain", tp, pp, pipelined=True)
+            for layout in options.layouts(name, self.strategy, tp, pp, pipelined=True)
         ]
 
         def seconds(layout: Layout) -> tuple[bool, int, float]:
-            work = self.estimator.of("disttrain", name, layout, tokens)
+            work = self.estimator.of(self.strategy, name, layout, tokens)
             backbone = Layout(max(1, self.devices // (width * depth)), width, depth)
-            held_up = self.estimator.holding_up("disttrain", name, layout, backbone, tokens)
+            held_up = self.estimator.holding_up(self.strategy, name, layout, backbone, tokens)
             return layout.sharding == "full", layout.pp, work.seconds * layout.tp / self.devices + held_up
 
         return sorted(layouts, key=seconds)

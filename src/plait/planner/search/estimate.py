@@ -9,7 +9,8 @@ from plait.cost.memory import usable_bytes
 from plait.planner.budgets import held_bytes, in_flight
 from plait.planner.search.choice import Choice
 from plait.planner.search.work import Work, WorkModel
-from plait.recipe import Layout, Recipe, Strategy
+from plait.recipe import Layout, Recipe
+from plait.strategies import Strategy
 
 # Of a pipeline's waits, and of a tensor group's gaps: what other parts' work can fill.
 _FILLED_WAITS, _FILLED_GAPS = 0.8, 0.4
@@ -32,7 +33,7 @@ class Estimate:
 
 def holds_apart(strategy: Strategy, backbone: Layout) -> bool:
     """Whether a device has an encoder's blocks in place of the backbone's, rather than beside them."""
-    return strategy == "monolithic" and backbone.pp > 1 and backbone.virtual_stages == 1
+    return strategy.placement == "chained" and backbone.pp > 1 and backbone.virtual_stages == 1
 
 
 class Estimator:
@@ -46,7 +47,7 @@ class Estimator:
             self.needs(choice.strategy, name, each, choice.backbone, choice.tokens)
             for name, each in choice.parts
         ]
-        if choice.strategy == "disttrain":
+        if choice.strategy.placement == "separate":
             return Estimate(choice, self._separate(choice), *max(needs, key=sum))
         state, activations = zip(*needs, strict=True)
         seconds = self._flat(choice) if choice.backbone.pp == 1 else self._pipelined(choice)
@@ -64,7 +65,7 @@ class Estimator:
         work = self.of(strategy, BACKBONE, backbone, tokens)
         slack = _ROUNDS_OF_SLACK * work.seconds / (work.passes * backbone.pp)
         overrun = self.work.overrun(name, layout, slack) / (backbone.dp or 1)
-        return overrun * (_FELT_BY_AUTO if strategy == "auto" else 1)
+        return overrun * (_FELT_BY_AUTO if strategy.order == "bubble_filling" else 1)
 
     def rounds(self, backbone: Layout, tokens: int) -> int:
         return math.ceil(self.work.passes(BACKBONE, tokens) / (backbone.dp or 1))
@@ -86,19 +87,26 @@ class Estimator:
             return state, held * kept / layout.pp + max(each, largest) * working
         held = max(largest, min(each, own / rounds))
         # The share of a replica's samples whose items wait for their gradients at once.
-        window = 1.0 if strategy == "optimus" else min(1.0, (flying + (strategy == "disttrain")) / rounds)
+        window = (
+            1.0
+            if strategy.order == "encoder_pipelines"
+            else min(1.0, (flying + (strategy.placement == "separate")) / rounds)
+        )
         waiting = work.crowd(name, window / (backbone.dp or 1)) * (backbone.dp or 1) / (layout.dp or 1)
-        waiting *= name in ENCODERS and strategy not in ("auto", "orchmllm")
-        if strategy == "monolithic" and backbone.pp > 1:
-            share = self._share_of_a_stage(name, layout, backbone, tokens)
+        waiting *= name in ENCODERS and strategy.order not in ("bubble_filling", "phase_by_phase")
+        if strategy.placement == "chained" and backbone.pp > 1:
+            share = self._share_of_a_stage(strategy, name, layout, backbone, tokens)
             return state / backbone.pp, max(held, waiting) * kept * share + held * working
-        waiting *= strategy != "monolithic"
+        waiting *= strategy.placement != "chained"
         return state, max(held, waiting) * kept / layout.pp + held * working
 
     def _lacking_room(self, choice: Choice, state: float, backbones: float) -> float:
         """The seconds that are lost where encoders cannot hold their activations until the gradients come."""
-        backbone, woven = choice.backbone, choice.strategy == "auto" and choice.backbone.pp > 1
-        if not (woven or choice.strategy == "orchmllm"):
+        backbone, woven = (
+            choice.backbone,
+            choice.strategy.order == "bubble_filling" and choice.backbone.pp > 1,
+        )
+        if not (woven or choice.strategy.order == "phase_by_phase"):
             return 0.0
         encoders = [
             (name, each) for name, each in choice.parts if name in ENCODERS and name in self.work.trainable
@@ -119,33 +127,33 @@ class Estimator:
             lost += seconds * max(0.0, 1 - max(room, 0.0) / wanted) if wanted else 0.0
         return lost * (_LOST_IN_A_PIPELINE if woven else 1 / 3)
 
-    def _share_of_a_stage(self, name: str, layout: Layout, backbone: Layout, tokens: int) -> float:
+    def _share_of_a_stage(
+        self, strategy: Strategy, name: str, layout: Layout, backbone: Layout, tokens: int
+    ) -> float:
         """How much of a phase a monolithic pipeline's one device has."""
         own, whole = (
-            self.of("monolithic", *each, tokens).seconds for each in ((name, layout), (BACKBONE, backbone))
+            self.of(strategy, *each, tokens).seconds for each in ((name, layout), (BACKBONE, backbone))
         )
         return min(1.0, (own + whole) / (backbone.pp * own)) if own else 1.0
 
     def _overlaps(self, strategy: Strategy) -> bool:
-        return bool(replace(self.recipe.parallel, strategy=strategy).with_preset().schedule.overlap)
+        return bool(replace(self.recipe.parallel, strategy=strategy.name).with_preset().schedule.overlap)
 
     def _flat(self, choice: Choice) -> float:
         strategy, loads, tails, ending = choice.strategy, [], [], 0.0
         for name, layout in choice.parts:
             work, replicas = self.of(strategy, name, layout, choice.tokens), layout.dp or 1
-            dealt = strategy in ("monolithic", "optimus")
+            dealt = strategy.assignment == "round_robin"
             load = work.seconds / replicas * (self.work.dealt(name, choice.backbone.dp or 1) if dealt else 1)
             gather, reduce = self.work.exchanging(name, layout)
             if layout.sharding == "full":
                 load = self._sharded(name, load, math.ceil(work.passes / replicas), gather, reduce)
             else:
-                ending += (gather + reduce) * (
-                    0.5 if name == BACKBONE and strategy in ("auto", "optimus") else 1
-                )
+                ending += (gather + reduce) * (0.5 if name == BACKBONE and strategy.fills_bubbles else 1)
             loads.append(load)
             tails.append(work.longest)
             ending += self.work.updating(name, layout)
-        if strategy == "orchmllm":
+        if strategy.order == "phase_by_phase":
             return sum(map(max, loads, tails)) + ending
         return max(sum(loads), *tails) + ending
 
@@ -161,7 +169,7 @@ class Estimator:
         work = self.of(choice.strategy, BACKBONE, layout, tokens)
         rounds = self.rounds(layout, tokens)
         replicas = layout.dp or 1
-        dealt = self.work.dealt(BACKBONE, replicas) if choice.strategy in ("monolithic", "optimus") else 1.0
+        dealt = self.work.dealt(BACKBONE, replicas) if choice.strategy.assignment == "round_robin" else 1.0
         whole = max(work.seconds / replicas * dealt, work.longest)
         if layout.sharding == "full":
             gather, reduce = (each * layout.pp for each in self.work.exchanging(BACKBONE, layout))
@@ -185,12 +193,12 @@ class Estimator:
         for name, layout in choice.parts:
             if name != BACKBONE:
                 each = self.of(strategy, name, layout, choice.tokens)
-                dealt = 1.0 if strategy == "auto" else self.work.dealt(name, backbone.dp or 1)
+                dealt = 1.0 if strategy.assignment == "joint" else self.work.dealt(name, backbone.dp or 1)
                 others += each.seconds * layout.tp / self.devices * dealt
                 longest = max(longest, each.longest)
                 own_ending += self._ending(name, layout)
                 held_up += self.holding_up(strategy, name, layout, backbone, choice.tokens)
-        if strategy == "monolithic":
+        if strategy.placement == "chained":
             return (busy + bubble) * (1 + others / busy) + max(longest, held_up / 2) + ending
         mean = work.seconds * backbone.tp / self.devices
         gaps = work.stalled * backbone.tp / self.devices * self.work.cluster.gpu.hides_transfers
@@ -207,10 +215,10 @@ class Estimator:
         rounds, loads, warm_up, longest = self.rounds(choice.backbone, choice.tokens), [busy], bubble, 0.0
         for name, layout in choice.parts:
             if name in (*ENCODERS, *GENERATORS):
-                work = self.of("disttrain", name, layout, choice.tokens)
+                work = self.of(choice.strategy, name, layout, choice.tokens)
                 loads.append(work.seconds / ((layout.dp or 1) * layout.pp))
                 warm_up += layout.pp * loads[-1] / rounds
-                held_up = self.holding_up("disttrain", name, layout, choice.backbone, choice.tokens)
+                held_up = self.holding_up(choice.strategy, name, layout, choice.backbone, choice.tokens)
                 longest = max(longest, work.longest / 2, held_up)
         ending = max(self._ending(*each) for each in choice.parts)
         return warm_up + (busy + (rounds - 1) * max(loads)) / rounds + longest + ending

@@ -11,7 +11,8 @@ from plait.core.phases import Recomputation
 from plait.cost.cluster import Cluster
 from plait.planner.budgets import AMPLE_TOKENS, LEAST_TOKENS
 from plait.planner.layouts import Layouts, widths
-from plait.recipe import Layout, ParallelSettings, Strategy
+from plait.recipe import Layout, ParallelSettings
+from plait.strategies import AUTO, DISTTRAIN, MONOLITHIC, OPTIMUS, ORCHMLLM, Strategy
 
 Sharding = Literal["optimizer", "full"]
 _CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12)
@@ -36,24 +37,24 @@ class Options:
 
     def strategies(self) -> list[Strategy]:
         """`auto` gives way to any other that is quicker."""
-        parallel, settled = self.parallel, self.parallel.with_preset().strategy
+        parallel, settled = self.parallel, self.parallel.settled_strategy
         # Until the backbone has a layout, the other parts' do not settle anything.
         unsettled = parallel.strategy == "auto" and not (
             self.given(BACKBONE) or parallel.schedule.is_by_phase
         )
-        if parallel.placement == "separate" or not (settled == "auto" or unsettled):
+        if parallel.placement == "separate" or not (settled is AUTO or unsettled):
             return [settled]
         if not self.others:
-            return ["auto", "monolithic"]
-        shared: list[Strategy] = ["auto", "orchmllm", "optimus", "monolithic"]
-        return [*shared, "disttrain"] if parallel.placement == "auto" else shared
+            return [AUTO, MONOLITHIC]
+        shared = [AUTO, ORCHMLLM, OPTIMUS, MONOLITHIC]
+        return [*shared, DISTTRAIN] if parallel.placement == "auto" else shared
 
     def keeps_given(self, layouts: Layouts, strategy: Strategy) -> bool:
-        """Under monolithic another part's `tp` follows the backbone's, and cannot be given."""
+        """Where the parts are chained, another part's `tp` follows the backbone's, and cannot be given."""
         return all(
             given.dp in (None, layouts[name].dp)
             and given.pp == layouts[name].pp
-            and given.tp == (1 if strategy == "monolithic" and name != BACKBONE else layouts[name].tp)
+            and given.tp == (1 if strategy.placement == "chained" and name != BACKBONE else layouts[name].tp)
             for name, given in self._given.items()
         )
 
@@ -99,7 +100,7 @@ class Options:
         )
         shardings: Sequence[Sharding] = [given.sharding] if given.sharding else ["optimizer", "full"]
         if not given.sharding and (
-            strategy in ("auto", "optimus")
+            strategy.placement == "nested"
             or name in GENERATORS
             or (pipelined and len(self.cluster) > _MOST_SHARDED_IN_A_PIPELINE)
         ):

@@ -11,7 +11,8 @@ from plait.planner.layouts import widths
 from plait.planner.search.choice import Choice
 from plait.planner.search.estimate import Estimator, holds_apart
 from plait.planner.search.options import Options
-from plait.recipe import Layout, Strategy
+from plait.recipe import Layout
+from plait.strategies import Strategy
 
 T = TypeVar("T")
 Others = tuple[tuple[str, Layout], ...]
@@ -25,7 +26,9 @@ class Sharing:
         self.options = options
         self.estimator = estimator
         self.devices = len(options.cluster)
-        self.stands_in = (options.parallel.with_preset().strategy, strategy) == ("auto", "monolithic")
+        # Chained parts are searched beside joint balancing only for the sharded weights that they allow.
+        is_joint = options.parallel.settled_strategy.assignment == "joint"
+        self.only_sharded = is_joint and strategy.placement == "chained"
         self.ladder, self.of_part = cache(self._ladder), cache(self._of_part)
 
     def choices(self, room: float) -> Iterator[Choice]:
@@ -50,12 +53,11 @@ class Sharing:
     def assemble(self, backbone: Layout, others: Others, tokens: int) -> Choice | None:
         layouts = {BACKBONE: backbone, **dict(others)}
         degrees = {(each.tp, each.pp) for name, each in others if name in ENCODERS}
-        if (self.strategy == "optimus" and len(degrees) > 1) or not self.options.keeps_given(
+        if (self.strategy.ties_encoders and len(degrees) > 1) or not self.options.keeps_given(
             layouts, self.strategy
         ):
             return None
-        # Only with sharded weights can the baseline beat `auto`.
-        if self.stands_in and all(each.sharding != "full" for each in layouts.values()):
+        if self.only_sharded and all(each.sharding != "full" for each in layouts.values()):
             return None
         return Choice.of(self.strategy, layouts, tokens)
 
@@ -65,7 +67,7 @@ class Sharing:
         for name in others:
             for layout in self.of_part(name, backbone.tp, backbone.pp):
                 alike = [
-                    each for each in others if self.strategy == "optimus" and {each, name} <= set(ENCODERS)
+                    each for each in others if self.strategy.ties_encoders and {each, name} <= set(ENCODERS)
                 ]
                 changed = {
                     each: replace(others[each], dp=layout.dp, tp=layout.tp, pp=layout.pp) for each in alike
@@ -86,7 +88,7 @@ class Sharing:
     def _backbones(self) -> Iterator[Layout]:
         options = self.options
         for tp, pp in product(options.widths(BACKBONE), options.depths(BACKBONE)):
-            if self.devices % (tp * pp) == 0 and (pp == 1 or self.strategy != "orchmllm"):
+            if self.devices % (tp * pp) == 0 and (pp == 1 or self.strategy.placement != "replicated"):
                 for layout, chunks in product(
                     options.layouts(BACKBONE, self.strategy, tp, pp, pp > 1), options.chunks(pp)
                 ):
@@ -95,14 +97,14 @@ class Sharing:
     def _of_part(self, name: str, tp: int, pp: int) -> list[Layout]:
         """All that can stand beside a backbone of these degrees."""
         options, strategy = self.options, self.strategy
-        if strategy == "monolithic":
+        if strategy.placement == "chained":
             degrees = [(max(each for each in widths(options.sizes[name]) if tp % each == 0), 1)]
             following = options.layouts(name, strategy, *degrees[0], pp > 1)
             return [replace(each, dp=self.devices // (pp * each.tp)) for each in following]
         degrees = [
             (width, depth)
             for width, depth in product(options.widths(name), options.depths(name))
-            if (strategy == "orchmllm" or tp % width == 0) and pp % depth == 0
+            if (strategy.placement == "replicated" or tp % width == 0) and pp % depth == 0
         ]
         return [
             covering
@@ -129,8 +131,8 @@ class Sharing:
             rungs = [
                 (seconds + more, (*others, (name, layout)), state + own_state, held + own_held)
                 for seconds, others, state, held in rungs
-                for more, layout, own_state, own_held in (own if strategy == "optimus" else _front(own))
-                if strategy != "optimus"
+                for more, layout, own_state, own_held in (own if strategy.ties_encoders else _front(own))
+                if not strategy.ties_encoders
                 or all((each.tp, each.pp) == (layout.tp, layout.pp) for _, each in others if name in ENCODERS)
             ]
         return [(others, state, held) for _, others, state, held in _front(rungs)]

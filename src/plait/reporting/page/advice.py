@@ -40,7 +40,7 @@ def advise(findings: Findings) -> str:
 
 
 def _remedy(cause: str, parallel: dict[str, Any], layouts: list[dict[str, Any]]) -> str:
-    strategy, schedule = parallel["strategy"], parallel["schedule"]
+    schedule, is_automatic = parallel["schedule"], parallel["strategy"] == "auto"
     match cause:
         case "data":
             return "Raise data.workers, set data.image.decode=reduced, or decode on a data.scheduler."
@@ -48,9 +48,9 @@ def _remedy(cause: str, parallel: dict[str, Any], layouts: list[dict[str, Any]])
             return (
                 "That is mostly saving and logging: raise checkpoint.every, and keep checkpoint.background."
             )
-        case "imbalance" if strategy != "auto" and not schedule["balance"]:
+        case "imbalance" if not (is_automatic or schedule["balance"]):
             return _AUTO
-        case "pipeline" | "transfers" if strategy != "auto":
+        case "pipeline" | "transfers" if not is_automatic:
             return _AUTO
         case "pipeline":
             return "Raise train.global_batch or the backbone's virtual_stages, to keep the pipeline full."

@@ -43,7 +43,7 @@ def replicas_in_group(plan: Plan, name: str, number: int) -> Sequence[int]:
     """The replicas of a phase that belong to a replica group."""
     assert plan.pipeline
     phase = plan.phases[name]
-    if plan.pipeline.weaving and name != BACKBONE:
+    if plan.pipeline.nested and name != BACKBONE:
         # They lie on the backbone replica's ranks, at each device that their first stage spans.
         devices = range(plan.pipeline.depth // len(phase.stages))
         ranks = (rank for device in devices for rank in plan.backbone.ranks(device, number))

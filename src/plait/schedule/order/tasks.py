@@ -44,15 +44,17 @@ class Task:
         return isinstance(self.action, Backward)
 
 
-def order(microbatches: Sequence[GlobalMicrobatch], group: ReplicaGroup) -> list[Task]:
-    """The timed tasks of a pipeline. Each rank's are listed in the order in which it runs them."""
+def order(
+    microbatches: Sequence[GlobalMicrobatch], group: ReplicaGroup, slots: Sequence[Slot] = ()
+) -> list[Task]:
+    """The timed tasks of a pipeline. Each rank's are listed in their order: that of `slots`, or else 1F1B."""
     stages_at: dict[int, list[tuple[str, int]]] = {}
     for name, phase in group.phases.items():
         for at, each in enumerate(phase.stages):
             stages_at.setdefault(each.position, []).append((name, at))
     # Each entry is one task, or those that the replicas of a sharded phase run in lockstep.
     lockstep: list[list[Task]] = []
-    for backward, position, mb_index in _slots(len(microbatches), group):
+    for backward, position, mb_index in slots or _slots(len(microbatches), group):
         for name, stage in stages_at.get(position, [])[:: -1 if backward else 1]:
             phase = group.phases[name]
             for step in microbatches[mb_index][name]:
