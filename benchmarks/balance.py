@@ -19,8 +19,8 @@ from plait.cost.rank_load import CostModel, PhaseCost, phase_cost
 from plait.data.shapes_file import read_shapes
 from plait.schedule.assign.nodewise import off_node_volume, place_near
 from plait.schedule.assign.solvers import balance
-from plait.schedule.assign.solvers.bound import lower_bound
 from plait.schedule.assign.solvers.greedy import greedy
+from plait.schedule.assign.solvers.solve import lower_bound
 
 SAMPLES_PER_RANK = 8
 RANKS_PER_NODE = 8

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from plait.cost.rank_load import CostModel, PhaseCost, phase_cost
 from plait.schedule.assign.solvers import balance
-from plait.schedule.assign.solvers.bound import lower_bound
 from plait.schedule.assign.solvers.greedy import greedy
 from plait.schedule.assign.solvers.runs import runs
 from plait.schedule.assign.solvers.search import improve
+from plait.schedule.assign.solvers.solve import lower_bound
 
 MODELS = get_args(CostModel)
 examples = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -38,19 +38,17 @@ class Mesh:
         """The position of a rank, or of each in an array, along an axis."""
         return (rank - self.first_rank) // self._strides[axis] % self._degrees[axis]
 
-    def rank_at(self, **coordinates: int) -> int:
-        """The rank at these coordinates, and at 0 along the other axes."""
-        return self.first_rank + sum(at * self._strides[axis] for axis, at in coordinates.items())
-
-    def ranks_at(self, **coordinates: Ints) -> Ints:
-        """The ranks at arrays of coordinates, which broadcast, and at 0 along the other axes."""
-        return sum((at * self._strides[axis] for axis, at in coordinates.items()), np.array(self.first_rank))
+    def rank_at(self, **coordinates: _Index) -> _Index:
+        """The rank at these coordinates, and at 0 along the other axes. Arrays of them broadcast."""
+        offsets = [at * self._strides[axis] for axis, at in coordinates.items()]
+        return sum(offsets[1:], self.first_rank + offsets[0])
 
     def group(self, rank: int, *axes: Axis) -> range:
         """The ranks that differ from this one only along these axes, which must be adjacent and in order."""
-        if axes not in self._extents:
+        outer, inner = axes[0], axes[-1]
+        if axes != AXES[AXES.index(outer) : AXES.index(inner) + 1]:
             raise ValueError(f"a group lies along adjacent axes of {AXES}, not along {axes}")
-        step, span = self._extents[axes]
+        step, span = self._strides[inner], self._strides[outer] * self._degrees[outer]
         offset = rank - self.first_rank
         first = rank - offset % span + offset % step
         return range(first, first + span, step)
@@ -84,12 +82,6 @@ class Mesh:
     def _strides(self) -> dict[str, int]:
         degrees = list(self._degrees.values())
         return {axis: math.prod(degrees[at + 1 :]) for at, axis in enumerate(AXES)}
-
-    @cached_property
-    def _extents(self) -> dict[tuple[Axis, ...], tuple[int, int]]:
-        """For each run of adjacent axes, the step between a group's ranks and the span that they cover."""
-        runs = (AXES[start:stop] for stop in range(len(AXES) + 1) for start in range(stop))
-        return {run: (self._strides[run[-1]], self._strides[run[0]] * self._degrees[run[0]]) for run in runs}
 
 
 def side_by_side(meshes: Iterable[Mesh]) -> Iterator[Mesh]:

@@ -82,20 +82,20 @@ def by_phase(batch: BatchShape, plan: Plan) -> Assignment:
         home, phase = _local_replicas(replica_of[BACKBONE], name, batch, plan), plan.phases[name]
         replica_of[name] = rebalanced(name, home)
         if plan.nodewise and (replica_of[name] != home).any():
-            nodes = np.array(plan.node_of_rank, dtype=np.int64)[phase.mesh.ranks_at(dp=np.arange(phase.dp))]
+            nodes = np.array(plan.node_of_rank, dtype=np.int64)[phase.mesh.rank_at(dp=np.arange(phase.dp))]
             replica_of[name] = place_near(replica_of[name], items.tokens, home, items.backbone_tokens, nodes)
     return _on_replicas(replica_of, batch, plan)
 
 
 def _on_replicas(replica_of: Mapping[str, Ints], batch: BatchShape, plan: Plan) -> Assignment:
-    rank_of = {name: plan.phases[name].mesh.ranks_at(dp=replicas) for name, replicas in replica_of.items()}
+    rank_of = {name: plan.phases[name].mesh.rank_at(dp=replicas) for name, replicas in replica_of.items()}
     return Assignment(batch, plan, rank_of)
 
 
 def _local_replicas(replica_of_sample: Ints, phase: str, batch: BatchShape, plan: Plan) -> Ints:
     """For each item, a replica of its phase on its sample's ranks. Several take the items round-robin."""
     samples, backbone = batch.items[phase].sample, plan.backbone.mesh
-    ranks = backbone.ranks_at(dp=replica_of_sample[samples], tp=np.arange(len(samples)) % backbone.tp)
+    ranks = backbone.rank_at(dp=replica_of_sample[samples], tp=np.arange(len(samples)) % backbone.tp)
     return plan.phases[phase].mesh.coordinate(ranks, "dp")
 
 

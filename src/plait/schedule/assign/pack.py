@@ -4,9 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from plait.core.arithmetic import ceil_div
+from plait.core.plan import Plan
 from plait.core.program import Microbatch
-from plait.core.shapes import Ints
+from plait.core.shapes import BatchShape, Ints
 from plait.schedule.assign.solvers.lpt import lpt
+
+Queues = Mapping[int, Sequence[Microbatch]]
+"""Each replica's microbatches, in their order."""
+LockstepStep = Mapping[int, Microbatch]
+"""The microbatches that a phase's replicas run at the same time, at most one each."""
 
 
 def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: int = 0) -> list[Microbatch]:
@@ -26,23 +32,24 @@ def pack(phase: str, members: Sequence[int], tokens: Ints, budget: int, least: i
     return [Microbatch(phase, tuple(sorted(group))) for group in groups]
 
 
-def pack_shares(
-    phase: str, shares: Mapping[int, Sequence[int]], tokens: Ints, budget: int, *, in_lockstep: bool
-) -> dict[int, list[Microbatch]]:
-    """Packs each replica's members. Replicas `in_lockstep` get equally many microbatches, if possible."""
-    packed = {replica: pack(phase, members, tokens, budget) for replica, members in shares.items()}
-    if not in_lockstep:
-        return packed
-    most = max(map(len, packed.values()))
+def pack_phase(
+    name: str, members: Sequence[int], batch: BatchShape, plan: Plan, least: int = 0
+) -> list[Microbatch]:
+    """Packs members under their phase's own budget."""
+    return pack(name, members, batch.tokens_of(name), plan.phases[name].microbatch_tokens, least)
+
+
+def pack_shares(name: str, shares: Mapping[int, Sequence[int]], batch: BatchShape, plan: Plan) -> Queues:
+    """Packs each replica's members. Under FSDP all get equally many microbatches, as far as possible."""
+    packed = {replica: pack_phase(name, members, batch, plan) for replica, members in shares.items()}
+    most = max(map(len, packed.values())) if plan.phases[name].sharded else 0
     return {
-        replica: each if len(each) == most else pack(phase, shares[replica], tokens, budget, most)
+        replica: each if len(each) >= most else pack_phase(name, shares[replica], batch, plan, most)
         for replica, each in packed.items()
     }
 
 
-def lockstep_steps(
-    phase: str, queues: Mapping[int, Sequence[Microbatch]], dummies: Iterator[int] | None
-) -> list[dict[int, Microbatch]]:
+def lockstep_steps(phase: str, queues: Queues, dummies: Iterator[int] | None) -> Sequence[LockstepStep]:
     """The replicas' first microbatches, then their second, and so on. `dummies` numbers any padding."""
     steps = []
     for row in zip_longest(*queues.values()):

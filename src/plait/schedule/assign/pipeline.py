@@ -13,14 +13,10 @@ from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
 from plait.cost.pass_time import gap_seconds, pass_seconds
 from plait.cost.slices import count_edge_rings, count_gaps
-from plait.schedule.assign.pack import lockstep_steps, pack_shares
+from plait.schedule.assign.pack import LockstepStep, Queues, lockstep_steps, pack_shares
 from plait.schedule.assign.prices import Prices, balance_seconds
 from plait.schedule.assign.solvers.lpt import lpt
 
-Queues = Mapping[int, Sequence[Microbatch]]
-"""Each backbone replica's microbatches, in their order."""
-LockstepStep = Mapping[int, Microbatch]
-"""The microbatches that a phase's replicas run at the same time, at most one each."""
 GlobalMicrobatch = Mapping[str, Sequence[LockstepStep]]
 """One microbatch of each backbone replica, and for each other phase the microbatches of their items."""
 
@@ -102,7 +98,7 @@ class ReplicaGroup:
         return count, gap_seconds(self.plan, self.tokens(action.microbatch))
 
     def can_slice(self, microbatch: Microbatch, backward: bool) -> bool:
-        """A frozen encoder's backward pass is only its projector's."""
+        """Whether a pass may run in slices. A frozen encoder's backward pass, its projector's, may not."""
         name = microbatch.phase
         return self.plan.can_slice(name) and (not backward or name in self.phases[name].trainable)
 
@@ -125,7 +121,7 @@ class ReplicaGroup:
         # Sorted by first sample, since packing leaves the microbatches sorted by their longest.
         return {
             replica: sorted(queue, key=lambda microbatch: microbatch.members)
-            for replica, queue in self._packed(BACKBONE, shares).items()
+            for replica, queue in pack_shares(BACKBONE, shares, self.batch, self.plan).items()
         }
 
     def global_microbatches(self, queues: Queues) -> list[GlobalMicrobatch]:
@@ -137,12 +133,6 @@ class ReplicaGroup:
             global_microbatches.append({BACKBONE: [step], **shared})
         return global_microbatches
 
-    def _packed(self, name: str, shares: Mapping[int, Sequence[int]]) -> Queues:
-        phase = self.phases[name]
-        return pack_shares(
-            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, in_lockstep=phase.sharded
-        )
-
     def _steps(self, name: str, queues: Queues) -> Sequence[LockstepStep]:
         return lockstep_steps(name, queues, self._dummies if self.phases[name].sharded else None)
 
@@ -151,13 +141,11 @@ class ReplicaGroup:
         table, replicas = self.batch.items[name], self.replicas[name]
         work: dict[tuple[int, ...], float]
         if self.pipeline.intra:
-            work = {
-                (item,): self.work(Microbatch(name, (item,)), False) for item in table.of_samples(samples)
-            }
+            work = {(at,): self.work(Microbatch(name, (at,)), False) for at in table.of_samples(samples)}
         else:
             work = {tuple(items): 1.0 for sample in samples if (items := table.of_sample(sample))}
         largest_first = sorted(work, key=work.__getitem__, reverse=True)
         shares: dict[int, list[int]] = {replica: [] for replica in replicas}
         for members, at in zip(largest_first, lpt(map(work.__getitem__, largest_first), loads), strict=True):
             shares[replicas[at]] += members
-        return self._packed(name, shares)
+        return pack_shares(name, shares, self.batch, self.plan)

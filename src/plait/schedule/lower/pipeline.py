@@ -82,34 +82,24 @@ def _add_dp_collectives(
     backbone, reduced = group.plan.backbone, set[int]()
     ends = [task.end for task in tasks if task.microbatch.phase == BACKBONE]
     time = max([0.0, *ends, *(source.end for task in tasks for source, _ in task.needs)])
-    for rank, own_transfers in transfers.items():
+    for rank, queue in transfers.items():
         passes = [task for task in own[rank] if task.microbatch.phase == BACKBONE]
-        own_transfers.append(
-            _TimedTransfer(-1.0, AllGatherWeights(BACKBONE), consumer=next(iter(passes), None))
-        )
+        queue.append(_TimedTransfer(-1.0, AllGatherWeights(BACKBONE), consumer=next(iter(passes), None)))
         if backbone.embedding_group(rank):
             continue
         last = next(reversed(passes), None)
         if backbone.tp > 1:
-            own_transfers.append(
-                _TimedTransfer(last.end if last else 0.0, AllReduceTensorParallel(BACKBONE), last)
-            )
+            queue.append(_TimedTransfer(last.end if last else 0.0, AllReduceTensorParallel(BACKBONE), last))
         # Passes with collectives inside must stand on the same side of it on all their ranks.
         joint = (task for task in own[rank] if task.start < time and _has_collectives(task, group))
-        earlier = [*passes[-1:], *joint]
-        own_transfers.append(
-            _TimedTransfer(time, ReduceScatterGradients(BACKBONE), max(earlier, key=_end, default=None))
-        )
+        latest = max([*passes[-1:], *joint], key=lambda task: task.end, default=None)
+        queue.append(_TimedTransfer(time, ReduceScatterGradients(BACKBONE), latest))
         reduced.add(rank)
     return reduced
 
 
 def _has_collectives(task: Task, group: ReplicaGroup) -> bool:
     return group.phases[task.microbatch.phase].has_collectives
-
-
-def _end(task: Task) -> float:
-    return task.end
 
 
 class _TransferQueue:
@@ -140,13 +130,11 @@ class _TransferQueue:
         return self.actions
 
     def _sends(self, timed: _TimedTransfer) -> bool:
-        """Whether it carries what this rank makes."""
+        """Whether a transfer carries something that this rank produces."""
         transfer = timed.transfer
-        return (
-            transfer.source == self.rank
-            if isinstance(transfer, SendRecv)
-            else not isinstance(transfer, AllGatherWeights)
-        )
+        if isinstance(transfer, SendRecv):
+            return transfer.source == self.rank
+        return not isinstance(transfer, AllGatherWeights)
 
     def _post_next(self) -> None:
         transfer = self.unposted.popleft().transfer

@@ -40,9 +40,8 @@ def _hops(assignment: Assignment) -> list[tuple[str, bool, Ints, Ints, Ints]]:
         ]
         (source, senders), (target, receivers) = sides[:: -1 if enters_backbone(phase, gradients) else 1]
         # For each item, a column for each rank that needs it. All ranks of a TP group hold the whole item.
-        targets = receivers.ranks_at(
-            dp=receivers.coordinate(target, "dp")[:, None], tp=np.arange(receivers.tp)
-        )
+        replicas = receivers.coordinate(target, "dp")
+        targets = receivers.rank_at(dp=replicas[:, None], tp=np.arange(receivers.tp))
         sources = senders.sender(source[:, None], targets)
         moving = sources != targets
         if gradients:

@@ -16,7 +16,7 @@ import numpy as np
 from plait.core.parts import BACKBONE
 from plait.core.program import Backward, Computation, Forward, Microbatch
 from plait.schedule.assign.by_phase import Assignment, cost_of
-from plait.schedule.assign.pack import pack
+from plait.schedule.assign.pack import pack, pack_phase
 from plait.schedule.order.passes import PassMaker
 
 Items = Mapping[str, Sequence[int]]
@@ -28,12 +28,9 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
     samples = set(assignment.members(BACKBONE, rank))
     senders = samples & _with_remote_items(assignment, batch.generators)
     # Where few items are remote, their samples go first, so that those gradients return early.
-    remotely_encoded = (samples - senders) & _with_remote_items(
-        assignment, batch.encoders if assignment.jointly else []
-    )
+    first = (samples - senders) & _with_remote_items(assignment, batch.encoders if assignment.jointly else [])
     sending, leading, others = (
-        own.packed({BACKBONE: sorted(each)})
-        for each in (senders, remotely_encoded, samples - senders - remotely_encoded)
+        own.packed({BACKBONE: sorted(each)}) for each in (senders, first, samples - senders - first)
     )
     if assignment.plan.overlaps_dp_collectives:
         others = own.encoding_at_the_ends(others, opens=not (sending or leading))
@@ -68,20 +65,15 @@ def order(assignment: Assignment, rank: int) -> list[Computation]:
     backbone = [forward for forward in sent if forward.microbatch.phase == BACKBONE]
     encoders = [forward for forward in sent if forward.microbatch.phase != BACKBONE]
     # Foreign items come last, since only their gradients come from other ranks.
-    return (
-        computations
-        + passes.release(backbone)
-        + passes.release([*opening, *encoders])
-        + passes.release(foreign)
-    )
+    for held in (backbone, [*opening, *encoders], foreign):
+        computations += passes.release(held)
+    return computations
 
 
 def _with_remote_items(assignment: Assignment, phases: Sequence[str]) -> set[int]:
     """The samples that have an item on another rank."""
     items = assignment.batch.items
-    return {
-        sample for phase in phases for sample in items[phase].sample[assignment.is_remote(phase)].tolist()
-    }
+    return {sample for name in phases for sample in items[name].sample[assignment.is_remote(name)].tolist()}
 
 
 def _count_early(encoder: str, local: Sequence[int], assignment: Assignment, rank: int) -> int:
@@ -99,14 +91,13 @@ class _RankItems:
 
     def __init__(self, assignment: Assignment, rank: int) -> None:
         self.assignment, self.rank = assignment, rank
-        self.batch, self.phases = assignment.batch, assignment.plan.phases
+        self.batch, self.plan = assignment.batch, assignment.plan
 
     def foreign(self, phases: Sequence[str]) -> Items:
         """The items that this rank computes for the samples of others."""
         rank_of, is_remote = self.assignment.rank_of, self.assignment.is_remote
         return {
-            phase: np.flatnonzero((rank_of[phase] == self.rank) & is_remote(phase)).tolist()
-            for phase in phases
+            name: np.flatnonzero((rank_of[name] == self.rank) & is_remote(name)).tolist() for name in phases
         }
 
     def local(self, microbatches: Sequence[Microbatch], phases: Sequence[str]) -> Items:
@@ -131,7 +122,7 @@ class _RankItems:
         """Merges forward passes into fewer and larger ones, where their activations are kept anyway."""
         result: list[Forward] = []
         for name, run in groupby(forwards, key=lambda forward: forward.microbatch.phase):
-            own, phase = list(run), self.phases[name]
+            own, phase = list(run), self.plan.phases[name]
             if phase.joined_tokens > phase.microbatch_tokens:
                 kept = [member for each in own if each.keep for member in each.microbatch.members]
                 larger = pack(name, kept, self.batch.tokens_of(name), phase.joined_tokens)
@@ -140,10 +131,4 @@ class _RankItems:
         return result
 
     def packed(self, items: Items) -> list[Microbatch]:
-        return [
-            microbatch
-            for phase, members in items.items()
-            for microbatch in pack(
-                phase, members, self.batch.tokens_of(phase), self.phases[phase].microbatch_tokens
-            )
-        ]
+        return [each for name in items for each in pack_phase(name, items[name], self.batch, self.plan)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from plait.core.parts import ENCODERS
 from plait.core.program import Backward, Computation, Forward, Microbatch, Recompute, Slices
 from plait.cost.slices import Slicing
-from plait.schedule.assign.pack import pack
+from plait.schedule.assign.pack import pack_phase
 from plait.schedule.assign.pipeline import ReplicaGroup
 from plait.schedule.order.tasks import Task
 
@@ -29,7 +29,7 @@ class Job:
     """How many of its slices have run."""
     recomputed: bool = False
     """Whether its microbatch found no memory for its activations."""
-    first_slices: Task | None = None
+    begun_by: Task | None = None
 
     @property
     def action(self) -> Computation:
@@ -61,16 +61,14 @@ class Job:
         action, slices = self.action, range(self.done, self.done + count)
         assert self.slicing and self.ranks and isinstance(action, Forward | Backward)
         task = Task(Slices(action, slices, gaps), self.ranks, 0.0 if gaps else self.slicing.length(slices))
-        self.done, self.first_slices = slices.stop, self.first_slices or task
+        self.done, self.begun_by = slices.stop, self.begun_by or task
         return task
 
     def run_rest(self) -> list[Task]:
         action = self.action
         assert self.ranks
         if self.done and isinstance(action, Forward | Backward):
-            return [
-                Task(replace(action, done=self.done), self.ranks, self.left, first_slices=self.first_slices)
-            ]
+            return [Task(replace(action, done=self.done), self.ranks, self.left, begun_by=self.begun_by)]
         return [Task(each, self.ranks, work) for each, work in self.actions]
 
 
@@ -86,9 +84,8 @@ class JobMaker:
         """The first jobs for a backbone microbatch's items. `spread` makes enough for a whole TP group."""
         group = self.group
         for name, items in group.batch.items_of(samples.members, phases).items():
-            phase = group.phases[name]
-            least = group.plan.backbone.tp // phase.tp if spread else 1
-            for microbatch in pack(name, items, group.batch.tokens_of(name), phase.microbatch_tokens, least):
+            least = group.plan.backbone.tp // group.phases[name].tp if spread else 1
+            for microbatch in pack_phase(name, items, group.batch, group.plan, least):
                 yield self._job(microbatch, False, mb_index)
 
     def following(self, job: Job, stage: int, backward: bool, release: float) -> Job:

@@ -1,10 +1,10 @@
 """A step without a pipeline, under tensor parallelism or FSDP: phase after phase, as in OrchMLLM.
 
-Both put collectives inside the passes. So every all-to-all stands at the same place
-among them on all ranks, and the replicas of a sharded phase run the same number of passes.
+Both put collectives inside the passes. So every all-to-all stands at the same place among them
+on all ranks, and the replicas of a sharded phase run the same number of passes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
 
 import numpy as np
@@ -22,7 +22,7 @@ from plait.core.program import (
     Wait,
 )
 from plait.schedule.assign.by_phase import Assignment
-from plait.schedule.assign.pack import lockstep_steps, pack_shares
+from plait.schedule.assign.pack import LockstepStep, Queues, lockstep_steps, pack_shares
 from plait.schedule.lower.flat import complete, ending
 from plait.schedule.lower.routes import exchanges
 from plait.schedule.order.passes import PassMaker
@@ -35,10 +35,10 @@ class Lockstep:
         for phase in self.batch.generators:
             generates[self.batch.items[phase].sample] = True
         self._generates, self._dummies = generates, count(1)
-        self._shared_steps: dict[tuple[str, bool], Sequence[tuple[Mapping[int, Microbatch], int]]] = {}
+        self._shared_steps: dict[tuple[str, bool], Sequence[tuple[LockstepStep, int]]] = {}
 
     def program(self, rank: int) -> list[Action]:
-        batch, passes = self.batch, PassMaker(self.batch, self.plan)
+        batch, plan, passes = self.batch, self.plan, PassMaker(self.batch, self.plan)
         routed = list(exchanges(self.assignment, rank))
 
         def moving(phases: Sequence[str], gradients: bool) -> list[Transfer]:
@@ -52,7 +52,6 @@ class Lockstep:
         # The samples that generate no image hide both of the generator's all-to-alls.
         rest = own([BACKBONE])
         # The backbone's all-gather and reduce-scatter may overlap the encoders' work.
-        plan = self.plan
         gather = [AllGatherWeights(BACKBONE)] if plan.overlaps_dp_collectives and len(batch) else []
         early = [BACKBONE] if plan.backbone.trainable and not plan.backbone.sharded and len(batch) else []
         reduction = [ReduceScatterGradients(part) for part in early]
@@ -78,7 +77,9 @@ class Lockstep:
             *ending(batch, plan, rank, early),
         ]
 
-    def _microbatches(self, name: str, generating: bool, rank: int, passes: PassMaker) -> list[Microbatch]:
+    def _microbatches(
+        self, name: str, generating: bool, rank: int, passes: PassMaker
+    ) -> Sequence[Microbatch]:
         phase = self.plan.phases[name]
         leader = phase.tp_group(rank)[0]
         if not phase.sharded:
@@ -96,13 +97,11 @@ class Lockstep:
         passes.charged |= own
         return list(own)
 
-    def _packed(self, name: str, generating: bool, leaders: Sequence[int]) -> dict[int, list[Microbatch]]:
-        phase, rank_of = self.plan.phases[name], self.assignment.rank_of[name]
+    def _packed(self, name: str, generating: bool, leaders: Sequence[int]) -> Queues:
+        rank_of = self.assignment.rank_of[name]
         wanted: NDArray[np.bool_] | bool = self._generates == generating if name == BACKBONE else True
         members = np.flatnonzero(np.isin(rank_of, leaders) & wanted)
         shares: dict[int, list[int]] = {leader: [] for leader in leaders}
         for member, leader in zip(members.tolist(), rank_of[members].tolist(), strict=True):
             shares[leader].append(member)
-        return pack_shares(
-            name, shares, self.batch.tokens_of(name), phase.microbatch_tokens, in_lockstep=phase.sharded
-        )
+        return pack_shares(name, shares, self.batch, self.plan)

@@ -70,7 +70,7 @@ class _SplitSearch:
     """Searches the splits of microbatches among encoder replicas. Time 0 is the backbone's first pass."""
 
     def __init__(self, group: ReplicaGroup, microbatches: Sequence[Microbatch], short_warm_up: bool) -> None:
-        self.group, self.microbatches, self.num_microbatches = group, microbatches, len(microbatches)
+        self.group, self.microbatches, self.count = group, microbatches, len(microbatches)
         # Several encoders have one layout, and are scheduled as one.
         first = group.batch.encoders[0]
         phase, self.replicas = group.phases[first], group.replicas[first]
@@ -81,10 +81,7 @@ class _SplitSearch:
         samples = [sample for each in microbatches for sample in each.members]
         self.passes = group.item_passes(samples, group.batch.encoders)
         self.forward, self.backward = (
-            [
-                sum(group.work(each.at(at), backward) for each in self.passes) / self.num_microbatches
-                for at in stages
-            ]
+            [sum(group.work(each.at(at), backward) for each in self.passes) / self.count for at in stages]
             for backward in (False, True)
         )
         self.paces = list(zip(accumulate(self.forward), accumulate(self.forward, max), strict=True))
@@ -94,7 +91,7 @@ class _SplitSearch:
         self.inner = {devices: self._inner_forwards(devices) for devices in set(map(tuple, self.devices))}
 
     def best(self) -> _Candidate:
-        count, replicas = self.num_microbatches, len(self.replicas)
+        count, replicas = self.count, len(self.replicas)
         if self.group.pipeline.bubbles == "none":
             return _Candidate(0.0, [], [], [(self.replicas[at % replicas], True) for at in range(count)])
         if math.comb(count + replicas - 1, count) <= _MOST_SPLITS:
@@ -182,7 +179,7 @@ class _SplitSearch:
     def _inner_forwards(self, devices: Sequence[int]) -> list[list[float]]:
         """When each stage would finish a replica's first, second and later microbatches in inner bubbles."""
         finishes, free = [], [0.0] * len(devices)
-        for _ in range(self.num_microbatches):
+        for _ in range(self.count):
             time = 0.0
             for at, device in enumerate(devices):
                 time = free[at] = self.bubbles[device].finish(max(time, free[at]), self.forward[at])
@@ -207,7 +204,7 @@ class _SplitSearch:
         spare = [each.totals[-1] + each.times[0] - each.times[-1] for each in self.bubbles]
         idle = [min(spare[device] for device in devices) for devices in self.devices]
         split, each = [0] * len(idle), max(map(sum, zip(self.forward, self.backward, strict=True)))
-        for _ in range(self.num_microbatches):
+        for _ in range(self.count):
             split[min(range(len(idle)), key=lambda at: split[at] * each - idle[at])] += 1
         return split
 
@@ -225,10 +222,10 @@ class _SplitSearch:
             spans[device].append((start, start + length, room))
             return start + length
 
-        ends = play_1f1b(self.num_microbatches, group.pipeline, run, short=short_warm_up)
+        ends = play_1f1b(self.count, group.pipeline, run, short=short_warm_up)
         self.bubbles = list(map(_Bubbles, spans))
-        self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.num_microbatches)]
-        self.returned = [ends[Slot(True, 0, at)] for at in range(self.num_microbatches)]
+        self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.count)]
+        self.returned = [ends[Slot(True, 0, at)] for at in range(self.count)]
         self.end = self.returned[-1] + group.plan.links.reduce
 
     def _mean_pass(self, backward: bool, position: int) -> tuple[float, float]:
@@ -240,7 +237,7 @@ class _SplitSearch:
         if backward and position + 1 == len(group.plan.backbone.stages):
             samples = [sample for each in microbatches for sample in each.members]
             for each in group.item_passes(samples, group.batch.generators):
-                length += group.total_work(each) / (self.num_microbatches * group.plan.backbone.tp)
+                length += group.total_work(each) / (self.count * group.plan.backbone.tp)
         if not all(group.can_slice(each, False) for each in self.passes):
             return length, 0.0
         return length, count * self._room(gap)

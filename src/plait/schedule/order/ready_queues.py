@@ -99,11 +99,8 @@ class ReadyQueues:
 
     def candidates(self, queue: ReadyQueue, by: float) -> list[Job]:
         """The jobs that a queue could start by that time, the most urgent first."""
-        jobs = (
-            list(islice((job for job in queue.jobs if job.release <= by and self.can_run(job)), _CANDIDATES))
-            if queue.jobs
-            else []
-        )
+        bound = (job for job in queue.jobs if job.release <= by and self.can_run(job))
+        jobs = list(islice(bound, _CANDIDATES)) if queue.jobs else []
         for name in queue.takes:
             if (offers := self.offered[name]) and offers[0].release <= by and self._wants(queue, offers[0]):
                 jobs.append(offers[0])

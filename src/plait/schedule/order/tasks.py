@@ -29,7 +29,7 @@ class Task:
     action: Computation
     ranks: range
     work: float
-    first_slices: "Task | None" = None
+    begun_by: "Task | None" = None
     """The task that began this pass and took its inputs, if it has run in slices."""
     needs: list[tuple["Task", Payload]] = field(default_factory=list)
     start: float = 0.0
@@ -115,7 +115,7 @@ def _link(tasks: Sequence[Task], group: ReplicaGroup) -> None:
     for task in tasks:
         backward, microbatch = task.backward, task.microbatch
         phase, stage, members = microbatch.phase, microbatch.stage, microbatch.members
-        needs = (task.first_slices or task).needs
+        needs = (task.begun_by or task).needs
         earlier = stage + 1 if backward else stage - 1
         if 0 <= earlier <= last[phase]:
             payload = Payload(phase, members, backward, max(stage, earlier))
