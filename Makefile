@@ -36,8 +36,7 @@ lint: $(READY)
 
 # `make bench ONLY='trainer scaling'` runs some. Without INPUTS, the shapes are seeded.
 bench: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	PATH="$$PATH:$(abspath $(VENV))/rclone/bin" $(BIN)/python -m benchmarks $(ONLY) $(if $(INPUTS),--inputs $(INPUTS))
+	$(BIN)/python -m benchmarks $(ONLY) $(if $(INPUTS),--inputs $(INPUTS))
 
 # Uses the Python at hand and downloads nothing, since GPU machines often have no network.
 # `make gpu STAGE='step trainer'` runs some stages. TINY=1 runs them at a tiny size on the CPU.

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
 
 
 def torchrun(count: int) -> list[str]:
@@ -11,13 +10,6 @@ def torchrun(count: int) -> list[str]:
     return [*launcher, f"--nproc-per-node={count}"]
 
 
-def run_ranks(
-    count: int, module: str, *arguments: object, inside: Sequence[str] = (), has_figures: bool = True
-) -> None:
-    """`inside` is a command that runs the one that follows it. Only figures go to the standard output."""
-    subprocess.run(
-        [*inside, *torchrun(count), "-m", module, *map(str, arguments)],
-        env={"OMP_NUM_THREADS": "1", **os.environ},
-        stdout=None if has_figures else sys.stderr,
-        check=True,
-    )
+def run_ranks(count: int, module: str, *arguments: object) -> None:
+    command = [*torchrun(count), "-m", module, *map(str, arguments)]
+    subprocess.run(command, env={"OMP_NUM_THREADS": "1", **os.environ}, check=True)

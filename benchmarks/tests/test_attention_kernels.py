@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import attention_kernels
+from benchmarks.gpu import attention_kernels
 from plait.kernels.attention import table, trial
 from plait.kernels.attention.base import Heads
 from tests.support.kernels.attention_stand_ins import StandIn

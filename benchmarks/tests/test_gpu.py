@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import gpu, gpu_speed
-from benchmarks.gpu_profile import kernel_table
-from benchmarks.versus_trainer import GPU_SEARCH, NO_LIGER, Bench, DoesNotFitError, RunFailedError
+from benchmarks.gpu import speed as gpu_speed
+from benchmarks.gpu import stages as gpu
+from benchmarks.gpu.kernel_times import kernel_table
+from benchmarks.measured.versus_trainer import GPU_SEARCH, NO_LIGER, Bench, DoesNotFitError, RunFailedError
 from tests.support import gpu as test_device
 from tests.support.checkout import ROOT
 

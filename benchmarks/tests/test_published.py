@@ -5,7 +5,7 @@ from statistics import median
 
 import pytest
 
-from benchmarks.published import measured_seconds, predict_row
+from benchmarks.simulated.published import measured_seconds, predict_row
 from tests.support.checkout import ROOT
 
 PUBLISHED = ROOT.parent / "shared" / "published" / "given.json"

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from benchmarks.rehearse import LAYOUTS
+from benchmarks.rehearsed.rehearse import LAYOUTS
 from tests.support.checkout import ROOT
 
 
 @pytest.mark.slow
 def test_every_layout_is_rehearsed():
-    command = [sys.executable, "-m", "benchmarks.rehearse"]
+    command = [sys.executable, "-m", "benchmarks.rehearsed.rehearse"]
     said = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert [name for name in LAYOUTS if f"| {name} |" in said] == list(LAYOUTS)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.rehearse import SHORTEST_WAIT, recipe_of
+from benchmarks.rehearsed.rehearse import SHORTEST_WAIT, recipe_of
 from plait.core.parts import PartSize
 from plait.core.program import Computation, Forward, Update
 from plait.core.shapes import BatchShape, SampleShape

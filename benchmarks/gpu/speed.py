@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from benchmarks import workload
-from benchmarks.gpu_profile import kernel_table
-from benchmarks.random_qwen import save_random_qwen
-from benchmarks.versus_trainer import (
+from benchmarks.gpu.kernel_times import kernel_table
+from benchmarks.measured.versus_trainer import (
     GPU_SEARCH,
     NO_LIGER,
     TARGETS,
@@ -27,6 +26,7 @@ from benchmarks.versus_trainer import (
     gpu_candidates,
     name,
 )
+from benchmarks.random_qwen import save_random_qwen
 
 Run = dict[str, Any]
 """Its `contender` and `speed`, and either its other figures or its `fault`."""

@@ -1,6 +1,6 @@
 """How close post-balancing gets to a lower bound, and how long it takes.
 
-python -m benchmarks.balance [SHAPES_FILES...]
+python -m benchmarks.simulated.balance [SHAPES_FILES...]
 """
 
 import argparse

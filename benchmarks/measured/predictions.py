@@ -111,7 +111,7 @@ def main():
         os.environ["PLAIT_CACHE"] = scratch
         workload.save_model(Path(scratch, "model"))
         workload.save_rows(Path(scratch, "rows.jsonl"), STEPS * workload.BATCH // 2, seed=0)
-        run_ranks(2, "benchmarks.predictions", *sys.argv[1:])
+        run_ranks(2, "benchmarks.measured.predictions", *sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.narrow import PATCHES, SIZES, SlowCluster
 from benchmarks.ranks import run_ranks
-from benchmarks.rehearse import RANKS, recipe_of
+from benchmarks.rehearsed.narrow import PATCHES, SIZES, SlowCluster
+from benchmarks.rehearsed.rehearse import RANKS, recipe_of
 from plait.distributed.world import join
 
 # Nothing hides the first microbatch's encoding or the last's, so there must be many.
@@ -85,7 +85,7 @@ def main():
         with join(recipe_of("device_type=cpu").parallel) as world:
             rehearse(world, options.trace)
     else:
-        run_ranks(RANKS, "benchmarks.bubbles", *sys.argv[1:])
+        run_ranks(RANKS, "benchmarks.rehearsed.bubbles", *sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -24,8 +24,8 @@ from statistics import median
 import psutil
 
 from benchmarks import workload
-from benchmarks.contenders import run_alone
 from benchmarks.figures import spread
+from benchmarks.measured.contenders import run_alone
 from benchmarks.ranks import torchrun
 
 SAMPLERS = ("random", "group_by_length", "batch_rebalance")
@@ -121,7 +121,9 @@ class Bench:
         # With flash-attn installed, the imports ask for a GPU, after which no fork could use one.
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.contenders", "benchmarks.peers", "transformers.trainer"])
+        context.set_forkserver_preload(
+            ["benchmarks.measured.contenders", "benchmarks.measured.peers", "transformers.trainer"]
+        )
         process = context.Process(target=run_alone, args=(self.folder, settings, log))
         process.start()
         process.join()
@@ -129,7 +131,7 @@ class Bench:
 
     def _run_as_ranks(self, settings: dict, log: Path, watch_memory: bool) -> tuple[int, int]:
         """The exit status, and the peak of the memory."""
-        command = [*torchrun(self.ranks), "-m", "benchmarks.contenders"]
+        command = [*torchrun(self.ranks), "-m", "benchmarks.measured.contenders"]
         threads, peak = max(1, psutil.cpu_count(logical=False) // self.ranks), 0
         with log.open("w") as output:
             process = psutil.Popen(

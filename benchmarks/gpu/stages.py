@@ -1,4 +1,4 @@
-"""`make gpu`: all that needs a GPU, in stages that download nothing and each print their result.
+"""The stages of `make gpu`. They download nothing, and each prints its result.
 
 Each is sized for at most four minutes on an H100, which is an estimate.
 """
@@ -21,7 +21,7 @@ from benchmarks.ranks import torchrun
 from tests.support.checkout import PYTHONPATH, ROOT
 
 if TYPE_CHECKING:
-    from benchmarks.gpu_speed import Comparison
+    from benchmarks.gpu.speed import Comparison
 
 CUDA_TESTS = "tests/training/exactness/test_cuda.py"
 _MOST_TEST_WORKERS = 8
@@ -50,7 +50,7 @@ class Setting:
     @cached_property
     def comparison(self) -> "Comparison":
         """Its stages share one model."""
-        from benchmarks.gpu_speed import Comparison
+        from benchmarks.gpu.speed import Comparison
 
         return Comparison(self.results, self.scratch, tiny=self.tiny)
 
@@ -85,14 +85,16 @@ def run_tests(tests: list[str], setting: Setting) -> Outcome:
 
 
 def run_over_nccl(ranks: int, tests: list[str], setting: Setting) -> Outcome:
-    if not setting.succeeds(*torchrun(ranks), "-m", "benchmarks.gpu_nccl", *setting.flags):
+    if not setting.succeeds(*torchrun(ranks), "-m", "benchmarks.gpu.nccl", *setting.flags):
         print("The all-reduce failed, so no layout was tried. NCCL_DEBUG=INFO says more.")
         return Outcome.FAILED
     return run_tests(tests, setting)
 
 
 def time_attention(setting: Setting) -> Outcome:
-    return Outcome.of(setting.succeeds(sys.executable, "-m", "benchmarks.attention_kernels", *setting.flags))
+    return Outcome.of(
+        setting.succeeds(sys.executable, "-m", "benchmarks.gpu.attention_kernels", *setting.flags)
+    )
 
 
 def _tests(*names: str) -> list[str]:
@@ -134,7 +136,7 @@ STAGES: dict[str, Callable[[Setting], Outcome]] = {
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"by default all of: {', '.join(STAGES)}")
     parser.add_argument("--to", type=Path, default=Path("runs/gpu"), help="the folder of the results")
     parser.add_argument("--tiny", action="store_true", help="at a tiny size on the CPU, to check the stages")
@@ -173,7 +175,3 @@ def main() -> None:
     if len(lines) > 1:
         print("# All stages\n", *lines, sep="\n")
     sys.exit(Outcome.FAILED in outcomes or Outcome.PASSED not in outcomes)
-
-
-if __name__ == "__main__":
-    main()

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.comparison import on_uniform_text
+from benchmarks.simulated.comparison import on_uniform_text
 from plait.planner.prediction import predict
 from plait.recipe import load_recipe
 from tests.support.settings import SETTINGS, WORKLOADS_HELP, Setting, best_plan, encoder, llama, on_all_cores

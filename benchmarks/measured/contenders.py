@@ -69,7 +69,7 @@ def run_plait(
 
 def run(folder: Path, settings: dict) -> None:
     if "peer" in settings:
-        from benchmarks.peers import run_peer
+        from benchmarks.measured.peers import run_peer
 
         result = run_peer(folder, **settings)
     else:

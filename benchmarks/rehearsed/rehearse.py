@@ -235,7 +235,7 @@ def main():
         + "|",
         flush=True,
     )
-    run_ranks(RANKS, "benchmarks.rehearse", *sys.argv[1:])
+    run_ranks(RANKS, "benchmarks.rehearsed.rehearse", *sys.argv[1:])
 
     print("\n| reorder | simulated s on h100:64 | speed-up |\n|---|---|---|")
     steps = {

@@ -4,6 +4,7 @@ Each gets the `microbatch_tokens` that a profile predicts to be its best, and mo
 `stage_split`s. They take turns step by step, since a shared machine's speed drifts within a minute.
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from plait.training.loading import load
 from plait.training.planning import Planning
 from plait.training.setup import set_up
 
-STEPS, REPEATS, TARGET = 4, 3, 1.2
+STEPS = 4
 CONTENDERS = [
     "strategy=monolithic schedule.stage_split=cost",
     "strategy=monolithic schedule.stage_split=even",
@@ -52,7 +53,7 @@ class Contender:
         return time.perf_counter() - began
 
 
-def compare(folder):
+def compare(folder, repeats):
     with set_up(recipe_of(folder), print, None) as (recipe, source, workers, world):
         planning = Planning(recipe, source, world, lambda _: None)
         shapes = planning.sample_shapes(workers)
@@ -61,8 +62,8 @@ def compare(folder):
         contenders = [
             Contender(replace(recipe, parallel=each), source, workers, world, shapes) for each in wanted
         ]
-        rounds = [[0.0] * len(contenders) for _ in range(REPEATS)]
-        for turn in range(REPEATS * STEPS):
+        rounds = [[0.0] * len(contenders) for _ in range(repeats)]
+        for turn in range(repeats * STEPS):
             for at in list(range(len(contenders)))[:: (-1) ** turn]:
                 rounds[turn // STEPS][at] += contenders[at].seconds(turn % STEPS)
     if dist.get_rank() == 0:
@@ -77,20 +78,22 @@ def compare(folder):
             rates = [STEPS * workload.BATCH / times[at] for times in rounds]
             tokens = contender.recipe.parallel.microbatch_tokens
             print(f"| `{keys}` | {tokens} | {spread(rates)} | {spread(ratios)} |")
-        print(f"The targets: optimus above 1, and auto at least {TARGET}.")
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
-        compare(Path(sys.argv[1]))
+        compare(Path(os.environ["PLAIT_CACHE"]), repeats)
         dist.destroy_process_group()
         return
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PLAIT_CACHE"] = scratch
         workload.save_model(Path(scratch, "model"))
         workload.save_rows(Path(scratch, "rows.jsonl"), STEPS * workload.BATCH, seed=0)
-        run_ranks(2, "benchmarks.pipelines", scratch)
+        run_ranks(2, "benchmarks.measured.pipelines", *sys.argv[1:])
 
 
 if __name__ == "__main__":

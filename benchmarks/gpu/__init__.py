@@ -1,0 +1,1 @@
+"""`make gpu`: the tests and benchmarks that need a GPU."""

@@ -1,0 +1,1 @@
+"""The real executor and messages, with each computation replaced by a wait."""

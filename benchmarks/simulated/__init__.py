@@ -1,0 +1,1 @@
+"""The planner, compiler and simulator at sizes that need no devices."""
