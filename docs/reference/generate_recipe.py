@@ -42,9 +42,20 @@ def default(field):
     return f"`{spelled.replace('.0e-0', 'e-')}`"
 
 
+def linked(text):
+    """A docstring names a page by its file alone, whichever folder of the docs has it."""
+
+    def located(link):
+        (file,) = PAGE.parents[1].rglob(link[1])
+        return link[0] if file.parent == PAGE.parent else f"](../{file.parent.name}/{file.name}"
+
+    return re.sub(r"\]\(([\w-]+\.md)", located, text)
+
+
 def page():
     rows = (
-        f"| `{key}` | {default(each)} | {docstrings(owner)[each.name]} |\n" for key, owner, each in keys()
+        f"| `{key}` | {default(each)} | {linked(docstrings(owner)[each.name])} |\n"
+        for key, owner, each in keys()
     )
     table = re.compile(rf"{re.escape(HEADER)}(\|.*\n)+")
     return table.sub(lambda _: HEADER + "".join(rows), PAGE.read_text("utf-8"), count=1)

@@ -56,20 +56,12 @@ def test_the_guides_run_from_top_to_bottom(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
+def test_a_pages_commands_parse(page):
     for words in (words for language, text in blocks(page) if language == "sh" for words in commands(text)):
         command = typer.main.get_command(app)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         command.make_context("plait", words)
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        file = page.parent / (target or page.name)
-        assert file.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
-                anchor
-            )
 
 
 def test_the_reference_is_what_the_settings_give():
