@@ -253,7 +253,7 @@ def _learns(name, recipe):
     if recipe.model.lora and part_of(name) in recipe.model.lora.parts:
         return "lora_" in name
     # Whisper's positions are a table of sinusoids.
-    return part_of(name) not in recipe.model.held and not name.endswith(".embed_positions.weight")
+    return part_of(name) not in recipe.model.frozen_base and not name.endswith(".embed_positions.weight")
 
 
 def _model_type(folder):

@@ -10,8 +10,8 @@ from plait.core.errors import PlaitError, cause_of
 from plait.data.fingerprints import checksum_of
 from plait.recipe.changes import stored_recipe
 from plait.recipe.constraints import Count, CountOrZero
-from plait.recipe.earlier import with_earlier_ways
 from plait.recipe.entries import from_python
+from plait.recipe.legacy_defaults import with_legacy_defaults
 from plait.recipe.parsing import parse
 
 FORMAT = 2
@@ -150,7 +150,7 @@ def read_manifest_file(file: Path, step: int | None = None) -> Manifest:
 
 def _from_format_1(manifest: Manifest) -> Manifest:
     """Adds the settings that describe 0.1.0's behaviour to the recipe. Missing fields keep their defaults."""
-    return replace(manifest, run=replace(manifest.run, recipe=with_earlier_ways(manifest.run.recipe)))
+    return replace(manifest, run=replace(manifest.run, recipe=with_legacy_defaults(manifest.run.recipe)))
 
 
 def _take_checksum(content: Any) -> bool:

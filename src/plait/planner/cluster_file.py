@@ -16,7 +16,7 @@ from plait.cost.measured import MeasuredPhase, PassCosts
 from plait.recipe.constraints import Range
 from plait.recipe.entries import Entry, from_file, from_python
 from plait.recipe.parsing import parse
-from plait.recipe.settings import Phase
+from plait.recipe.settings import PhaseName
 
 VERSION = 1
 Devices = Annotated[int, Range(least=1, most=MOST_DEVICES)]
@@ -59,11 +59,11 @@ class _File:
     inside: _Link | None = None
     between: _Link | None = None
     phases: dict[str, _Phase] = field(default_factory=dict)
-    attention: dict[Phase, AttentionKernel] = field(default_factory=dict)
+    attention: dict[PhaseName, AttentionKernel] = field(default_factory=dict)
 
 
 def open_cluster(name: str | os.PathLike[str]) -> Cluster:
-    """A GPU or a file, with a number of devices after a colon. A file has one of its own."""
+    """Opens `h100:64`, `cluster.json` or `cluster.json:64`. The count after the colon overrides a file's."""
     text = os.fspath(name)
     if os.path.lexists(text):
         return read_cluster(Path(text))
@@ -90,7 +90,7 @@ def _parsed(entry: Entry, path: object, devices: int | None) -> Cluster:
             f"{path} is not a cluster file, since it has no version; write one with plait profile"
         )
     if isinstance(version.value, int) and version.value != VERSION:
-        raise version.mistake(
+        raise version.error(
             f"the cluster file has version {version.value}, and this plait reads {VERSION}; upgrade plait"
         )
     file: _File = parse(entry, _File)

@@ -9,7 +9,7 @@ from plait.recipe.pieces import PIECE_KEYS, EncoderSettings, GeneratorSettings
 from plait.recipe.schema import is_piece, keys_of
 from plait.recipe.settings import Recipe
 
-# Habits that no spelling distance would lead to the right key.
+# Other trainers' names, which are too unlike plait's for fuzzy matching.
 _OTHER_TRAINERS_NAMES = {
     "learning_rate": "lr",
     "batch_size": "global_batch",
@@ -66,10 +66,12 @@ def _advise_on_modality(name: str, section: Any, prefix: str) -> str:
 
 def _keys_by_name(prefix: str) -> dict[str, list[str]]:
     """The dotted keys that one written under `prefix` may stand for, by their last name."""
+    section = prefix.partition(".")[0]
     # Under another section, `image` or `size` is no attempt at a piece.
-    unrelated = () if prefix.partition(".")[0] in ("", "model") else tuple(PIECE_KEYS.values())
-    unrelated += ("parallel.layout.",) * (prefix.partition(".")[0] not in ("", "parallel"))
-    unrelated += ("data.validation.",) + ("data.",) * prefix.startswith("model.")
+    unrelated = () if section in ("", "model") else tuple(PIECE_KEYS.values())
+    if section not in ("", "parallel"):
+        unrelated += ("parallel.layout.",)
+    unrelated += ("data.",) if section == "model" else ("data.validation.",)
     keys: dict[str, list[str]] = {}
     for key in _dotted_keys(Recipe):
         if not key.startswith(unrelated):

@@ -45,12 +45,12 @@ class Change(NamedTuple):
 
 
 def stored_recipe(values: Mapping[str, Any]) -> Recipe:
-    """From an earlier `plain_recipe`, but for the model's folders, which may be gone."""
+    """Loads a stored recipe without its model's folders, which may be gone."""
     return load_recipe({**values, "model": _without_folders(values.get("model"))})
 
 
 def changes(stored: Mapping[str, Any], recipe: Recipe) -> list[Change]:
-    """Beyond the free keys. A key that is newer than the `stored` recipe had its default there."""
+    """The changes outside the `FREE` keys. A key that the `stored` recipe lacks had its default there."""
     before, now = _flat(stored_recipe(stored)), _flat(recipe)
     before |= {key: value for key, value in _leaves(stored["model"], "model") if key.endswith(".pretrained")}
     return [each for each in _between(before, now) if not any(_is_under(each.key, free) for free in FREE)]
@@ -66,7 +66,7 @@ def _between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
-    """Each source and the frozen parts are spelled one way. A URL is the same under another signature."""
+    """The recipe by dotted keys, with its sources and frozen parts normalized and its URLs unsigned."""
     values = redacted_recipe(recipe)
     values["model"]["freeze"] = sorted(set(recipe.model.freeze))
     sources = [without_secrets(vars(source)) for source in recipe.data.sources]

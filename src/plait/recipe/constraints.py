@@ -24,7 +24,7 @@ class Range:
 
 @dataclass(frozen=True)
 class OneOf:
-    """Like `Literal`, for names that are listed elsewhere."""
+    """Text that must be one of these names, which are listed elsewhere or found when a recipe is read."""
 
     names: tuple[str, ...] | Callable[[], tuple[str, ...]]
 

@@ -39,7 +39,7 @@ class SourceSettings:
     """The question that a caption, a transcript or a label answers."""
     subset: str | None = None
     split: str | None = None
-    """Of a folder, a hub data set or a `split` column. None is `train`, or in `data.validation` its like."""
+    """The split of a folder, hub data set or `split` column. None is `train`, or a validation split."""
     supervise: Literal["auto", "answers", "last", "all"] = "auto"
     images: Literal["auto", "input", "target", "both"] = "auto"
 
@@ -54,7 +54,9 @@ class ImageSettings:
     max_pixels: Count | None = None
     """A larger image is scaled down to this many pixels."""
     decode: Literal["full", "reduced"] = "full"
-    """Or [`reduced`](scaling-data.md#reduced-decoding), which is quicker and gives slightly other pixels."""
+    """`full`, or [`reduced`](scaling-data.md#reduced-decoding), which is quicker and gives slightly
+    different pixels.
+    """
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ class VideoSettings:
     or 2 if it has none.
     """
     max_frames: Count | None = None
-    """Of each video. `null` is 64, or the video processor's own if that is lower. A row that would exceed
-    `data.max_length` gets fewer.
+    """The most frames of each video. `null` is 64, or the video processor's own if that is lower. A row that
+    would exceed `data.max_length` gets fewer.
     """
     max_pixels: Count | None = None
     """A larger frame is scaled down to this many pixels."""
@@ -88,17 +90,17 @@ class DataSettings:
     media_root: Location | None = None
     """[Where relative media paths start](data.md#where-media-are). `null` is beside the data."""
     format: Format = "auto"
-    """[The rows' layout](rows.md), or `paragraphs` or `files` for plain text."""
+    """[The data set's format](rows.md), or `paragraphs` or `files` for plain text."""
     columns: dict[str, str | None] = field(default_factory=dict)
     """[The file's own names](rows.md#other-columns) for its columns."""
     prompt: str | None = None
     """The question for rows that have none, such as captions."""
     validation: Sources | None = None
-    """As `data.path`, for [`val_loss`](mixing.md#validation)."""
+    """The data for [`val_loss`](mixing.md#validation), written like `data.path`."""
     max_length: Count = 8192
     """The most backbone tokens in a sample, its images' included."""
     overlong: Literal["reject", "truncate", "split"] = "reject"
-    """Or `truncate` or `split`: what becomes of [a longer row](mixing.md#long-rows)."""
+    """`reject`, `truncate` or `split`: what becomes of [a longer row](mixing.md#long-rows)."""
     image: ImageSettings = field(default_factory=ImageSettings)
     video: VideoSettings = field(default_factory=VideoSettings)
     max_rejected: Share = 0.05
@@ -120,14 +122,14 @@ class DataSettings:
     def sources(self) -> Sequence[SourceSettings]:
         if not self.path:
             raise PlaitError("data.path is required: data.shapes serves only to simulate. Add it, as a path.")
-        return self._spelled_out(self.path)
+        return self._as_sources(self.path)
 
     @property
     def validation_sources(self) -> Sequence[SourceSettings]:
-        """Empty without `validation`."""
-        return self._spelled_out(self.validation or ())
+        """The sources of `validation`, which may be none."""
+        return self._as_sources(self.validation or ())
 
-    def _spelled_out(self, given: Sources) -> list[SourceSettings]:
+    def _as_sources(self, given: Sources) -> list[SourceSettings]:
         listed = given if isinstance(given, tuple) else (given,)
         sources = [each if isinstance(each, SourceSettings) else SourceSettings(each) for each in listed]
         return [

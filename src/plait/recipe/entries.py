@@ -34,7 +34,7 @@ class Entry:
     text: str | None = None
     """A scalar as it was typed, so that a folder named 007 or no keeps its name."""
 
-    def mistake(self, message: str) -> PlaitError:
+    def error(self, message: str) -> PlaitError:
         return PlaitError(f"{self.origin}: {message}")
 
     def plain(self) -> Any:
@@ -145,7 +145,7 @@ def _from_node(node: yaml.Node, origin: str, base: Path, key: str = "") -> Entry
         dotted = f"{key}.{name.value}".lstrip(".")
         entry = replace(_from_node(inner, origin, base, dotted), origin=_locate(name, origin))
         if name.value in entries:
-            raise entry.mistake(f"{dotted} is given twice. Keep one.")
+            raise entry.error(f"{dotted} is given twice. Keep one.")
         entries[name.value] = entry
     return Entry(entries, here, base)
 

@@ -9,22 +9,22 @@ from plait.recipe.constraints import Count
 
 @dataclass(frozen=True)
 class Layout:
-    """One phase's degrees. A projector follows its encoder or generator."""
+    """One phase's parallel layout. A projector follows its encoder or generator."""
 
     dp: Count | None = None
-    """Replicas. None takes the devices that are left."""
+    """The data-parallel degree. None takes the devices that are left."""
     tp: Count = 1
-    """Devices that split each block's matrices."""
+    """The tensor-parallel degree."""
     pp: Count = 1
-    """Devices along the pipeline."""
+    """The pipeline-parallel degree."""
     virtual_stages: Count = 1
-    """Stages on each of them."""
+    """The stages on each pipeline rank. More than 1 interleaves them."""
     recompute: Literal["none", "selective", "full"] | None = None
-    """None is the least that fits."""
+    """Activation checkpointing. None is the least that fits in memory."""
     sharding: Literal["optimizer", "full"] | None = None
-    """What replicas divide among them. None is the optimizer's state, or under monolithic the backbone's."""
+    """`optimizer` is ZeRO-1 and `full` is FSDP. None is ZeRO-1, or the backbone's under monolithic."""
     sequence_parallel: bool | None = None
-    """None is on, or under monolithic the backbone's."""
+    """Whether TP ranks also split the sequence. None is on, or the backbone's under monolithic."""
 
 
 @dataclass(frozen=True)

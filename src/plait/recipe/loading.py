@@ -10,10 +10,10 @@ from plait.core.errors import PlaitError
 from plait.core.redaction import redact
 from plait.recipe.conflicts import conflicts
 from plait.recipe.entries import Entry, from_file, from_python, to_yaml
-from plait.recipe.keeping import keeping
 from plait.recipe.overrides import apply_overrides, find
 from plait.recipe.parsing import parse
 from plait.recipe.pieces import DIMENSIONS
+from plait.recipe.resuming import inherit_unset_keys
 from plait.recipe.settings import Recipe
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -22,13 +22,13 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 def load_recipe(
     source: RecipeSource, overrides: Sequence[str] = (), *, resuming: Mapping[str, Any] | None = None
 ) -> Recipe:
-    """A checked recipe with absolute paths. Any mistake is a `PlaitError`.
+    """A checked recipe with absolute paths. Any error is a `PlaitError`.
 
     Keys that are left out come from the recipe of a run that it is `resuming`. What depends on the model's
     parts is left to `check_parts`.
     """
     root = apply_overrides(_entries_of(source), overrides)
-    root = keeping(root, resuming) if resuming else root
+    root = inherit_unset_keys(root, resuming) if resuming else root
     recipe: Recipe = parse(root, Recipe)
     for keys, message in conflicts(recipe):
         origins = dict.fromkeys((find(root, key) or root).origin for key in keys)
@@ -42,7 +42,7 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def redacted_recipe(recipe: Recipe) -> dict[str, Any]:
-    """As `plain_recipe`, in the form that may be stored or shown."""
+    """The recipe as plain values without secrets, which may be stored or shown."""
     values = plain_recipe(recipe)
     return values | {"data": without_secrets(values["data"])}
 

@@ -7,21 +7,21 @@ from typing import Annotated, Literal
 from plait.core.parts import BACKBONE, PART_NAMES, PartSize
 from plait.recipe.constraints import OneOf, Positive, Range
 
-Part = Annotated[str, OneOf(PART_NAMES)]
+PartName = Annotated[str, OneOf(PART_NAMES)]
 
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """Whatever these do not name is frozen, unless it is new."""
+    """Any part that these settings do not name is frozen, unless it is new."""
 
-    parts: tuple[Part, ...] = (BACKBONE,)
+    parts: tuple[PartName, ...] = (BACKBONE,)
     rank: Annotated[int, Range(least=1, most=4096)] = 16
     alpha: Positive = 32.0
-    """An adapter's product is scaled by this over the rank."""
+    """An adapter's output is scaled by `alpha / rank`."""
     targets: Literal["all"] | tuple[str, ...] = "all"
-    """The ends of the names of the Linears that get one."""
-    also_train: tuple[Part, ...] = ()
-    """Parts that learn in full."""
+    """The suffixes of the names of the Linears that get an adapter."""
+    also_train: tuple[PartName, ...] = ()
+    """The parts that are fine-tuned in full."""
 
     def resize(self, sizes: Mapping[str, PartSize]) -> dict[str, PartSize]:
         kinds = None if self.targets == "all" else len(self.targets)

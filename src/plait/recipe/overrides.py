@@ -45,7 +45,7 @@ def _assign_all(root: Entry, overrides: Sequence[str]) -> Entry:
 
 def _assign(old: Entry | None, hint: Any, default: Any, names: Sequence[str], new: Entry) -> Entry:
     if old and is_piece(hint):
-        old, new = _spell_out(old), new if names else _spell_out(new)
+        old, new = _as_mapping(old), new if names else _as_mapping(new)
     if old and names and section_of(hint) is SourceSettings:
         old = _as_source(old, new)
     if not names:
@@ -61,29 +61,29 @@ def _assign(old: Entry | None, hint: Any, default: Any, names: Sequence[str], ne
         old = from_python(default, new.origin)
     if not isinstance(old.value, dict):
         if old.value is not None and keys_of(hint):
-            return old  # A malformed section is reported as such, not papered over.
-        old = replace(new, value=_spread(old, hint), text=None)
+            return old  # A malformed section is reported by the parser.
+        old = replace(new, value=_as_default(old, hint), text=None)
     name, inner_hint = names[0], keys_of(hint).get(names[0])
     inner = _assign(old.value.get(name), inner_hint, getattr(section_of(hint), name, None), names[1:], new)
     return replace(old, value=old.value | {name: inner})
 
 
-def _spell_out(piece: Entry) -> Entry:
-    """A piece that is written as its name alone, as a mapping."""
+def _as_mapping(piece: Entry) -> Entry:
+    """Expands a piece that is written as its name alone."""
     return piece if piece.text is None else replace(piece, value={"pretrained": piece}, text=None)
 
 
 def _as_source(given: Entry, new: Entry) -> Entry:
-    """The only source as a mapping, so that `data.path.split=test` keeps its path."""
+    """Expands the only source to a mapping, so that `data.path.split=test` keeps its path."""
     if isinstance(given.value, list):
         if len(given.value) != 1:
-            raise new.mistake("it does not say which of the sources to change. Give the whole list.")
+            raise new.error("it does not say which of the sources to change. Give the whole list.")
         given = given.value[0]
     return given if given.text is None else replace(given, value={"path": given}, text=None)
 
 
-def _spread(shared: Entry, hint: Any) -> dict[str, Entry]:
-    """One value for all parts as their default, so that `train.lr.backbone` changes only its own."""
+def _as_default(shared: Entry, hint: Any) -> dict[str, Entry]:
+    """Makes one value the default of all parts, so that `train.lr.backbone` changes only its own."""
     mappings = [option for option in options_of(hint) if get_origin(option) is dict]
     has_default = any(DEFAULT in choices_of(get_args(mapping)[0]) for mapping in mappings)
     return {DEFAULT: shared} if has_default and shared.value is not None else {}
@@ -112,7 +112,7 @@ def _is_set(entry: Entry | None) -> bool:
 def _without_name(root: Entry, key: str) -> Entry:
     """A piece keeps its settings, and goes altogether if it has none."""
     piece = find(root, key)
-    if piece is None or not isinstance(entries := _spell_out(piece).value, dict):
+    if piece is None or not isinstance(entries := _as_mapping(piece).value, dict):
         return root
     has_settings = any(_is_set(entry) for name, entry in entries.items() if name != "pretrained")
     return _without(root, f"{key}.pretrained" if has_settings else key)

@@ -21,7 +21,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NUMBER_OR_FLAG = re.compile(r"\d+(\.\d+)?(e-?\d+)?|true|false", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{2,7}\Z", re.IGNORECASE)
-_MISFIT = object()
+_MISMATCH = object()
 
 
 def parse(entry: Entry, hint: Any, key: str = "") -> Any:
@@ -29,9 +29,9 @@ def parse(entry: Entry, hint: Any, key: str = "") -> Any:
     if entry.value is None and NoneType in options_of(hint):
         return None  # An empty section that is optional is left out, not filled with defaults.
     for option in options_of(hint):
-        if (value := _fit(entry, option, key)) is not _MISFIT:
+        if (value := _fit(entry, option, key)) is not _MISMATCH:
             return value
-    raise _misfit(entry, hint, key)
+    raise _mismatch(entry, hint, key)
 
 
 def _fit(entry: Entry, hint: Any, key: str) -> Any:
@@ -39,7 +39,7 @@ def _fit(entry: Entry, hint: Any, key: str) -> Any:
     if kind is Any:
         return entry.plain()
     if choices := choices_of(hint):
-        return entry.value if entry.value in choices else _MISFIT
+        return entry.value if entry.value in choices else _MISMATCH
     if is_piece(kind) and entry.text is not None:
         return kind(pretrained=parse(entry, Origin, key))
     if is_dataclass(kind):
@@ -51,9 +51,9 @@ def _fit(entry: Entry, hint: Any, key: str) -> Any:
     if kind in (int, float):
         return _fit_number(entry.value, kind, constraint or Range())
     if kind in (bool, NoneType):
-        return entry.value if isinstance(entry.value, kind) else _MISFIT
+        return entry.value if isinstance(entry.value, kind) else _MISMATCH
     if not entry.text or entry.text.isspace() or "\0" in entry.text:
-        return _MISFIT
+        return _MISMATCH
     if isinstance(constraint, HubNameOrFolder):
         return _hub_name_or_folder(entry.text, entry, key)
     if isinstance(constraint, PathOrRemote):
@@ -64,17 +64,17 @@ def _fit(entry: Entry, hint: Any, key: str) -> Any:
 def _fit_section(entry: Entry, section: Any, key: str) -> Any:
     given = {} if entry.value is None else entry.value
     if not isinstance(given, dict):
-        return _MISFIT
+        return _MISMATCH
     hints, prefix = keys_of(section), f"{key}." if key else ""
     for name, inner in given.items():
         if name not in hints:
-            raise inner.mistake(f"unknown key {prefix}{name}. {advise_on_unknown_key(name, section, prefix)}")
+            raise inner.error(f"unknown key {prefix}{name}. {advise_on_unknown_key(name, section, prefix)}")
     values = {name: parse(inner, hints[name], prefix + name) for name, inner in given.items()}
     for field in fields(section):
         name = field.name
         if name not in values and field.default is MISSING and field.default_factory is MISSING:
             if not is_dataclass(hints[name]):
-                raise entry.mistake(f"{prefix}{name} is required. Add it, as {describe(hints[name])}.")
+                raise entry.error(f"{prefix}{name} is required. Add it, as {describe(hints[name])}.")
             values[name] = parse(replace(entry, value=None), hints[name], prefix + name)
     return section(**values)
 
@@ -86,7 +86,7 @@ def _fit_list(entry: Entry, hints: tuple[Any, ...], key: str) -> Any:
             items = [entry]
         hints = hints[:1] * len(items) if isinstance(items, list) else ()
     if not isinstance(items, list) or len(items) != len(hints):
-        return _MISFIT
+        return _MISMATCH
     return tuple(
         parse(item, hint, f"{key}[{at}]" if isinstance(item.value, dict) else f"each of {key}")
         for at, (item, hint) in enumerate(zip(items, hints, strict=True))
@@ -98,7 +98,7 @@ def _fit_mapping(entry: Entry, hints: tuple[Any, ...], key: str) -> Any:
     if entry.value is None and value_hint is Any:
         return {}
     if not isinstance(entry.value, dict):
-        return _MISFIT
+        return _MISMATCH
     for name, inner in entry.value.items():
         parse(replace(inner, value=name, text=name), name_hint, f"each key of {key}")
     return {name: parse(inner, value_hint, f"{key}.{name}") for name, inner in entry.value.items()}
@@ -106,13 +106,13 @@ def _fit_mapping(entry: Entry, hints: tuple[Any, ...], key: str) -> Any:
 
 def _fit_number(value: Any, kind: type, allowed: Range) -> Any:
     if isinstance(value, bool) or not isinstance(value, Real):
-        return _MISFIT
+        return _MISMATCH
     try:
         number = kind(value)
     except (OverflowError, ValueError):  # Infinity, NaN, or too many digits for a float.
-        return _MISFIT
+        return _MISMATCH
     # A count may be written as 1e4, but not as 2.5.
-    return number if number in allowed and (kind is float or number == value) else _MISFIT
+    return number if number in allowed and (kind is float or number == value) else _MISMATCH
 
 
 def _absolute(text: str, base: Path) -> Path:
@@ -137,15 +137,15 @@ def _hub_name_or_folder(text: str, entry: Entry, key: str) -> str:
     if folder.is_dir():
         return str(folder)
     if isinstance(entry.value, bool) or text.lower() == "none":
-        raise entry.mistake(f"{key} is {text}. Give a hub name or folder, or null to leave it out.")
+        raise entry.error(f"{key} is {text}. Give a hub name or folder, or null to leave it out.")
     if _HUB_NAME.fullmatch(text) and not folder.exists():
         return text
-    raise entry.mistake(
+    raise entry.error(
         f"{key}: there is no folder {folder}. Give a model's folder, or a hub name such as owner/model."
     )
 
 
-def _misfit(entry: Entry, hint: Any, key: str) -> PlaitError:
+def _mismatch(entry: Entry, hint: Any, key: str) -> PlaitError:
     found = "empty" if entry.value in (None, "") else reprlib.repr(entry.plain())
     if entry.text and not isinstance(entry.value, str):
         found = entry.text
@@ -157,4 +157,4 @@ def _misfit(entry: Entry, hint: Any, key: str) -> PlaitError:
         message += f" Did you mean {meant}?"
     elif isinstance(entry.value, str) and _NUMBER_OR_FLAG.fullmatch(entry.value):
         message += " Write it without quotes."
-    return entry.mistake(message)
+    return entry.error(message)

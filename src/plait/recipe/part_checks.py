@@ -31,7 +31,7 @@ def check_parts(recipe: Recipe, parts: Collection[str]) -> None:
 
 
 def stays_random(recipe: Recipe, *, has_new_tokens: bool) -> Iterator[str]:
-    """A warning for each thing that is new, and that the recipe keeps from learning."""
+    """A warning for each thing that is new, and that the recipe keeps from training."""
     model = recipe.model
     for part in model.new_projectors:
         if part in model.freeze:

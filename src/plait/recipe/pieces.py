@@ -1,4 +1,4 @@
-"""The keys of the pieces that a model is composed of.
+"""The keys of a composed model's pieces: its pretrained backbone, encoders and generators.
 
 A setting left at None keeps what an earlier stage saved, or else takes its default. The model code
 resolves it, since only that knows the earlier stage.
@@ -47,7 +47,7 @@ class TransformerSettings(PieceSettings):
 
     @property
     def query_heads(self) -> int:
-        """If they are not given: 128 wide where that makes a multiple of 8, and otherwise at most 16."""
+        """By default heads are 128 wide if their count is then a multiple of 8, or else at most 16."""
         assert self.hidden
         fitting = (count for count in (16, 8, 4, 2) if self.hidden % count == 0 and self.hidden >= 64 * count)
         return self.heads or (self.hidden // 128 if self.hidden % 1024 == 0 else next(fitting, 1))
@@ -66,13 +66,13 @@ class VisionSettings(TransformerSettings):
     """The image encoder and its projector."""
 
     merge: Count | None = None
-    """Tokens joined along each side. The default is 2."""
+    """The tokens that are merged along each side. The default is 2."""
     max_tiles: Count | None = None
     """Tiles per image, for an encoder of fixed size. The default is 4."""
     max_patches: Count | None = None
     """Patches per image, for SigLIP 2 at native resolution. The default is 1024."""
     min_patches: Count | None = None
-    """A picture with fewer is enlarged, for the same. The default is the encoder's own count, usually 256."""
+    """SigLIP 2 enlarges an image with fewer patches. The default is the encoder's own, usually 256."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class AudioSettings(TransformerSettings):
     """The audio encoder and its projector."""
 
     merge: Count | None = None
-    """Neighbouring tokens joined. The default is 4."""
+    """The neighbouring tokens that are merged into one. The default is 4."""
     pad: bool | None = None
     """Whether Whisper's windows are [padded to 30 s](models.md#pieces), as in its training. The default is
     `true`.
@@ -96,11 +96,11 @@ class ImageGeneratorSettings(PieceSettings):
     queries: Count | None = None
     """Query tokens per image. The default is 64."""
     size: Count | None = None
-    """Pixels a side. The default is the pipeline's own."""
+    """The side of a generated image, in pixels. The default is the pipeline's own."""
     condition_dropout: Share | None = None
     """The share of images trained without their condition, for guidance. The default is 0.1."""
     like: Literal["stable-diffusion-1", "stable-diffusion-2"] | None = None
-    """In place of `pretrained`: a known pipeline's dimensions, at 512 pixels."""
+    """A known pipeline whose dimensions, at 512 pixels, are used in place of `pretrained`."""
 
 
 DIMENSIONS = [*(field.name for field in fields(BackboneSettings) if field.name != "pretrained"), "like"]

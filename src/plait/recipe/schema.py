@@ -20,7 +20,7 @@ _ORIGIN_NAME = "a hub name or folder"
 
 
 def section_of(hint: Any) -> Any:
-    """The dataclass of a section, optional or not. None for what is not a section."""
+    """The dataclass of a section, optional or not. It is None for any other hint."""
     return next(filter(is_dataclass, options_of(hint)), None)
 
 
@@ -30,7 +30,7 @@ def is_piece(hint: Any) -> bool:
 
 
 def keys_of(hint: Any) -> dict[str, Any]:
-    """A section's keys with their hints. Empty for what is not a section."""
+    """A section's keys with their hints. Any other hint has none."""
     section = section_of(hint)
     return get_type_hints(section, include_extras=True) if section else {}
 

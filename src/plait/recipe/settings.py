@@ -20,7 +20,7 @@ from plait.core.phases import AttentionKernel
 from plait.recipe.constraints import Count, CountOrZero, NonNegative, OneOf, Origin, Positive, Range, Share
 from plait.recipe.data import DataSettings
 from plait.recipe.layouts import Layout, LayoutSettings
-from plait.recipe.lora import LoraSettings, Part
+from plait.recipe.lora import LoraSettings, PartName
 from plait.recipe.pieces import (
     PIECE_KEYS,
     BackboneSettings,
@@ -35,7 +35,7 @@ DEFAULT = "default"
 _USUAL_NEW_TOKENS = 65
 
 Beta = Annotated[float, Range(least=0, below=1)]
-Phase = Annotated[str, OneOf(PHASE_NAMES)]
+PhaseName = Annotated[str, OneOf(PHASE_NAMES)]
 PartOrDefault = Annotated[str, OneOf((*PART_NAMES, DEFAULT))]
 PhaseOrDefault = Annotated[str, OneOf((*PHASE_NAMES, DEFAULT))]
 StrategyName = Annotated[str, OneOf(strategy_names)]
@@ -60,30 +60,30 @@ class ModelSettings:
     """
     chat_template: str | None = None
     """Jinja text, in place of the model's own template."""
-    freeze: tuple[Part, ...] = ()
+    freeze: tuple[PartName, ...] = ()
     """Parts whose weights stay as they are. At least one part must train."""
     lora: LoraSettings | None = None
     """[Low-rank adapters](lora.md), with `parts`, `rank`, `alpha`, `targets` and `also_train`."""
     train_new: tuple[Literal["projectors", "tokens"], ...] | None = None
-    """[What is new, and so learns](models.md#what-is-new-learns) even under LoRA or in a frozen backbone: any
+    """[What is new, and so trains](models.md#what-is-new-learns) even under LoRA or in a frozen backbone: any
     of `projectors` and `tokens`. `null` is both, or in a resumed run what that began with.
     """
 
     @property
     def frozen(self) -> Sequence[str]:
-        """The parts in which nothing learns, some of which the model may lack."""
-        return [part for part in self.held if not (part == BACKBONE and self.trains_new_tokens)]
+        """The parts with no trainable weights, some of which the model may lack."""
+        return [part for part in self.frozen_base if not (part == BACKBONE and self.trains_new_tokens)]
 
     @property
-    def held(self) -> Sequence[str]:
-        """The parts in which nothing learns, unless it is the rows of new tokens."""
+    def frozen_base(self) -> Sequence[str]:
+        """The parts with no trainable weights, apart from the embeddings of new tokens."""
         if self.lora is None:
             return self.freeze
-        return [part for part in PART_NAMES if part not in (*self.lora.parts, *self.beside_adapters)]
+        return [part for part in PART_NAMES if part not in (*self.lora.parts, *self.fully_trained)]
 
     @property
-    def beside_adapters(self) -> Sequence[str]:
-        """The parts that learn in full under LoRA."""
+    def fully_trained(self) -> Sequence[str]:
+        """The parts whose own weights train under LoRA."""
         assert self.lora
         named = (*self.lora.parts, *self.lora.also_train, *self.freeze)
         new = self.new_projectors if self.train_new is None or "projectors" in self.train_new else ()
@@ -91,17 +91,17 @@ class ModelSettings:
 
     @property
     def new_projectors(self) -> list[str]:
-        """Those that the run makes, with random weights."""
+        """The projectors that the run creates with random weights."""
         pieces = self.pieces.items()
         return [projector_of(phase) for phase, piece in pieces if piece.pretrained or piece.is_inline]
 
     @property
     def freezes_vocabulary(self) -> bool:
-        return BACKBONE in self.held or bool(self.lora and BACKBONE in self.lora.parts)
+        return BACKBONE in self.frozen_base or bool(self.lora and BACKBONE in self.lora.parts)
 
     @property
     def trains_new_tokens(self) -> bool:
-        """Whether they learn apart from a frozen vocabulary.
+        """Whether new tokens' embeddings train although the rest of the vocabulary is frozen.
 
         Only the tokenizer shows whether there are any. Until `ModelSource.resolved` has asked it, a new
         generator is taken to bring them.
@@ -113,8 +113,8 @@ class ModelSettings:
         return "tokens" in self.train_new
 
     def with_new_rows(self, sizes: Mapping[str, PartSize]) -> Mapping[str, PartSize]:
-        """In a frozen backbone only new tokens can learn. Their count is too small to matter to a plan."""
-        if BACKBONE not in self.held:
+        """Adds new tokens' embeddings to a frozen backbone. Their exact count does not affect a plan."""
+        if BACKBONE not in self.frozen_base:
             return sizes
         backbone = sizes[BACKBONE]
         return {**sizes, BACKBONE: replace(backbone, new_rows=_USUAL_NEW_TOKENS * backbone.width)}
@@ -155,23 +155,23 @@ class TrainSettings:
     global_batch: Count = 64
     """Rows per step: any number, whatever the devices. An epoch's last batch may be short."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """Or `sgd`, which has no momentum."""
+    """`adamw`, or `sgd`, which has no momentum."""
     lr: NonNegative | dict[PartOrDefault, NonNegative] = 2e-5
-    """The peak rate, or a mapping from part to rate. A part left out takes the mapping's `default`. Without a
-    `default`, a projector follows its encoder or generator.
+    """The peak learning rate, or a mapping from part to rate. A part left out takes the mapping's `default`.
+    Without a `default`, a projector follows its encoder or generator.
     """
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """`cosine`, `linear` or `constant`: the curves of transformers' `get_scheduler`. All three warm up."""
     min_lr: NonNegative = 0.0
     """What `cosine` and `linear` decay to, in every part."""
     warmup_steps: CountOrZero = 0
-    """Steps over which the rate rises from 0. The first of them has rate 0."""
+    """Steps over which the learning rate rises from 0. The first of them has rate 0."""
     warmup_ratio: Share = 0.0
     """The warm-up as a share of all steps, rounded up, in place of `warmup_steps`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """The decay rates of AdamW's two moments."""
     weight_decay: NonNegative = 0.0
-    """Skips biases and norms: tensors of under two dimensions."""
+    """Weight decay skips biases and norms, which are the tensors of under two dimensions."""
     grad_clip: Positive | None = 1.0
     """The largest global gradient norm. `null` turns clipping off."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -185,13 +185,13 @@ class TrainSettings:
     validate_every: Count = 100
     """Steps between validations. There is one after the last step too."""
     max_nonfinite: Count = 3
-    """So many [skipped steps](failures.md#numbers-that-are-not-finite) in a row stop the run."""
+    """This many [skipped steps](failures.md#numbers-that-are-not-finite) in a row stop the run."""
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or max(1, _round_up((self.epochs or 1) * steps_per_epoch))
 
     def peak_lr(self, part: str) -> float:
-        """The rate after the warm-up. What learns only for being new needs none, and takes the highest."""
+        """The learning rate after the warm-up. A new part that has none given takes the highest."""
         if not isinstance(self.lr, dict):
             return self.lr
         rate = self.given_lr(part)
@@ -206,7 +206,7 @@ class TrainSettings:
         return (inherited | self.lr).get(part)
 
     def learning_rate(self, part: str, step: int, total_steps: int) -> float:
-        """The rate of a trainable part at a step counted from 0."""
+        """The learning rate of a trainable part at a step counted from 0."""
         peak = self.peak_lr(part)
         warmup = self.warmup_steps or _round_up(self.warmup_ratio * total_steps)
         if step < warmup:
@@ -220,9 +220,9 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    """The techniques that a strategy is a preset of. None leaves one to the strategy."""
+    """The scheduling techniques. Each that is None takes the strategy's preset."""
 
-    balance: tuple[Phase, ...] | None = None
+    balance: tuple[PhaseName, ...] | None = None
     """The phases to balance across ranks, where there is no pipeline. `null` is the preset: all under
     `orchmllm`, none under the others.
     """
@@ -231,7 +231,9 @@ class ScheduleSettings:
     out takes the mapping's `default`, or else `auto`, which is `quadratic`.
     """
     nodewise: bool | None = None
-    """`true` or `false`. `null` is the preset: on under `orchmllm`, off under the others."""
+    """Whether balancing prefers to move items within a node. `null` is the preset: on under `orchmllm`, off
+    under the others.
+    """
     reorder: tuple[Literal["intra", "inter"], ...] | None = None
     """Any of `intra` and `inter`. `null` is the preset: both under `disttrain`, `intra` under `auto` with a
     `tp` or `pp`, otherwise none.
@@ -241,11 +243,11 @@ class ScheduleSettings:
     and under `auto` with a `tp` or `pp`.
     """
     overlap: bool | None = None
-    """Whether tensor-parallel collectives move in chunks beside their products. `null` is the preset: off
+    """Whether tensor-parallel collectives are chunked to overlap their matmuls. `null` is the preset: off
     under `monolithic` and `optimus`, on under the others.
     """
     stage_split: Literal["cost", "even"] = "cost"
-    """Or `even`: how a pipeline's stages are cut."""
+    """`cost` gives a pipeline's stages equal times, and `even` gives them equal numbers of blocks."""
     local_search: bool = True
     """`false` turns the balancer's local search off."""
     lookahead: CountOrZero = 2
@@ -268,7 +270,7 @@ class ParallelSettings:
     """How the work is spread. This changes the speed, never the gradients."""
 
     device_type: Literal["auto", "cuda", "cpu"] = "auto"
-    """`cuda` or `cpu`."""
+    """The kind of device to train on: `auto`, `cuda` or `cpu`."""
     devices: Count | Literal["auto"] = "auto"
     """The number of ranks. `auto` is every GPU, or on CPU as many ranks as the cores, the memory and the
     batch allow, up to 8.
@@ -281,8 +283,8 @@ class ParallelSettings:
     placement: Literal["auto", "shared", "separate"] = "auto"
     """`shared` or `separate`: whether the parts have the same devices."""
     microbatch_tokens: Count | Literal["auto"] = "auto"
-    """The budget of one packed microbatch, in every part. A longer sample goes alone. `auto` is planned: from
-    256 up to 1,024 on a CPU and 16,384 on a GPU, where an encoder's may be
+    """The token budget of one packed microbatch, in every part. A longer sample goes alone. `auto` is
+    planned: from 256 up to 1,024 on a CPU and 16,384 on a GPU, where an encoder's may be
     [joined](architecture.md#what-makes-it-fast).
     """
     layout: LayoutSettings = field(default_factory=LayoutSettings)
@@ -304,7 +306,7 @@ class ParallelSettings:
     """
 
     def compiles(self, device_type: str) -> bool:
-        """In a long run. The planner turns `auto` off in one that is too short."""
+        """Whether a long run compiles its blocks. The planner turns `auto` off in one that is too short."""
         return device_type == "cuda" if self.compile == "auto" else self.compile
 
     @property
@@ -364,9 +366,9 @@ class CheckpointSettings:
     every: Count | None = 500
     """Steps between [checkpoints](checkpoints.md#saving), or `null`."""
     keep: Count | None = 2
-    """The newest that are kept. `null` keeps all."""
+    """How many of the newest checkpoints are kept. `null` keeps all."""
     background: bool = True
-    """Whether training goes on while one is written."""
+    """Whether training goes on while a checkpoint is written."""
 
 
 @dataclass(frozen=True)

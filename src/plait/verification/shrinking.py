@@ -38,7 +38,7 @@ def save_shrunken(settings: ModelSettings, stages: Mapping[str, int], folder: Pa
         if isinstance(source, Composition):
             module = ComposedModel(_composed(source.config, stages))
             # Once saved, its projectors are no longer new.
-            lora = settings.lora and replace(settings.lora, also_train=tuple(settings.beside_adapters))
+            lora = settings.lora and replace(settings.lora, also_train=tuple(settings.fully_trained))
             shrunken = ModelSettings(
                 str(folder), freeze=settings.freeze, lora=lora, train_new=settings.train_new
             )

@@ -190,7 +190,7 @@ class Composition:
     def split(self, module: Any) -> Model:
         backbone = module.backbone
         parts: dict[str, Part] = {BACKBONE: LlamaBackbone(backbone.model, backbone.lm_head)}
-        if BACKBONE in self.settings.held:
+        if BACKBONE in self.settings.frozen_base:
             parts[BACKBONE].fixed, parts[BACKBONE].has_dropout = all_but_new_rows(backbone), False
         for phase, piece in (self.encoders | self.generators).items():
             parts[phase] = piece.part(module.get_submodule(phase))

@@ -32,7 +32,7 @@ class Adapted:
 
     def __init__(self, base: ModelSource, model: ModelSettings) -> None:
         assert model.lora
-        self.base, self.settings, self.in_full = base, model.lora, model.beside_adapters
+        self.base, self.settings, self.in_full = base, model.lora, model.fully_trained
 
     @property
     def tokenizer(self) -> Any:

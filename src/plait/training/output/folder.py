@@ -20,8 +20,8 @@ from plait.core.errors import PlaitError
 from plait.data.samples import Rejection
 from plait.distributed.events import Event, Stepped, Validated
 from plait.recipe import Recipe, dump_recipe
-from plait.recipe.earlier import with_earlier_ways
 from plait.recipe.entries import from_file
+from plait.recipe.legacy_defaults import with_legacy_defaults
 from plait.training.output import own_files
 
 _RECIPE_HEADER = "# Written by plait, with every default and choice filled in. It replays this run.\n"
@@ -102,7 +102,7 @@ class Output:
                 )
 
     def stored_recipe(self) -> dict[str, Any]:
-        return with_earlier_ways(from_file(self.recipe).plain())
+        return with_legacy_defaults(from_file(self.recipe).plain())
 
     def was_started_by(self, attempts: Iterable[tuple[str, str]]) -> bool:
         """Whether an earlier attempt of the same launch began the run that is here."""

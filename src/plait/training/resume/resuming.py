@@ -18,7 +18,7 @@ from plait.loader.workers import Workers
 from plait.models.interface import ModelSource
 from plait.recipe import Recipe
 from plait.recipe.changes import LENGTH, Change, changes, stored_recipe
-from plait.recipe.earlier import keeping_earlier_ways
+from plait.recipe.legacy_defaults import keep_legacy_defaults
 from plait.training.output.folder import Output
 from plait.training.resume.data_fingerprint import content_change, media_loss, order_change
 from plait.training.resume.earlier_processor import as_trained
@@ -33,7 +33,7 @@ def as_begun(recipe: Recipe) -> Recipe:
     output = Output(recipe.output)
     with suppress(PlaitError):
         if stored := begun_with(output):
-            recipe = keeping_earlier_ways(recipe, stored)
+            recipe = keep_legacy_defaults(recipe, stored)
         manifest = newest_manifest(output) if recipe.model.processor else None
         if manifest and manifest.run.same_rows_until is not None:
             recipe = replace(recipe, model=as_trained(recipe.model))

@@ -13,12 +13,12 @@ from plait.recipe.pieces import PIECE_KEYS
 _NEVER_KEPT = ("parallel", "data.scheduler", "data.allow_changes")
 # Other sources are not the run's, and their settings would not fit.
 _TAKEN_WHOLE = ("data.validation",)
-# What a name alone stands for.
+# The key that a bare string stands for, in sections that accept one.
 _NAMED = {**dict.fromkeys(PIECE_KEYS.values(), "pretrained"), "data.path": "path"}
 _ORIGIN = "the recipe that the run began with"
 
 
-def keeping(root: Entry, stored: Mapping[str, Any]) -> Entry:
+def inherit_unset_keys(root: Entry, stored: Mapping[str, Any]) -> Entry:
     left_out = set(_NEVER_KEPT)
     for section, *pair in ALTERNATIVES:
         for one, other in (pair, pair[::-1]):

@@ -1,4 +1,4 @@
-"""Keys whose default is not what an earlier plait did. A run goes on in the way that it began."""
+"""Keys whose default differs from an earlier release's. A resumed run keeps the behaviour it began with."""
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -8,25 +8,25 @@ from plait.recipe.loading import load_recipe, plain_recipe
 from plait.recipe.settings import Recipe
 
 
-def with_earlier_ways(stored: Any) -> Any:
-    """A stored recipe, in which each such key that it lacks says what its run did."""
+def with_legacy_defaults(stored: Any) -> Any:
+    """Fills the keys that a stored recipe lacks with the values that its run used."""
     stored = deepcopy(stored)
-    for path, value in _earlier_ways(stored):
+    for path, value in _legacy_defaults(stored):
         _section(stored, path[:-1]).setdefault(path[-1], value)
     return stored
 
 
-def keeping_earlier_ways(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
-    """The recipe that continues a run. A key that is unset keeps the earlier way, if the run had it."""
+def keep_legacy_defaults(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """The recipe that continues a run. An unset key keeps the legacy default, if the run used it."""
     values, kept = plain_recipe(recipe), False
-    for (*owner, key), value in _earlier_ways(stored):
+    for (*owner, key), value in _legacy_defaults(stored):
         section = _section(values, owner)
         if section and section[key] is None and _section(stored, owner).get(key) == value:
             section[key], kept = value, True
     return load_recipe(values) if kept else recipe
 
 
-def _earlier_ways(stored: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _legacy_defaults(stored: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     if _section(stored, ("data", "video")):
         yield ("data", "video", "fps"), 2.0
         yield ("data", "video", "max_frames"), 64
@@ -40,7 +40,7 @@ def _earlier_ways(stored: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 
 def _section(values: Any, path: Any) -> dict[str, Any]:
-    """Empty if there is none."""
+    """The section at a path, or an empty one if there is none."""
     for key in path:
         values = values.get(key) if isinstance(values, dict) else None
     return values if isinstance(values, dict) else {}
