@@ -116,7 +116,7 @@ def test_an_element_that_is_no_object_costs_only_its_row(tmp_path):
         ("", "is empty"),
         ("\ufeff \n", "is empty"),
         ("[]", "is empty"),
-        ('{"q": "a", "a": "b"}', "unknown layout, with the keys 'q', 'a'.*'messages'.*data.columns"),
+        ('{"q": "a", "a": "b"}', "unknown format, with the keys 'q', 'a'.*'messages'.*data.columns"),
         ('{\n "images": [],\n "annotations": []\n}', "keys 'images', 'annotations'.*'messages'"),
         ("Once upon a time\n", "begins 'Once upon a time'. If it is plain text"),
         ("PAR1\x15\x04", "a truncated or damaged parquet file"),

@@ -1,13 +1,12 @@
 """`checkpoint.json`: all of a checkpoint but its tensors. Every later version must read these fields."""
 
 import json
-import zlib
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from plait.core.errors import PlaitError, cause_of
-from plait.data.fingerprints import checksum_of
+from plait.data.fingerprints import checksum_of, crc32_of
 from plait.recipe.changes import stored_recipe
 from plait.recipe.constraints import Count, CountOrZero
 from plait.recipe.entries import from_python
@@ -18,7 +17,6 @@ FORMAT = 2
 MANIFEST, INDEX = "checkpoint.json", "index.json"
 WEIGHTS = "weights"
 _CHECKSUM = "crc32"
-_BYTES_PER_READ = 2**22
 
 
 class Damaged(Exception):
@@ -166,10 +164,7 @@ def check_file(path: Path, stamp: FileChecksum) -> None:
     try:
         if (size := path.stat().st_size) != stamp.size:
             raise Damaged(f"{path.name} has {size:,} of its {stamp.size:,} bytes")
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(_BYTES_PER_READ):
-                checksum = zlib.crc32(block, checksum)
+        checksum = crc32_of(path)
     except OSError as error:
         raise _unread(path, error) from None
     if checksum != stamp.crc32:

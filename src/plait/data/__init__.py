@@ -1,1 +1,1 @@
-"""Rows on disk as samples and batches."""
+"""Reads data sets: finds their files, parses their rows, and decodes their media."""

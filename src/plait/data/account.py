@@ -12,7 +12,7 @@ _MOST_NAMED = 12
 @dataclass(frozen=True)
 class Read:
     key: str
-    """data.path or data.validation."""
+    """The recipe key: `data.path` or `data.validation`."""
     file: str
     rows: int
 
@@ -22,7 +22,7 @@ class Unread:
     file: str
     reason: str
     rows: int | None = None
-    """None is the whole file."""
+    """The number of rows that were left out, or None for the whole file."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Account:
 
     @classmethod
     def of(cls, plain: Mapping[str, Any]) -> Self:
-        """From what `asdict` gives."""
+        """Rebuilds an account from what `asdict` gives."""
         read, unread = [Read(**each) for each in plain["read"]], [Unread(**each) for each in plain["unread"]]
         return cls(read, unread, plain["cautions"])
 
@@ -54,7 +54,7 @@ class Account:
 
 
 def common_folder(files: Sequence[str]) -> str:
-    """With its last slash. Paths and URLs alike, so it may be empty."""
+    """The folder that these paths or URLs share, with its last slash. It may be empty."""
     start = os.path.commonprefix(list(files))  # noqa: RUF071
     return "" if start.endswith("//") or start == "/" else start[: start.rfind("/") + 1]
 
@@ -64,10 +64,10 @@ def _listed(files: Sequence[str]) -> str:
         return files[0]
     folder = common_folder(files)
     names = ", ".join(file.removeprefix(folder) for file in files[:_MOST_NAMED])
-    rest = len(files) - _MOST_NAMED
-    more = f", and {rest:,} more that `plait data check --json` lists" * (rest > 0)
-    return f"{len(files):,} files{f' in {folder}' * bool(folder)}: {names}{more}"
+    if (rest := len(files) - _MOST_NAMED) > 0:
+        names += f", and {rest:,} more that `plait data check --json` lists"
+    return f"{len(files):,} files{f' in {folder}' if folder else ''}: {names}"
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

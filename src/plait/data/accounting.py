@@ -1,4 +1,4 @@
-"""From the sources as they were opened to an account of their files."""
+"""Builds the `Account` of the sources that were opened."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from plait.core.redaction import redact
 from plait.data.account import Account, Read, Unread, common_folder
 from plait.data.data_files import DataFile
-from plait.data.discovery.ledger import identity
 from plait.data.discovery.row_splits import SomeRows
+from plait.data.discovery.seen_files import identity
 from plait.data.discovery.split_names import is_held_out
 from plait.data.files.archives import Archives
 from plait.data.files.folder_rows import FolderRows
@@ -17,7 +17,7 @@ from plait.data.sources import File, OpenSource, identity_of
 
 
 def account_of(trained: Sequence[OpenSource], held_out: Sequence[OpenSource]) -> Account:
-    """What one source leaves and another reads has been read."""
+    """A file that one source leaves out and another reads counts as read."""
     sources = [*trained, *held_out]
     read = [
         Read(key, redact(file.name), len(file))
@@ -25,7 +25,7 @@ def account_of(trained: Sequence[OpenSource], held_out: Sequence[OpenSource]) ->
         for source in own
         for file in source.files
     ]
-    reasons = {name: why for source in reversed(sources) for name, why in source.ledger.reasons.items()}
+    reasons = {name: why for source in reversed(sources) for name, why in source.seen.reasons.items()}
     used = {name for source in sources for file in source.files for name in _used(file)} if reasons else set()
     left = reasons.keys() - used
     # A path may lead through a link. Media are too many to follow each.
@@ -42,9 +42,8 @@ def account_of(trained: Sequence[OpenSource], held_out: Sequence[OpenSource]) ->
 def _used(file: File) -> Iterator[str]:
     """The file itself, the archives that hold its media, and in a folder of media each row's files."""
     yield file.name
-    if isinstance(
-        root := file.context.media_root if isinstance(file, DataFile) else file.opener.root, Archives
-    ):
+    root = file.context.media_root if isinstance(file, DataFile) else file.opener.root
+    if isinstance(root, Archives):
         yield from map(str, root.paths)
     if isinstance(file, DataFile):
         rows = file.rows.whole if isinstance(file.rows, SomeRows) else file.rows
@@ -56,7 +55,7 @@ def _used(file: File) -> Iterator[str]:
 
 def _cautions(source: OpenSource) -> Iterator[str]:
     if all(isinstance(file, DataFile) and file.seeks_root for file in source.files):
-        for home, media in source.ledger.media.items():
+        for home, media in source.seen.media.items():
             yield (
                 f"Not read, unless a row names them, which no sampled row does: the {len(media):,} media "
                 f"in {home}, such as {name_keys(media[:3])}"

@@ -21,7 +21,8 @@ _TAG = re.compile(f"{NAME_TAG}|{BOX_TAG}")
 _JSON_VALUE = re.compile(rf'"\s*:[\s\[]*{BOX_TAG}')
 _JSON_STRING = re.compile(r'"\s*:\s*"$')
 _IN_JSON = {"box": "[{}, {}, {}, {}]", "point": "[{}, {}]", "around_box": ("", ""), "around_name": ("", "")}
-# Of an image's side. Annotators overshoot an edge, but a box further out is in other units or another image.
+# As a share of an image's side. Annotators overshoot an edge, but a box further out is in other units or
+# another image.
 _MOST_OVERHANG = 0.25
 
 _Fillings = dict[str, list[str]]
@@ -30,7 +31,7 @@ _Fillings = dict[str, list[str]]
 
 @dataclass(frozen=True)
 class _View:
-    """One image, in its file and before the model."""
+    """One image's size in its file, and the window of it that the model sees."""
 
     stored_size: tuple[int, int]
     window: Window
@@ -39,13 +40,13 @@ class _View:
 
 
 def texts_of(turn: Turn) -> list[str]:
-    """Those in which tags are filled, in order."""
+    """A turn's texts whose tags are filled, in order."""
     said = (piece for piece in turn.content if isinstance(piece, str))
     return [turn.reasoning, *said, turn.calls.text if turn.calls else ""]
 
 
 def with_boxes(conversation: Conversation, preprocessor: Preprocessor) -> Conversation:
-    """With its tags filled, and no objects left. Raises `RowError`."""
+    """The conversation with its tags filled, and no objects left. Raises `RowError`."""
     if (objects := conversation.objects) is None:
         return conversation
     convention: Any = preprocessor.boxes
@@ -74,7 +75,7 @@ def _view(source: MediaSource, preprocessor: Preprocessor, *, alone: bool) -> _V
 
 
 def _written(box: Box, view: _View, convention: BoxConvention) -> str:
-    """With its corners in order, and cut off at the edges of what the model sees."""
+    """Formats a box with its corners in order, clipped to what the model sees."""
     axes = []
     for axis, side in enumerate((box.scale, box.scale) if box.scale else view.stored_size):
         shares, (start, stop) = sorted(each / side for each in box.corners[axis::2]), view.window[axis::2]
@@ -99,7 +100,7 @@ def _after(texts: Sequence[str], fillings: _Fillings) -> _Fillings:
 
 
 def _filled(turn: Turn, fillings: _Fillings, convention: BoxConvention) -> Turn:
-    """Its calls and its marks hold copies of some of its text, which must be filled alike."""
+    """Fills a turn's tags. Its calls and loss weights hold copies of its text, which must be filled alike."""
 
     def fill(value: Any, earlier: Sequence[str] = ()) -> Any:
         return _fill(value, {tag: iter(rest) for tag, rest in _after(earlier, fillings).items()}, convention)

@@ -1,4 +1,4 @@
-"""What is kept on disk so that one process does the work of all: downloads, and large files' offsets."""
+"""The on-disk cache, through which one process does the work of all: downloads, and large files' offsets."""
 
 import fcntl
 import hashlib
@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 from uuid import uuid4
 
 import numpy as np
@@ -17,6 +17,8 @@ from plait.core.caches import cache_folder
 from plait.core.durable import atomic_write
 from plait.core.shapes import Ints
 from plait.data.limits import MIB
+
+T = TypeVar("T")
 
 LEAST_BYTES_TO_KEEP_INDEX = 32 * MIB
 _INDEX_VERSION = 2
@@ -31,7 +33,7 @@ def cache_path(section: str, *key: object) -> Path:
 
 
 def derived_path(section: str, path: Path, *key: object) -> Path:
-    """Where something that is made from this file, as it is now, is kept."""
+    """The cache path for something that is made from this version of a file."""
     status = path.stat()
     kept = cache_path(section, *key, str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     # What is made from a shard's copy is counted and evicted with it.
@@ -55,7 +57,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 
 def hold(file: BinaryIO) -> None:
-    """Saves the file's entry from eviction until the file is closed."""
+    """Takes a shared lock, which saves the file's entry from eviction until the file is closed."""
     fcntl.flock(file, fcntl.LOCK_SH)
 
 
@@ -96,12 +98,19 @@ def kept_index(path: Path, kind: str, scan: Callable[[], Ints]) -> Ints:
     if path.stat().st_size < LEAST_BYTES_TO_KEEP_INDEX:
         return scan()
     kept = derived_path("offsets", path, _INDEX_VERSION, kind)
+    return computed_once(kept, scan, lambda: np.load(kept, mmap_mode="r"), np.save)
+
+
+def computed_once(
+    entry: Path, compute: Callable[[], T], load: Callable[[], T], save: Callable[[BinaryIO, T], None]
+) -> T:
+    """Loads a cache entry. The first process to want it computes and saves it, while the others wait."""
     with ExitStack() as stack:
         # A cache that is damaged or cannot be written costs only time.
         with suppress(OSError, ValueError, EOFError):
-            stack.enter_context(lock_on(kept))
-            return np.load(kept, mmap_mode="r")
-        index = scan()
-        with suppress(OSError), writing(kept) as file:
-            np.save(file, index)
-        return index
+            stack.enter_context(lock_on(entry))
+            return load()
+        value = compute()
+        with suppress(OSError), writing(entry) as file:
+            save(file, value)
+        return value

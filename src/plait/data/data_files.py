@@ -1,4 +1,4 @@
-"""Opening a file: its rows, and how to read them."""
+"""Opens a data file: its rows, and the data set format that they are in."""
 
 import os.path
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,7 +39,7 @@ class DataFile:
     seeks_root: bool = False
     """Whether rows with media are so rare that each has to look in the tar files beside it by itself."""
     splits: Splits | None = None
-    """Of all the file's rows, if it names them."""
+    """The split of each of the file's rows, if it names them."""
     check_split: Callable[[Row], None] | None = None
 
     @property
@@ -50,7 +50,7 @@ class DataFile:
         return len(self.rows)
 
     def number(self, row: int) -> int:
-        """Among all the file's rows, those of other splits included."""
+        """A row's number among all the file's rows, those of other splits included."""
         return int(self.rows.numbers[row]) if isinstance(self.rows, SomeRows) else row
 
     def conversation(self, row: int) -> Conversation:
@@ -70,7 +70,7 @@ class DataFile:
 
 @dataclass(frozen=True)
 class Opener:
-    """What all the files of a source share."""
+    """Opens the files of one source, with the settings that they share."""
 
     source: SourceSettings
     root: MediaRoot | None
@@ -80,7 +80,7 @@ class Opener:
     def open(
         self, found: FoundFile, archives_of: _ArchivesOf = Archives, *, scan: bool = True
     ) -> DataFile | None:
-        """None if it has no rows. Without `scan`, a row's split is looked at only when the row is read."""
+        """Returns None for a file without rows. Without `scan`, a row's split is checked when it is read."""
         with explaining(found.name):
             if not len(rows := _rows(found, self.source)):
                 return None
@@ -102,7 +102,7 @@ class Opener:
             return len(rows), scan_splits(found.path, _survey(rows), self.split_column)
 
     def why_no_rows(self, found: FoundFile) -> str | None:
-        """None if the file is in a layout that plait reads."""
+        """Says why a file gives no rows, or None if it is in a format that plait reads."""
         with explaining(found.name):
             try:
                 rows = _rows(found, self.source)
@@ -110,7 +110,7 @@ class Opener:
                     return "empty"
                 _how_to_read(found, _survey(rows), self.source, self.root or found.home, Archives)
             except Unclear:
-                return "in no layout that plait knows; name it in data.path to see why"
+                return "in no format that plait knows; name it in data.path to see why"
             except PlaitError:
                 # Any list may pass for a CSV file, but JSON that breaks off is likely to be damaged data.
                 if suffix_of(found.path) not in CSV_SUFFIXES:
@@ -161,7 +161,7 @@ def _how_to_read(
     root: MediaRoot | None,
     archives_of: _ArchivesOf,
 ) -> tuple[Reading, MediaRoot, bool]:
-    """With the media root, and whether the sample named no file to find it by."""
+    """Returns how to read the rows, the media root, and whether the sample named no file to find it by."""
     home = Context(root or found.home, source.prompt)
     reading = detect(survey, source, found.columns, home, is_csv=isinstance(survey.rows, CsvRows))
     # Reading the sample also settles what it asks of the whole file, before each worker would.

@@ -31,12 +31,12 @@ from plait.recipe import DataSettings, SourceSettings
 class DataSource:
     settings: SourceSettings
     rows: range
-    """Its indices in the data set."""
+    """The indices of its rows in the data set."""
     blocks: Blocks
 
 
 class Dataset:
-    """Picklable, and safe to share with forked processes."""
+    """The rows of all sources under one index. It is picklable, and safe to share with forked processes."""
 
     def __init__(
         self,
@@ -45,8 +45,8 @@ class Dataset:
         validation_rows: ValidationRows | None = None,
     ) -> None:
         self.account, self._validation_rows = account, validation_rows
-        self._files = tuple(file for _, files in sources for file in files)
-        self._starts = [0, *accumulate(len(file) for file in self._files)]
+        self.files = tuple(file for _, files in sources for file in files)
+        self._starts = [0, *accumulate(len(file) for file in self.files)]
         starts = accumulate((sum(len(file) for file in files) for _, files in sources), initial=0)
         self.sources: Sequence[DataSource] = tuple(
             _source(settings, files, start) for (settings, files), start in zip(sources, starts, strict=False)
@@ -55,10 +55,6 @@ class Dataset:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    @property
-    def files(self) -> Sequence[File]:
-        return self._files
-
     def file_of(self, index: int) -> File:
         return self._find(index)[0]
 
@@ -66,12 +62,9 @@ class Dataset:
         """Raises `RowError` if the row is not a conversation that plait can train on."""
         file, row = self.opened(index)
         conversation = file.conversation(row)
-        if place := self.place_in_validation(conversation):
+        if self._validation_rows and (place := self._validation_rows.place_of(conversation)):
             raise RowError(f"the row is also in data.validation, as {place}; remove it from one of the two")
         return conversation
-
-    def place_in_validation(self, conversation: Conversation) -> str | None:
-        return self._validation_rows.place_of(conversation) if self._validation_rows else None
 
     def opened(self, index: int) -> tuple[DataFile, int]:
         """The row's file, ready to be read, and its place among the rows that are read of it."""
@@ -93,10 +86,10 @@ class Dataset:
             file.fetch_early(sum(is_object(source.settings.path) for source in self.sources))
 
     def arrive(self) -> None:
-        """In another process than opened it, which may have served earlier runs on another machine."""
+        """Prepares for use in another process, maybe on another machine that has served earlier runs."""
         forget_stamps()
         forget_decoded()
-        opened = [file for file in self._files if isinstance(file, DataFile)]
+        opened = [file for file in self.files if isinstance(file, DataFile)]
         # A missing shard stops the run by itself. Any other path would only reject row after row.
         firsts = [self._find(source.rows.start)[0] for source in self.sources]
         places: list[MediaRoot | None] = [file.path for file in opened]
@@ -117,7 +110,7 @@ class Dataset:
         if not 0 <= index < len(self):
             raise IndexError(f"row {index} of {len(self)}")
         at = bisect_right(self._starts, index) - 1
-        return self._files[at], index - self._starts[at]
+        return self.files[at], index - self._starts[at]
 
 
 def open_datasets(data: DataSettings) -> list[Dataset]:
@@ -136,7 +129,7 @@ def open_datasets(data: DataSettings) -> list[Dataset]:
 def open_dataset(
     sources: Sequence[SourceSettings], settings: DataSettings, *, validation: bool = False
 ) -> Dataset:
-    """One of the two, with these sources. Each is as it is beside the other."""
+    """Opens the training or the validation set alone, with the rows that it has beside the other."""
     if not validation:
         return open_datasets(replace(settings, path=tuple(sources)))[0]
     if settings.path:

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -14,64 +14,57 @@ import numpy as np
 
 from plait.core.redaction import redact
 from plait.core.sample.conversation import Conversation
-from plait.core.sample.media_source import Member, Stills, Stored, Url, stored, unsized
+from plait.core.sample.media_source import Member, Stored, Url
 from plait.data.cache import kept_index
-from plait.data.fields.references import media_of
+from plait.data.fields.references import stored_files
 from plait.data.files.bundles import TEXT_SUFFIXES
 from plait.data.limits import MIB
-from plait.data.media.opening import Kind, kind_by_name, open_media
+from plait.data.media.opening import kind_by_name, open_media
 
 _PIECE_BYTES = 2**15
-_PIECES_OF_A_MEDIUM, _PIECES_OF_A_FILE = 3, 16
+_PIECES_OF_MEDIA, _PIECES_OF_A_FILE = 3, 16
 
 
 class RowFingerprint(NamedTuple):
     text: int
-    """Of all that the row says, with its media's names but not their folders."""
+    """A checksum of all that the row says, with its media's names but not their folders."""
     media: int | None
-    """None if one of them cannot be read, or would have to be fetched."""
+    """A checksum of its media, or None if one cannot be read, or would have to be fetched."""
     sizes: dict[str, int]
-    """Of those of its media files that exist, by path."""
-
-
-def stored_media(conversation: Conversation) -> Iterator[tuple[Kind, Stored]]:
-    for kind, sources in media_of(conversation).items():
-        for source in map(unsized, sources):
-            for each in source.images if isinstance(source, Stills) else [stored(source)]:
-                yield kind, each
+    """The size of each of its media files that exists, by path."""
 
 
 def row_fingerprint(conversation: Conversation) -> RowFingerprint:
-    media, sizes = [each for _, each in stored_media(conversation)], {}
+    media, sizes = stored_files(conversation), {}
     for path in (each for each in media if isinstance(each, Path)):
         with suppress(OSError, ValueError):
             sizes[str(path)] = path.stat().st_size
-    checksums = list(map(_medium_checksum, media))
+    checksums = list(map(_media_checksum, media))
     return RowFingerprint(
         checksum_of(_plain(conversation)), None if None in checksums else checksum_of(checksums), sizes
     )
 
 
 def checksum_of(value: Any) -> int:
-    """Of what JSON can hold, whatever the order of its keys."""
+    """Checksums any value that JSON can hold, whatever the order of its keys."""
     return zlib.crc32(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 def file_checksum(path: Path, *, whole: bool) -> int:
-    """Of all its bytes, or of its size and of pieces from its start to its end. Raises `OSError`."""
+    """Checksums all of a file's bytes, or else its size and evenly spaced pieces. Raises `OSError`."""
     if path.is_dir():
         return _folder_checksum(path)
     if not whole:
         return _pieces_checksum(path, _PIECES_OF_A_FILE)
+    return int(kept_index(path, "crc32", lambda: np.array([crc32_of(path)], np.int64))[0])
 
-    def scan() -> Any:
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(MIB):
-                checksum = zlib.crc32(block, checksum)
-        return np.array([checksum], np.int64)
 
-    return int(kept_index(path, "crc32", scan)[0])
+def crc32_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(MIB):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _plain(value: Any) -> Any:
@@ -98,15 +91,15 @@ def _plain(value: Any) -> Any:
     ]
 
 
-def _medium_checksum(medium: Stored) -> int | None:
+def _media_checksum(file: Stored) -> int | None:
     with suppress(OSError, ValueError):
-        match medium:
-            case Path() if medium.is_file():
-                return _pieces_checksum(medium, _PIECES_OF_A_MEDIUM)
+        match file:
+            case Path() if file.is_file():
+                return _pieces_checksum(file, _PIECES_OF_MEDIA)
             case Member(size=size) if size > MIB:
                 return size
             case Member() | bytes():
-                with open_media(medium) as stream:
+                with open_media(file) as stream:
                     return zlib.crc32(stream.read())
     return None
 
@@ -122,7 +115,7 @@ def _pieces_checksum(path: Path, count: int) -> int:
 
 
 def _folder_checksum(folder: Path) -> int:
-    """Of the names and sizes of its media, and of the text files beside them."""
+    """Checksums the names and sizes of a folder's media, and of the text files beside them."""
     checksum = 0
     for home, inner, names in os.walk(folder):
         inner[:] = sorted(name for name in inner if not name.startswith("."))

@@ -20,28 +20,28 @@ _SCALES = [0.9**power for power in range(64)]
 def largest_shapes(
     preprocessor: Preprocessor, length: int, microbatch_tokens: int, typical: Sequence[SampleShape]
 ) -> list[SampleShape]:
-    """Of that `length`: one of text, and for each phase one that is filled with its largest medium.
+    """Samples of that `length`: one of text, and for each phase one filled with its largest image or clip.
 
     A `typical` item, such as a video's, gets one too if it has more tokens for each of the backbone's.
     """
     shapes = [SampleShape(length, length - 1)]
     for phase in sorted(preprocessor.phases):
-        media = list(filter(None, [_largest_medium(preprocessor, phase, length)]))
+        media = list(filter(None, [_largest_input(preprocessor, phase, length)]))
         seen = [[item] for shape in typical for item in shape.items.get(phase, ()) if item[1] < length]
         if (densest := max([*media, *seen], key=_density, default=None)) and densest not in media:
             media.append(densest)
-        for medium in media:
-            totals = takewhile(lambda rows: rows < length, accumulate(rows for _, rows in cycle(medium)))
-            items = [item for item, _ in zip(cycle(medium), totals, strict=False)]
+        for one in media:
+            totals = takewhile(lambda rows: rows < length, accumulate(rows for _, rows in cycle(one)))
+            items = [item for item, _ in zip(cycle(one), totals, strict=False)]
             if phase in GENERATORS:
                 # Its passes are freed one by one, so more than a microbatch would only take time.
-                items = items[: max(1, microbatch_tokens // medium[0][0])]
+                items = items[: max(1, microbatch_tokens // one[0][0])]
             text = length - sum(rows for _, rows in items)
             shapes.append(SampleShape(text, text - 1, {phase: items}))
     return shapes
 
 
-def _largest_medium(preprocessor: Preprocessor, phase: str, length: int) -> Items:
+def _largest_input(preprocessor: Preprocessor, phase: str, length: int) -> Items:
     slot = AudioSlot() if phase == AUDIO else ImageSlot("target" if phase in GENERATORS else "input")
     turns = [Turn("user", (slot, "a")), Turn("assistant", ("a",))]
     for scale in _SCALES:

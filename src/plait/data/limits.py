@@ -3,23 +3,23 @@
 MIB = 1 << 20
 
 PIXELS = 178_956_970
-"""Of one image or frame. Pillow's own bound, which another library in the process may have lifted."""
+"""The pixels of one image or frame. It is Pillow's own bound, which another library may have lifted."""
 ENLARGED_PIXELS = 1 << 25
-"""That a row may ask an image or a frame to have."""
+"""The most pixels that a row may ask an image or a frame to have."""
 CLIP_SECONDS = 2 * 3600
 VIDEO_FRAMES = 3_000_000
-"""A day at 30 a second."""
+"""A day of video at 30 frames a second."""
 ROW_BYTES = 64 * MIB
-"""Of a row of text: JSON, CSV or plain."""
+"""The bytes of one row of JSON, CSV or plain text."""
 NESTING = 64
 MEDIA_BYTES = 512 * MIB
-"""Of one file that is downloaded or in an archive, and of a parquet or Arrow row with its files."""
+"""The bytes of one media file that is downloaded or in an archive, and of a parquet or Arrow row."""
 DATA_DOWNLOAD_BYTES = 100 * 1024 * MIB
 PATTERN_NAMES = 1_000_000
-"""That one brace pattern stands for."""
+"""The names that one brace pattern may stand for."""
 
 SILENT_SECONDS = 20.0
-"""For which a server may send nothing."""
+"""How long a server may send nothing."""
 MEDIA_DOWNLOAD_SECONDS = 120.0
 DOWNLOAD_TRIES = 3
 

@@ -1,4 +1,4 @@
-"""What each of a row's images is for, and whether a model has a part for it and for each other medium."""
+"""Whether each of a row's images is an input or a target, and whether the model has parts for its media."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,15 +20,15 @@ def check_image_use(source: SourceSettings, phases: Collection[str]) -> None:
 
 
 def with_image_use(conversation: Conversation, use: ImageUse) -> list[Conversation]:
-    """What a row teaches under its source's `images`. A captioned picture is drawn from its caption."""
+    """What a row teaches under its source's `images`. A captioned image is generated from its caption."""
     if use == "auto":
         return [conversation]
-    if use != "input" and _is_captioned_picture(conversation):
-        picture, caption = conversation.turns
-        drawing = replace(
-            conversation, turns=(Turn("user", caption.content), Turn("assistant", picture.content))
+    if use != "input" and _is_captioned_image(conversation):
+        image, caption = conversation.turns
+        generation = replace(
+            conversation, turns=(Turn("user", caption.content), Turn("assistant", image.content))
         )
-        return [drawing] if use == "target" else [conversation, drawing]
+        return [generation] if use == "target" else [conversation, generation]
     slot = ImageSlot(use)
     turns = tuple(
         replace(turn, content=tuple(slot if isinstance(part, ImageSlot) else part for part in turn.content))
@@ -38,10 +38,12 @@ def with_image_use(conversation: Conversation, use: ImageUse) -> list[Conversati
 
 
 def require_phases(conversation: Conversation, phases: Collection[str]) -> None:
-    lacking, draws = {}, IMAGE_GENERATOR in phases
+    lacking, can_draw = {}, IMAGE_GENERATOR in phases
     seen = roles_of_images(conversation, VISION, phases)
     if seen and VISION not in phases:
-        lacking[VISION] = "an image outside the answers" if draws and "assistant" not in seen else "an image"
+        lacking[VISION] = (
+            "an image outside the answers" if can_draw and "assistant" not in seen else "an image"
+        )
     elif conversation.videos and VISION not in phases:
         lacking[VISION] = "a video"
     if conversation.audios and AUDIO not in phases:
@@ -49,9 +51,9 @@ def require_phases(conversation: Conversation, phases: Collection[str]) -> None:
     if not lacking:
         return
     remedy = "add " + " and ".join(f"model.encoders.{phase}" for phase in lacking)
-    if VISION in lacking and not draws and "assistant" in seen:
+    if VISION in lacking and not can_draw and "assistant" in seen:
         remedy += ", or model.generators.image to draw the images in answers"
-    elif VISION in lacking and draws and seen:
+    elif VISION in lacking and can_draw and seen:
         remedy += ", or give its source images: target"
     raise RowError(
         f"the row has {' and '.join(lacking.values())}, but this model takes only {_taken(phases)}; {remedy}"
@@ -59,7 +61,7 @@ def require_phases(conversation: Conversation, phases: Collection[str]) -> None:
 
 
 def roles_of_images(conversation: Conversation, phase: str, phases: Collection[str]) -> set[Role]:
-    """Those of the turns that hold an image for this one of a model's `phases`."""
+    """The roles of the turns that hold an image for this one of a model's `phases`."""
     return {
         turn.role
         for turn in conversation.turns
@@ -69,7 +71,7 @@ def roles_of_images(conversation: Conversation, phase: str, phases: Collection[s
     }
 
 
-def _is_captioned_picture(conversation: Conversation) -> bool:
+def _is_captioned_image(conversation: Conversation) -> bool:
     if [turn.role for turn in conversation.turns] != ["user", "assistant"]:
         return False
     if conversation.audios or conversation.videos:

@@ -1,24 +1,21 @@
-"""Knows the validation rows by their content, so that a copy among the training rows is not trained on."""
+"""Recognizes validation rows by their content, so that a copy among the training rows is not trained on."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from plait.core.sample.conversation import Conversation
 from plait.core.sample.media_source import Member, Segment, Stored, Url, unsized
-from plait.data.fingerprints import stored_media
+from plait.data.fields.references import stored_files
 from plait.data.media.opening import open_media
 
-_Medium = Stored | str
-"""A file, or the digest of its bytes."""
+_FileOrDigest = Stored | str
 
 
 @dataclass(frozen=True)
 class _Row:
     place: str
-    media: tuple[_Medium, ...]
+    media: tuple[_FileOrDigest, ...]
 
 
 @dataclass
@@ -26,37 +23,35 @@ class ValidationRows:
     """Text and the sizes of media narrow the search, so a file is read only where a row is likely a copy."""
 
     _texts: set[bytes] = field(default_factory=set)
-    _rows: defaultdict[tuple[bytes, tuple[int, ...]], list[_Row]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
-    _digests: dict[_Medium, str] = field(default_factory=dict)
+    _rows: dict[tuple[bytes, tuple[int, ...]], list[_Row]] = field(default_factory=dict)
+    _digests: dict[_FileOrDigest, str] = field(default_factory=dict)
 
     def add(self, place: str, conversation: Conversation, *, is_passing: bool) -> None:
         """`is_passing` says that the row's file is a copy which may be gone when it is next needed."""
-        files, text = _files(conversation), _text(conversation)
+        files, text = stored_files(conversation), _text(conversation)
         media = (
             _digest(file) if isinstance(file, bytes) or (is_passing and isinstance(file, Member)) else file
             for file in files
         )
         self._texts.add(text)
-        self._rows[text, _sizes(files)].append(_Row(place, tuple(media)))
+        self._rows.setdefault((text, tuple(map(_size, files))), []).append(_Row(place, tuple(media)))
 
     def place_of(self, conversation: Conversation) -> str | None:
         """The file and the number of a validation row with the same text and media."""
         if (text := _text(conversation)) not in self._texts:
             return None
-        files = _files(conversation)
-        if not (alike := self._rows.get((text, _sizes(files)))):
+        files = stored_files(conversation)
+        if not (alike := self._rows.get((text, tuple(map(_size, files))))):
             return None
         digests = list(map(_digest, files))
         return next((row.place for row in alike if list(map(self._known, row.media)) == digests), None)
 
-    def _known(self, medium: _Medium) -> str:
-        if isinstance(medium, str):
-            return medium
-        if medium not in self._digests:
-            self._digests[medium] = _digest(medium)
-        return self._digests[medium]
+    def _known(self, file: _FileOrDigest) -> str:
+        if isinstance(file, str):
+            return file
+        if file not in self._digests:
+            self._digests[file] = _digest(file)
+        return self._digests[file]
 
 
 def _text(conversation: Conversation) -> bytes:
@@ -68,14 +63,6 @@ def _text(conversation: Conversation) -> bytes:
         for piece in (role, reasoning, *content):
             digest.update(piece.encode(errors="surrogatepass") + b"\0" if isinstance(piece, str) else b"\1")
     return digest.digest()
-
-
-def _files(conversation: Conversation) -> list[Stored]:
-    return [file for _, file in stored_media(conversation)]
-
-
-def _sizes(files: Iterable[Stored]) -> tuple[int, ...]:
-    return tuple(map(_size, files))
 
 
 def _size(file: Stored) -> int:

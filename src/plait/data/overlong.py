@@ -22,7 +22,7 @@ def teaches(sample: Sample) -> bool:
 
 
 def truncate(sample: Sample, most: int) -> Sample:
-    """Its first tokens, without an image or a clip that the limit would cut."""
+    """Keeps a sample's first tokens, without an image or a clip that the limit would cut."""
     kept = _part(sample, 0, _outside_media(sample, most))
     if not teaches(kept):
         raise RowError(f"nothing is supervised within the first data.max_length ({most}) tokens")
@@ -32,13 +32,13 @@ def truncate(sample: Sample, most: int) -> Sample:
 def split(
     sample: Sample, most: int, opening_token: int, *, supervise_all: bool, unmarked: Sample | None = None
 ) -> list[Sample]:
-    """Parts that together have all of its labels. A chat is cut after an answer where it can be.
+    """Splits a sample into parts that together have all its labels, after an answer where it can.
 
-    `unmarked` is the same sample without its row's marks. Its labels show where masked answers end.
+    `unmarked` is the same sample without its row's loss weights. Its labels show where masked answers end.
     """
     plain = unmarked or sample
     ends = [] if supervise_all else _ends_of_answers(plain)
-    # What follows the last answer teaches nothing, unless it is marked.
+    # What follows the last answer teaches nothing, unless it has a loss weight.
     length = max([ends[-1], *_ends_of_answers(sample)]) if ends else len(sample.input_ids)
     parts, start = [], 0
     while start < length:
@@ -58,8 +58,10 @@ def split(
 
 def fit_shape(shape: SampleShape, most: int, overlong: Overlong) -> list[SampleShape]:
     """What becomes of a sample of which only the counts are known, if its items come before its text."""
-    if shape.tokens <= most or overlong == "reject":
-        return [shape] * (shape.tokens <= most)
+    if shape.tokens <= most:
+        return [shape]
+    if overlong == "reject":
+        return []
     parts: list[dict[str, list[tuple[int, int]]]] = [{}]
     room = most
     for phase, item in ((phase, item) for phase, items in shape.items.items() for item in items):

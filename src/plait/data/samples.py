@@ -24,7 +24,7 @@ from plait.data.dataset import Dataset
 from plait.data.media.audio import clip_length, load_clip
 from plait.data.media.frame_sampling import thinned
 from plait.data.media.opening import Kind, describe
-from plait.data.media.resizing import cut_image, fitted_footage, fitted_size
+from plait.data.media.resizing import cut_image, fitted_size, fitted_video_info
 from plait.data.media.video import load_frames
 from plait.data.modalities import check_image_use, require_phases, roles_of_images, with_image_use
 from plait.data.overlong import Overlong, split, teaches, truncate
@@ -51,7 +51,7 @@ def lay_out(
     conversation = with_boxes(conversation, preprocessor)
     sizes = [fitted_size(source, preprocessor) for source in conversation.images]
     lengths = [clip_length(source, preprocessor.sampling_rate) for source in conversation.audios]
-    videos = [fitted_footage(source, preprocessor, video) for source in conversation.videos]
+    videos = [fitted_video_info(source, preprocessor, video) for source in conversation.videos]
 
     def tokenize(shown: Sequence[VideoInfo]) -> Sample:
         return preprocessor.tokenize(

@@ -74,7 +74,7 @@ def _count(value: Any, key: str, least: int) -> int:
 
 
 def accepted_shapes(path: Path, max_length: int, overlong: Overlong = "reject") -> list[SampleShape]:
-    """With the samples that are too long treated as training would."""
+    """Reads a shapes file, and treats the samples that are too long as training would."""
     shapes = read_shapes(path)
     if accepted := [part for shape in shapes for part in fit_shape(shape, max_length, overlong)]:
         return accepted
@@ -86,7 +86,7 @@ def accepted_shapes(path: Path, max_length: int, overlong: Overlong = "reject") 
 
 @contextmanager
 def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
-    """Gives what adds a line. The file appears once it is whole, if it has any. A `.gz` is gzipped."""
+    """Yields a function that adds a line. The file appears once it is whole, if it has any line."""
     lines = 0
 
     def write(shape: SampleShape) -> None:
@@ -108,7 +108,7 @@ def writing_shapes(file: Path) -> Iterator[Callable[[SampleShape], None]]:
 
 
 def _begins_with_shapes(file: Path) -> bool:
-    """An empty file does too."""
+    """Whether a file is empty, or begins with a line of shapes."""
     try:
         with open_stream(file) as stream:
             if line := stream.readline(_LONGEST_LINE):

@@ -12,9 +12,9 @@ from plait.data.account import Unread, common_folder
 from plait.data.data_files import DataFile, Opener, explaining
 from plait.data.discovery.find import find_files
 from plait.data.discovery.found import FoundFile
-from plait.data.discovery.ledger import SeenFiles, identities, identity
 from plait.data.discovery.media_roots import given_root
 from plait.data.discovery.row_splits import SomeRows, choose_splits, names_in, numbers_in
+from plait.data.discovery.seen_files import SeenFiles, identities, identity
 from plait.data.discovery.split_names import TRAIN, is_held_out
 from plait.data.discovery.splits import EVERY, NoSplitsByName, Selection
 from plait.data.files.archives import Archives
@@ -36,10 +36,10 @@ Taken = Mapping[str, Sequence[str] | None]
 class OpenSource:
     settings: SourceSettings
     files: list[File] = field(default_factory=list)
-    ledger: SeenFiles = field(default_factory=SeenFiles)
+    seen: SeenFiles = field(default_factory=SeenFiles)
     taken: dict[str, Sequence[str] | None] = field(default_factory=dict)
     other_rows: list[Unread] = field(default_factory=list)
-    """Those of its files that are in other splits."""
+    """The rows of its files that are in other splits."""
 
 
 def open_source(source: SourceSettings, settings: DataSettings, reserved: Taken | None) -> OpenSource:
@@ -59,7 +59,7 @@ def open_source(source: SourceSettings, settings: DataSettings, reserved: Taken 
         opener.for_validation,
         {name for name, splits in (reserved or {}).items() if splits is None},
         partial(why_no_rows, opener=opener, cache_bytes=cache_bytes),
-        opened.ledger,
+        opened.seen,
     )
     try:
         files, is_chosen = _files(opener, wanted, cache_bytes), bool(source.split)
@@ -101,7 +101,7 @@ def _files(opener: Opener, wanted: Selection, cache_bytes: int) -> list[File]:
         name = every[-1].name if every else path
         raise PlaitError(f"{name} is empty: it has no rows. Fill it, or leave it out of {wanted.key}.")
     empty = {*shards, *(found.name for found in every)} - {file.name for file in files}
-    wanted.ledger.reasons |= dict.fromkeys(sorted(empty), "empty")
+    wanted.seen.reasons |= dict.fromkeys(sorted(empty), "empty")
     return files
 
 
@@ -146,7 +146,7 @@ def _keep_split(
         elsewhere = (own and reserved.get(identity_of(file))) or ()
         kept = [name for name in own if name in chosen and name not in elsewhere]
         if own and not kept:
-            opened.ledger.reasons[file.name] = _in_splits(own)
+            opened.seen.reasons[file.name] = _in_splits(own)
         elif kept == own:
             opened.files.append(file)
             opened.taken |= dict.fromkeys(_identities(file) if wanted.for_validation else ())
@@ -170,7 +170,7 @@ def _with_only(file: File, splits: Sequence[str]) -> File:
 
 
 def _identities(file: File) -> list[str]:
-    """Its own, or in a folder of media those of the rows' files."""
+    """A file's identity or, in a folder of media, those of the rows' files."""
     if isinstance(file, DataFile) and isinstance(file.rows, FolderRows):
         return identities(file.path, map(os.fsdecode, file.rows.names.tolist()))
     return [identity_of(file)]

@@ -1,4 +1,4 @@
-"""A source's `supervise` and a row's marks, as the turns that are learned."""
+"""Decides which turns are supervised, from a source's `supervise` and a row's loss weights."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,7 +11,7 @@ from plait.core.sample.preprocessor import Sample
 
 
 def supervised(conversation: Conversation, supervise: str) -> Conversation:
-    """With the answers masked that `last` leaves out, and without marks that only repeat the default."""
+    """Masks the answers that `last` leaves out, and drops loss weights that only repeat the default."""
     if conversation.is_document and supervise in ("answers", "last"):
         raise RowError("a document has no answers, so nothing is supervised; give its source supervise: all")
     turns = conversation.turns
@@ -29,7 +29,7 @@ def supervised(conversation: Conversation, supervise: str) -> Conversation:
 
 
 def with_only(conversation: Conversation, answers: Collection[int]) -> Conversation:
-    """As far as the last of these turns, with every other turn masked."""
+    """Cuts the conversation after the last of these turns, and masks every other turn."""
     turns = (
         turn if at in answers else replace(turn, marks=Marks(0.0) if turn.role == "assistant" else None)
         for at, turn in enumerate(conversation.turns[: max(answers) + 1])
@@ -42,7 +42,7 @@ def unmarked(conversation: Conversation) -> Conversation:
 
 
 def weighted(sample: Sample, weight: float) -> Sample:
-    """With the weight of its whole row."""
+    """Scales a sample's loss weights by that of its whole row."""
     if weight == 1:
         return sample
     own = np.ones(len(sample.input_ids), np.float32) if sample.weights is None else sample.weights

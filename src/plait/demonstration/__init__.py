@@ -1,1 +1,1 @@
-"""`plait demo`: a small model, the pictures and sounds that it learns from, and the run itself."""
+"""`plait demo`: a small model, the images and sounds that it learns from, and the run itself."""

@@ -18,23 +18,25 @@ _LONGEST_ANSWER = 4
 _DENOISING_STEPS = 10
 
 
-def examine(console: Console, folder: Path, pictures: Sequence[Example], sounds: Sequence[Example]) -> None:
+def examine(console: Console, folder: Path, images: Sequence[Example], sounds: Sequence[Example]) -> None:
     model = load_model(folder)
     drawings = [Example(folder / "drawn" / f"{'-'.join(words)}.png", " ".join(words)) for words in SUBJECTS]
     for drawing in drawings:
         drawing.path.unlink(missing_ok=True)
         request = REQUEST.format(drawing.name)
         ask(model, request, {}, drawing.path, _LONGEST_ANSWER, steps=_DENOISING_STEPS, guidance=1.5)
-    groups = {"unseen pictures": pictures, "unheard sounds": sounds, "of its own drawings": drawings}
+    groups = {"unseen images": images, "unheard sounds": sounds, "of its own drawings": drawings}
     answers = {example: _name(model, example) for examples in groups.values() for example in examples}
 
     table = Table("the model", "this", "which is", "and says")
-    for verb, examples in {"sees": pictures[:2], "hears": sounds[:2], "draws": drawings[1::5]}.items():
+    for verb, examples in {"sees": images[:2], "hears": sounds[:2], "draws": drawings[1::5]}.items():
         for example in examples:
             said = Text(printable(answers[example]), "green" if answers[example] == example.name else "red")
-            pictured = console.color_system and example.kind == "image"
+            as_thumbnail = console.color_system and example.kind == "image"
             shown = (
-                _thumbnail(example.path) if pictured else Text(example.path.relative_to(folder).as_posix())
+                _thumbnail(example.path)
+                if as_thumbnail
+                else Text(example.path.relative_to(folder).as_posix())
             )
             table.add_row(verb, shown, example.name, said)
     console.print(table)

@@ -1,4 +1,4 @@
-"""The demo's conversations: naming one to three pictures and sounds, and drawing on request."""
+"""The demo's conversations: naming one to three images and sounds, and generating images on request."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from plait.demonstration.pictures import COLOURS, SHAPES, draw_neatly, draw_roughly
+from plait.demonstration.images import COLOURS, SHAPES, draw_neatly, draw_roughly
 from plait.demonstration.sounds import KINDS, save_sound
 
 QUESTION, REQUEST = "What is this?", "Draw a {}"
@@ -26,7 +26,7 @@ class Example:
         return "audio" if self.path.suffix == ".wav" else "image"
 
 
-def make_pictures(folder: Path, count: int, rng: random.Random) -> list[Example]:
+def make_images(folder: Path, count: int, rng: random.Random) -> list[Example]:
     folder.mkdir(parents=True, exist_ok=True)
     examples = []
     for index, subject in enumerate(rng.choices(SUBJECTS, k=count)):

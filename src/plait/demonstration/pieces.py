@@ -55,7 +55,7 @@ def save_whisper(folder: Path, *, width: int, layers: int, heads: int, mel_bins:
 
 
 def random_vae(channels: Sequence[int], latent_channels: int = 4) -> Any:
-    """Each width in `channels` after the first halves the picture."""
+    """Each width in `channels` after the first halves the image."""
     with seeded_quietly():
         return diffusers().AutoencoderKL(
             down_block_types=["DownEncoderBlock2D"] * len(channels),
@@ -68,7 +68,7 @@ def random_vae(channels: Sequence[int], latent_channels: int = 4) -> Any:
 
 
 def fit_vae(vae: Any, pictures: torch.Tensor, steps: int, batch: int = 16) -> float:
-    """Teach it these pictures, given as bytes, and scale its latents to unit variance. Returns its error."""
+    """Teach it these images, given as bytes, and scale its latents to unit variance. Returns its error."""
     optimizer = torch.optim.AdamW(vae.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, steps, pct_start=0.1)
     pixels = pictures / 127.5 - 1
@@ -90,7 +90,7 @@ def fit_vae(vae: Any, pictures: torch.Tensor, steps: int, batch: int = 16) -> fl
 def save_pipeline(
     folder: Path, vae: Any, *, edge: int, channels: Sequence[int], scheduler: Mapping[str, Any] | None = None
 ) -> None:
-    """Stable Diffusion's architecture around `vae`, for pictures of `edge` pixels, without a text encoder."""
+    """Stable Diffusion's architecture around `vae`, for images of `edge` pixels, without a text encoder."""
     library = diffusers()
     with seeded_quietly():
         unet = library.UNet2DConditionModel(

@@ -1,4 +1,4 @@
-"""Make the data and the pieces, train on two ranks, and examine the result."""
+"""Makes the data and the pieces, trains on two ranks, and examines the result."""
 
 import random
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from plait.core.errors import PlaitError
 from plait.core.parts import PHASE_NAMES
 from plait.demonstration import lessons, pieces
 from plait.demonstration.exam import examine
+from plait.demonstration.images import DRAWING, TILE
 from plait.demonstration.lessons import Example
-from plait.demonstration.pictures import DRAWING, TILE
 from plait.distributed.events import Event, Stepped
 from plait.launch import launcher
 from plait.recipe import Recipe, load_recipe
@@ -22,16 +22,16 @@ from plait.reporting.page.writing import write_report
 from plait.reporting.progress import TrainingDisplay
 from plait.reporting.text import plain_console, printable
 
-STEPS, BATCH, PICTURES, SOUNDS, HELD_OUT = 500, 20, 2400, 600, 100
+STEPS, BATCH, IMAGES, SOUNDS, HELD_OUT = 500, 20, 2400, 600, 100
 _MARK = ".plait-demo"
 
 
 def run_demo(folder: Path) -> None:
     console, rng = plain_console(), random.Random(0)
-    console.print(f"Making {PICTURES:,} pictures, {SOUNDS} sounds and a small model in {folder}")
+    console.print(f"Making {IMAGES:,} images, {SOUNDS} sounds and a small model in {folder}")
     try:
         recipe = _prepare(folder, rng)
-        pictures = lessons.make_pictures(folder / "unseen", HELD_OUT, rng)
+        images = lessons.make_images(folder / "unseen", HELD_OUT, rng)
         sounds = lessons.make_sounds(folder / "unheard", HELD_OUT, rng)
     except OSError as error:
         raise PlaitError(f"cannot write the demo to {folder} ({error}); choose another with --to") from error
@@ -44,12 +44,12 @@ def run_demo(folder: Path) -> None:
                 steps.append(event)
 
         launcher.train(recipe, listen, restart=True)
-    examine(console, folder, pictures, sounds)
+    examine(console, folder, images, sounds)
     dealt = fmean(step.idle_share_if_dealt or 0 for step in steps)
     balanced = fmean(step.idle_share or 0 for step in steps)
     console.print(
         f"Ranks wait for each other {balanced:.1%} of the time with balancing, against {dealt:.1%} "
-        "with samples dealt in turn (simulated from each step's costs)."
+        "with round-robin (simulated from each step's costs)."
     )
     console.print(f"See where the time went: open {printable(str(write_report(folder)))}")
 
@@ -59,7 +59,7 @@ def _prepare(folder: Path, rng: random.Random) -> Recipe:
     if any(folder.iterdir()) and not (folder / _MARK).exists():
         raise PlaitError(f"{folder} holds files that the demo did not make; choose an empty folder with --to")
     (folder / _MARK).touch()
-    shown = lessons.make_pictures(folder / "pictures", PICTURES, rng)
+    shown = lessons.make_images(folder / "pictures", IMAGES, rng)
     shown += lessons.make_sounds(folder / "sounds", SOUNDS, rng)
     targets, untrained = lessons.make_targets(folder / "targets"), folder.resolve() / "untrained"
     lessons.write_conversations(folder / "train.jsonl", shown, targets, STEPS * BATCH, rng)
@@ -100,7 +100,7 @@ def _save_pieces(folder: Path, targets: Sequence[Example]) -> None:
     pieces.save_backbone(folder / "backbone", lessons.WORDS, "llama", num_hidden_layers=2, **block)
     pieces.save_vit(folder / "vision", num_hidden_layers=2, image_size=TILE, patch_size=8, **block)
     pieces.save_whisper(folder / "audio", width=32, layers=1, heads=2, mel_bins=16)
-    # A pipeline's VAE stays frozen, so it has to know these pictures before the run.
+    # A pipeline's VAE stays frozen, so it has to know these images before the run.
     vae = pieces.random_vae(channels=(16, 32, 32))
     pixels = np.stack([np.array(Image.open(target.path)) for target in targets])
     pieces.fit_vae(vae, torch.from_numpy(pixels).permute(0, 3, 1, 2), steps=600, batch=8)

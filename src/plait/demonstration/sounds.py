@@ -7,7 +7,7 @@ import numpy as np
 
 KINDS = ("hum", "siren", "beeping", "hiss")
 _RATE = 16_000
-# Most clips are short and a few are long, like the pictures.
+# Most clips are short and a few are long, like the images.
 _SECONDS = (0.3, 0.3, 0.4, 0.4, 0.5, 1.0, 2.0)
 
 

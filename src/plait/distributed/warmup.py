@@ -42,8 +42,7 @@ def warm_group(group: dist.ProcessGroup, device: torch.device) -> None:
 
 
 def warm_pairs(peers: Iterable[int], group: dist.ProcessGroup, device: torch.device) -> None:
-    """An unbatched send has a communicator for its pair of ranks, which connects each direction
-    separately."""
+    """An unbatched send has a communicator for its pair of ranks, which connects each direction alone."""
     number = torch.zeros(1, device=device)
     for peer in sorted(peers):
         for move in (dist.send, dist.recv) if group.rank() < peer else (dist.recv, dist.send):

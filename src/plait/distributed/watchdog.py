@@ -63,8 +63,7 @@ class Watchdog:
 
     @contextmanager
     def untimed_while_compiling(self) -> Iterator[None]:
-        """Lifts the time limit only while the compiler works, so a step that compiles and hangs still
-        ends."""
+        """Lifts the time limit only while the compiler works, so that a hang afterwards is still found."""
 
         def note(is_compiling: bool, _: object) -> None:
             self._is_compiling = is_compiling
@@ -94,8 +93,7 @@ class Watchdog:
             self._gathers -= 1
 
     def claim_failure(self) -> bool | None:
-        """Returns True on one rank only, which then reports the failure. None if the store does not
-        answer."""
+        """Returns True on the one rank that is to report a failure. None if the store does not answer."""
         answers: list[bool] = []
         _aside(lambda: answers.append(self._store.add(_FAILED, 1) == 1)).join(_SPEAKING_S)
         return answers[0] if answers else None
@@ -181,8 +179,7 @@ def _exit_after(seconds: float) -> NoReturn:
 
 
 def _aside(call: Callable[[], None]) -> threading.Thread:
-    """Calls in a daemon thread, since a frozen launcher or store blocks its callers, and a dead one
-    raises."""
+    """Calls in a daemon thread, since a frozen store blocks its callers, and a dead one raises."""
 
     def quietly() -> None:
         with suppress(RuntimeError):

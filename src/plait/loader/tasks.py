@@ -16,7 +16,8 @@ from plait.core.sample.media_source import Url
 from plait.core.sample.preprocessor import Payload
 from plait.core.shape_table import ShapeTable
 from plait.core.shapes import BatchShape, ItemKey, SampleShape
-from plait.data.fingerprints import RowFingerprint, row_fingerprint, stored_media
+from plait.data.fields.references import stored_media
+from plait.data.fingerprints import RowFingerprint, row_fingerprint
 from plait.data.media.opening import describe, open_media, unreadable
 from plait.data.remote.downloads import fetch_media
 from plait.data.samples import Rejection, SampleReader

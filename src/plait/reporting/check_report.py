@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from plait.core.arithmetic import ceil_div
 from plait.data.account import Account
 from plait.data.samples import Rejection
 from plait.reporting.text import plain_console, printable
@@ -25,7 +26,7 @@ def show_check(report: Mapping[str, Any]) -> None:
         _show_lengths(console, part, spread)
     if report["imbalance"]:
         console.print("\nImbalance to expect: the busiest rank's tokens over the mean", style="bold")
-        table = Table("part", "ranks", "dealt in turn", "balanced")
+        table = Table("part", "ranks", "round-robin", "balanced")
         for each in report["imbalance"]:
             table.add_row(each["part"], str(each["ranks"]), f"{each['dealt']:.2f}", f"{each['balanced']:.2f}")
         console.print(table)
@@ -37,7 +38,7 @@ def show_check(report: Mapping[str, Any]) -> None:
 
 
 def _show_rows(console: Console, key: str, report: Mapping[str, Any]) -> None:
-    samples = f" as {report['samples']:,} samples" * (report["samples"] != report["accepted"])
+    samples = "" if report["samples"] == report["accepted"] else f" as {report['samples']:,} samples"
     console.print(
         f"{key}: {report['rows']:,} rows, {report['accepted']:,} accepted{samples}, "
         f"{report['rejected']:,} rejected",
@@ -72,5 +73,5 @@ def _show_lengths(console: Console, part: str, spread: Mapping[str, Any]) -> Non
     )
     tallest = max(each["samples"] for each in spread["histogram"])
     for each in spread["histogram"]:
-        bar = "#" * -(-_BAR_WIDTH * each["samples"] // tallest)
+        bar = "#" * ceil_div(_BAR_WIDTH * each["samples"], tallest)
         console.print(f"{each['from']:>9,} to {each['to']:<9,} {each['samples']:>11,} {bar}".rstrip())

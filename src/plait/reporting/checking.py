@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from plait.core.arithmetic import ceil_div
 from plait.core.errors import RankError
 from plait.core.shapes import BatchShape
 from plait.data.dataset import open_datasets
@@ -75,9 +76,9 @@ def check(recipe: Recipe, shapes_file: Path | None) -> dict[str, Any]:
 
 
 def _measured(workers: Workers, advance: Callable[[int], None]) -> Iterator[tuple[int, Measured]]:
-    """In file order, with only a few tasks under way, so that memory does not grow with the rows."""
+    """Measures rows in file order, with few tasks under way, so that memory does not grow with the rows."""
     rows, most = range(len(workers.reader.dataset)), _TASKS_PER_WORKER * workers.readers_at_work
-    size = min(_MOST_ROWS_PER_TASK, -(-len(rows) // most))
+    size = min(_MOST_ROWS_PER_TASK, ceil_div(len(rows), most))
     under_way: deque[tuple[range, Measuring]] = deque()
     try:
         for start in rows[::size]:
@@ -94,7 +95,7 @@ def _measured(workers: Workers, advance: Callable[[int], None]) -> Iterator[tupl
 
 
 def _progress() -> Progress:
-    """On standard error, which leaves standard output to the report."""
+    """A progress bar on standard error, which leaves standard output to the report."""
     console = plain_console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

@@ -20,7 +20,7 @@ _RUNNERS_UP = 5
 _CAUSES = {
     "pipeline": "waiting for other stages",
     "imbalance": "waiting for other replicas",
-    "transfers": "moving rows",
+    "transfers": "transferring activations",
     "tensor": "in tensor-parallel collectives",
     "gradients": "reducing gradients",
     "weights": "gathering weights",
@@ -76,10 +76,10 @@ def recipe_lines(parallel: ParallelSettings) -> str:
     keys = ("device_type", "devices", "strategy", "placement", "microbatch_tokens")
     lines = ["parallel:", *(f"  {key}: {getattr(parallel, key)}" for key in keys)]
     # The plan's memory and microbatches hold for these.
-    lines += [f"  compile: {json.dumps(parallel.compile)}"] * (
-        parallel.device_type == "cuda" or parallel.compile is True
-    )
-    lines += [f"  attention: {parallel.attention}"] * (parallel.attention != "auto")
+    if parallel.device_type == "cuda" or parallel.compile is True:
+        lines.append(f"  compile: {json.dumps(parallel.compile)}")
+    if parallel.attention != "auto":
+        lines.append(f"  attention: {parallel.attention}")
     lines.append("  layout:")
     for name, layout in parallel.layout.given.items():
         given = (f"{key}: {str(value).lower()}" for key, value in asdict(layout).items() if value is not None)

@@ -6,7 +6,6 @@ from collections import deque
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from types import TracebackType
 from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -43,7 +42,7 @@ def describe_rejection(rejection: Rejection) -> str:
 
 
 class TrainingDisplay:
-    """Shows nothing on a rank that is told nothing."""
+    """Prints a run's events. Ranks other than 0 get no events, and so print nothing."""
 
     def __init__(self) -> None:
         self.console = plain_console()
@@ -65,9 +64,7 @@ class TrainingDisplay:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self.bar.live.is_started:
             self.bar.stop()
         if self.started and not error:
@@ -125,7 +122,7 @@ class TrainingDisplay:
 
     def _profiled(self, event: Profiled) -> None:
         self.profile, gpu = event.file, event.cluster.gpu
-        links = f", linked at {gpu.inside.bandwidth / 1e9:.3g} GB/s" * (len(event.cluster) > 1)
+        links = f", linked at {gpu.inside.bandwidth / 1e9:.3g} GB/s" if len(event.cluster) > 1 else ""
         self.console.print(
             f"{len(event.cluster)} x {gpu.kind} of {gpu.flops / 1e12:.3g} TFLOP/s in {gpu.precision}{links}"
         )

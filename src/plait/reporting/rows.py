@@ -33,7 +33,7 @@ def show_rows(recipe: Recipe, limit: int | None, *, as_json: bool) -> None:
                 weights = _weights(sample)
                 print(json.dumps(line | ({} if set(weights) <= {0, 1} else {"weights": weights})))
                 continue
-            shape, which = sample.shape, f", sample {number} of {len(samples)}" * (len(samples) > 1)
+            shape, which = sample.shape, f", sample {number} of {len(samples)}" if len(samples) > 1 else ""
             heading = f"{file}, row {row}{which}: {shape.tokens} tokens, {shape.supervised} [[supervised]]"
             console.print(printable(heading), style="bold")
             console.print(_marked(sample, reader.preprocessor))
@@ -54,13 +54,13 @@ def _accepted(reader: SampleReader) -> Iterator[tuple[int, list[Sample]]]:
 
 
 def _weights(sample: Sample) -> list[float]:
-    """Of each token's loss, as the row wrote them and not as float32 rounds them. 0 is no loss."""
+    """Each token's loss weight, as the row wrote it and not as float32 rounds it. 0 is no loss."""
     weights = (sample.labels != UNSUPERVISED) * (1 if sample.weights is None else sample.weights)
     return [float(f"{weight:.7g}") for weight in weights.tolist()]
 
 
 def _marked(sample: Sample, preprocessor: Preprocessor) -> Text:
-    """Brackets as well as colour, so that the marks survive a pipe. Each item's tokens are folded."""
+    """Shows supervised text in colour, and in brackets that survive a pipe. Each item's tokens are folded."""
     # The start of the item that each token is in, or -1.
     owners = np.full(len(sample.input_ids), -1)
     for items in sample.items.values():

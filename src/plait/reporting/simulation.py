@@ -59,13 +59,8 @@ def show_simulation(summary: dict[str, Any]) -> None:
     table = Table("part", "dp", "tp", "pp", "blocks per stage", "recompute", "sharding")
     for name, layout in summary["layout"].items():
         blocks = " ".join(map(str, summary["blocks"][name]))
-        table.add_row(
-            name,
-            *(str(layout[axis]) for axis in ("dp", "tp", "pp")),
-            blocks,
-            layout["recompute"],
-            layout["sharding"],
-        )
+        degrees = (str(layout[axis]) for axis in ("dp", "tp", "pp"))
+        table.add_row(name, *degrees, blocks, layout["recompute"], layout["sharding"])
     console.print(table)
     console.print(
         f"Simulated under {summary['strategy']}, with microbatches of {summary['microbatch_tokens']} tokens: "

@@ -36,7 +36,7 @@ def sizes_and_workload(recipe: Recipe) -> tuple[Mapping[str, PartSize], Workload
 
 
 def sizes_of(model: ModelSettings) -> Mapping[str, PartSize]:
-    """With dimensions alone, PyTorch is never imported."""
+    """The sizes of a model's parts. If it is given by dimensions alone, PyTorch is never imported."""
     named = {phase: piece for phase, piece in model.pieces.items() if not piece.is_inline}
     pieces: dict[str, Any] = named
     rest = replace(
@@ -65,7 +65,7 @@ def _opened(model: ModelSettings) -> "ModelSource":
 
 
 def _measure(recipe: Recipe, source: "ModelSource") -> list[SampleShape]:
-    """The rows that training would begin with."""
+    """The shapes of the rows that training would begin with."""
     from plait.data.dataset import open_dataset
     from plait.data.samples import SampleReader
 

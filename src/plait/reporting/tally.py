@@ -82,7 +82,7 @@ class Tally:
 
 
 def _spread(counts: Mapping[int, int]) -> dict[str, Any]:
-    """Of the samples that have each length. The histogram's bins double."""
+    """Summarizes the number of samples of each length. The histogram's bins double."""
     lengths, samples = np.array(sorted(counts.items())).T
     running, bins = samples.cumsum(), Counter[int]()
     for length, count in counts.items():

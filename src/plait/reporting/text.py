@@ -8,10 +8,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a row or a file name cannot drive the terminal."""
+    """Escapes control characters, so that a row or a file name cannot drive the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def plain_console(*, stderr: bool = False) -> Console:
-    """One that reads no markup or emoji codes in strings, and never breaks a path across lines."""
+    """A console that reads no markup or emoji codes in strings, and never breaks a path across lines."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)

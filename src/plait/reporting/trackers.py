@@ -74,7 +74,7 @@ TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": Weigh
 
 
 def require_trackers(recipe: Recipe) -> None:
-    """Before any work. A folder of logs may bear the package's name, and has no origin."""
+    """Checks that the trackers are installed. A log folder may bear a package's name, but has no origin."""
     for name in recipe.monitor.trackers:
         if not getattr(find_spec(name), "origin", None):
             raise PlaitError(f"monitor.trackers has {name}, which is not installed: pip install {name}")

@@ -128,8 +128,7 @@ class _Chooser:
         return names, {heads: self._remark(heads, name) for heads, name in names.items()}
 
     def _insist(self, name: str, modules: Sequence[Heads]) -> None:
-        """Checks that the requested kernel supports some of the model's attention, and is right on all
-        that."""
+        """Checks that the requested kernel supports some of the model's attention, and passes all trials."""
         faults = [each[name].fault(self.dtype) for each in self.verdicts.values() if name in each]
         reasons = faults or [self.refusals[name, heads] for heads in modules]
         if reason := next(filter(None, reasons), None):

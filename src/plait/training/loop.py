@@ -102,8 +102,7 @@ class Trainer:
     def _advance(
         self, steps: Prefetcher, rejections: RejectionCount, validator: Validator | None, stop: Stop
     ) -> bool:
-        """Runs a step, and any validation and save after it. Returns whether the ranks have agreed to
-        stop."""
+        """Runs a step, and any validation and save after it. Returns whether the ranks agree to stop."""
         index, asked = self.progress.step, time.perf_counter()
         self.world.watchdog.step = index + 1
         step = self._next_step(steps, rejections)

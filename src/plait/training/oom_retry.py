@@ -22,8 +22,7 @@ NO_FALLBACK = MemoryFallback()
 
 
 class StepTooLarge(RankError):
-    """The heaviest step ran out of memory. All ranks must restart, since some may be stuck in a
-    collective."""
+    """The heaviest step ran out of memory. All ranks must restart, as some may be stuck in a collective."""
 
     fallback: MemoryFallback | None = None
     """What to try next, if anything is left."""

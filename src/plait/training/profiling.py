@@ -46,8 +46,7 @@ def cache_file(recipe: Recipe, source: ModelSource, world: World) -> Path:
 def measure(
     recipe: Recipe, source: ModelSource, shapes: Sequence[SampleShape], world: World, seconds: float
 ) -> Cluster:
-    """Times the links, and the blocks for about `seconds`. Every rank must call this, and all get the
-    same."""
+    """Times the links, and the blocks for about `seconds`. Every rank must call this, and all agree."""
     nodes, typical = world.node_of_rank, world.cluster.gpu
     by_node = [[rank for rank in range(world.size) if nodes[rank] == node] for node in dict.fromkeys(nodes)]
     # A ring through one rank of each node has one network card to itself.

@@ -44,8 +44,7 @@ class Validator:
     def run(
         self, steps: Iterable[PreparedStep], tell: Callable[[Rejection], None], stop: object
     ) -> Validation | None:
-        """Validates on the next `steps`, which come from `loader`. None if the ranks agree to `stop`
-        first."""
+        """Validates on the next `steps`, which come from `loader`. None if the ranks `stop` first."""
         began, text, generator, tokens, images = time.perf_counter(), 0.0, 0.0, 0, 0
         self.executor.run(self.catching_up, {}, seed="")
         with _without_dropout(self.executor.model):

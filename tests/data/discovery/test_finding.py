@@ -121,7 +121,7 @@ def test_held_out_pictures_are_not_trained_on(tmp_path, above, stray):
 
 def test_folders_with_a_list_of_transcripts_are_no_labels(tmp_path):
     save(tmp_path, {f"{at}/{at}{ending}": "A" for at in (19, 26) for ending in ("-0.flac", ".trans.txt")})
-    with pytest.raises(PlaitError, match=r"'19/19\.trans\.txt' that share no medium's name"):
+    with pytest.raises(PlaitError, match=r"'19/19\.trans\.txt' that share no media's name"):
         open_path(tmp_path)
 
 

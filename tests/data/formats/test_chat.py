@@ -120,6 +120,7 @@ def test_an_answer_may_be_an_image_alone(answer):
         ("Q", "<audio>No sound.</audio>", {}, ("<audio>No sound.</audio>",)),
         ("<image>Q", "<image> is no <image>", {"images": ["a.png", "b.png"]}, (SLOT, " is no <image>")),
         ([{"image": "a.png"}], "No <image>", {"image": "a.png"}, ("No <image>",)),
+        ([{"image": "a.png", "max_pixels": 784}], "No <image>", {"image": "a.png"}, ("No <image>",)),
         ("Q", "See <img>a.png</img>", {}, ("See ", SLOT)),
     ],
 )

@@ -174,7 +174,7 @@ def test_a_row_that_would_be_misread_is_rejected(opened, row, reason):
             "Choose one with data.columns.text",
         ),
         ({"image": "a.png", "text": "Q", "answer": "A"}, {}, "has text in 'text', 'answer'"),
-        ({"input": "Q", "text": "A"}, {}, "unknown layout"),
+        ({"input": "Q", "text": "A"}, {}, "unknown format"),
         ({"image": "a.png", "by": "ann", "Beschreibung": "A goat"}, {}, "set data.columns.text=beschreibung"),
         ({"file_name": "a.png", "by": "ann", "alt": "A goat"}, {}, "set data.columns.text=alt"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {}, "preference data is not supported"),

@@ -12,7 +12,7 @@ from plait.core.errors import RowError
 from plait.core.sample.media_source import Segment, Stills
 from plait.core.sample.video_info import VideoInfo
 from plait.data import limits
-from plait.data.media.video import load_frames, read_footage
+from plait.data.media.video import load_frames, read_video_info
 from plait.data.media.video_containers import Track
 from plait.recipe import VideoSettings
 from tests.support.data.videos import decoded, save_video
@@ -50,14 +50,14 @@ CLIPS = {
 
 
 def frames_of(source, numbers=None, settings=USUAL):
-    video_info = read_footage(source, settings)
+    video_info = read_video_info(source, settings)
     numbers = range(video_info.length) if numbers is None else numbers
     return [np.asarray(frame) for frame in load_frames(source, video_info.size, numbers)]
 
 
 def assert_as_decoded_in_order(path, times=None):
     """With uneven `times`, in eighths of a second, each frame is the one that is on the screen."""
-    expected, video_info = decoded(path), read_footage(path, USUAL)
+    expected, video_info = decoded(path), read_video_info(path, USUAL)
     count = len(expected)
     assert len({frame.tobytes() for frame in expected}) == count == video_info.length
     if times is UNEVEN:
@@ -98,7 +98,7 @@ def test_a_frame_is_the_same_whichever_others_are_asked_for(tmp_path, name):
 def test_a_stream_cut_from_another_has_the_frames_that_decode(tmp_path, skip):
     whole = save_video(tmp_path / "whole.m2ts", 40, **OPEN_GOP)
     cut = copy_packets([whole], tmp_path / "cut.m2ts", skip)
-    assert read_footage(cut, USUAL).length < 40 - skip
+    assert read_video_info(cut, USUAL).length < 40 - skip
     assert_as_decoded_in_order(cut)
 
 
@@ -111,7 +111,7 @@ def test_a_stream_cut_from_another_has_the_frames_that_decode(tmp_path, skip):
 )
 def test_only_what_follows_a_keyframe_is_decoded(tmp_path, decodes, name):
     path = save_video(tmp_path / name, 40, **CLIPS[name])
-    length = read_footage(path, USUAL).length
+    length = read_video_info(path, USUAL).length
     assert len(decodes) == 1
     frames_of(path, [length - 5])
     assert len(decodes) < 14
@@ -131,13 +131,13 @@ def test_only_what_follows_a_keyframe_is_decoded(tmp_path, decodes, name):
 )
 def test_length_and_rate_are_those_of_the_frames(tmp_path, name, settings, length, rate):
     path = save_video(tmp_path / name, 40, **settings)
-    assert read_footage(path.read_bytes(), USUAL) == VideoInfo((32, 24), length, rate)
+    assert read_video_info(path.read_bytes(), USUAL) == VideoInfo((32, 24), length, rate)
 
 
 def test_metadata_need_not_be_utf8(tmp_path):
     clip = save_video(tmp_path / "clip.mkv", 3)
     assert b"Lavf" in (content := clip.read_bytes())
-    assert read_footage(content.replace(b"Lavf", b"\xff\xfevf"), USUAL).length == 3
+    assert read_video_info(content.replace(b"Lavf", b"\xff\xfevf"), USUAL).length == 3
 
 
 def test_one_frame_is_a_video(tmp_path):
@@ -164,18 +164,18 @@ def test_a_segment_has_the_frames_that_begin_in_it(tmp_path, name):
     assert np.array_equal(frames_of(Segment(path, 4.3, None)), decoded(path)[35:])
     for segment, cause in (((4, 3), "reaches 7 s, and it is only 5 s"), ((1.01, 0.05), "no frame begins")):
         with pytest.raises(RowError, match=cause):
-            read_footage(Segment(path, *segment), USUAL)
+            read_video_info(Segment(path, *segment), USUAL)
 
 
 def test_a_segment_has_its_own_rate(tmp_path):
     path = save_video(tmp_path / "a.mkv", 16, times=[*range(8), *range(8, 40, 4)])
-    assert [read_footage(Segment(path, *span), USUAL).rate for span in ((0, 1), (1, 3))] == [8, 2]
+    assert [read_video_info(Segment(path, *span), USUAL).rate for span in ((0, 1), (1, 3))] == [8, 2]
 
 
 def test_a_segment_begins_with_the_frame_that_is_on_the_screen(tmp_path):
     path = save_video(tmp_path / "a.mp4", 4, times=[0, 1, 80, 81])
     assert np.array_equal(frames_of(Segment(path, 3, 2)), decoded(path)[1:2])
-    assert read_footage(Segment(path, 3, 2), USUAL).seconds == 2
+    assert read_video_info(Segment(path, 3, 2), USUAL).seconds == 2
 
 
 def test_a_clock_that_only_jitters_moves_no_frame(tmp_path):
@@ -193,15 +193,15 @@ def test_stills_are_frames(tmp_path):
     paths = tuple(tmp_path / f"{grey}.png" for grey in range(3))
     for grey, path in enumerate(paths):
         Image.new("L", (4, 3 + grey // 2), grey).save(path)
-    assert read_footage(Stills(paths), VideoSettings(fps=5)) == VideoInfo((4, 3), 3, 5, presampled=True)
-    assert read_footage(Stills(paths, 0.5), USUAL).rate == 0.5
+    assert read_video_info(Stills(paths), VideoSettings(fps=5)) == VideoInfo((4, 3), 3, 5, presampled=True)
+    assert read_video_info(Stills(paths, 0.5), USUAL).rate == 0.5
     assert [frame.max() for frame in frames_of(Stills(paths), [0, 1])] == [0, 1]
     with pytest.raises(RowError, match=r"2\.png' is not of the size"):
         frames_of(Stills(paths))
 
 
 def test_a_file_that_is_replaced_is_read_anew(tmp_path):
-    lengths = [read_footage(save_video(tmp_path / "a.mp4", count), USUAL).length for count in (3, 5)]
+    lengths = [read_video_info(save_video(tmp_path / "a.mp4", count), USUAL).length for count in (3, 5)]
     assert lengths == [3, 5]
 
 
@@ -211,7 +211,7 @@ def test_a_file_that_is_replaced_is_read_anew(tmp_path):
 def test_a_truncated_file_is_rejected_from_its_header(tmp_path, name, muxing):
     whole = save_video(tmp_path / name, 40, muxing=muxing).read_bytes()
     with pytest.raises(RowError, match="it is truncated"):
-        read_footage(whole[: len(whole) * 2 // 3], USUAL)
+        read_video_info(whole[: len(whole) * 2 // 3], USUAL)
 
 
 def sound_alone(container_format, codec):
@@ -279,7 +279,7 @@ def test_damage_only_ever_rejects_the_row(tmp_path, capfd, name):
 def test_without_pyav_only_video_and_lossy_audio_are_lost():
     script = (
         "import sys; sys.modules['av'] = None; import plait.data.samples as samples;"
-        "samples.fitted_footage(b'clip', None, samples.VideoSettings())"
+        "samples.fitted_video_info(b'clip', None, samples.VideoSettings())"
     )
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr
     assert "PlaitError: Reading audio or video needs av" in error and "pip install av" in error

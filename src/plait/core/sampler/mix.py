@@ -29,8 +29,7 @@ class Mix:
 
 
 def _apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
-    """Splits `count` by recursive halving. Rounding all shares at once could take a row back from a
-    source."""
+    """Splits `count` by halves. Rounding all shares at once could take a row back from a source."""
     if len(weights) == 1 or not count:
         return [count] * len(weights)
     left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]

@@ -13,13 +13,13 @@ _FOLDERS_ABOVE = 3
 
 
 def listed_paths(folder: Path, wanted: Selection) -> list[Path]:
-    """Those of the entries in `subset`, or else of all whose files are there."""
+    """The paths of the entries in `subset`, or else of all entries whose files exist."""
     entries = entries_in(folder)
     if not (entries and wanted.subset):
         paths = (folder / entry["file_name"] for entry in entries.values())
         return [path for path in dict.fromkeys(paths) if path.exists()]
     if not set(_subsets(wanted)) <= entries.keys():
-        raise wanted.mistake(
+        raise wanted.error(
             f"{folder / NAME} has files for {name_keys(entries)}. Choose among them with {wanted.key}.subset."
         )
     return [folder / entries[name]["file_name"] for name in _subsets(wanted)]
@@ -31,7 +31,7 @@ def absent(folder: Path) -> list[str]:
 
 
 def described(found: FoundFile, wanted: Selection) -> FoundFile:
-    """With the columns of the entry that names the file or its folder, if there is one."""
+    """Adds the columns of the entry that names the file or its folder, if there is one."""
     for folder in list(found.path.parents)[:_FOLDERS_ABOVE]:
         entries = {
             name: _columns(entry)
@@ -42,7 +42,7 @@ def described(found: FoundFile, wanted: Selection) -> FoundFile:
         if entries:
             first, *others = entries.values()
             if any(other != first for other in others):
-                raise wanted.mistake(
+                raise wanted.error(
                     f"{folder / NAME} describes {found.path.name} in several ways: {name_keys(entries)}. "
                     f"Choose one with {wanted.key}.subset."
                 )

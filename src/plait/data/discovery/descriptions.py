@@ -20,7 +20,7 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
 
 def read_description(path: Path) -> Row:
-    """Empty if there is no such file."""
+    """Parses a small JSON file. The result is empty if there is no such file."""
     if not path.is_file():
         return {}
     try:
@@ -41,7 +41,7 @@ def saved_files(folder: Path, wanted: Selection) -> list[Path]:
     ]
     for shard in shards:
         if not shard.is_file():
-            raise wanted.mistake(
+            raise wanted.error(
                 f"{folder} lacks {brief(shard.name)}, which a state.json lists. Save it again."
             )
     return shards
@@ -53,41 +53,39 @@ class Config:
 
     folder: str = ""
     patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By split, from that folder. Those that the card puts in no split are under the empty name."""
+    """The patterns of each split, relative to that folder. Those in no split are under the empty name."""
 
     def chosen(self, wanted: Selection, name: object) -> list[str]:
         splits = {split or "train": listed for split, listed in self.patterns.items()}
         return [pattern for split in wanted.choose(splits, name) for pattern in splits[split]]
 
     def files(self, folder: Path, wanted: Selection, name: object) -> list[str]:
-        """Those of the wanted split, below `folder`. A pattern may match nothing, but a name must exist."""
+        """The wanted split's files below `folder`. A pattern may match nothing, but a name must exist."""
         patterns, names = self.chosen(wanted, name), []
         for pattern in patterns:
             matched = sorted(file.relative_to(folder).as_posix() for file in files_below(folder, pattern))
             if not (matched or glob.has_magic(pattern)):
-                raise wanted.mistake(f"{name} lacks {pattern}, which its README.md lists. Give the files.")
+                raise wanted.error(f"{name} lacks {pattern}, which its README.md lists. Give the files.")
             names += [each for each in matched if f"/{each}".count("/__") <= f"/{pattern}".count("/__")]
         if not names:
-            raise wanted.mistake(
+            raise wanted.error(
                 f"{name} lacks {name_keys(patterns)}, which its README.md lists. Give the files."
             )
         return list(dict.fromkeys(names))
 
 
 def card_config(folder: Path, wanted: Selection, name: object) -> Config | None:
-    """That of the wanted subset, if the folder has a card with any."""
+    """The config of the wanted subset, if the folder has a dataset card with any."""
 
     def text(value: object) -> str:
         # Aliases can make a short card's list too large to print.
         if isinstance(value, list | dict):
-            raise wanted.mistake(f"the README.md of {name} has {kind_of(value)} for a name. Give the files.")
+            raise wanted.error(f"the README.md of {name} has {kind_of(value)} for a name. Give the files.")
         return str(value)
 
     def within(value: object) -> str:
         if (path := Path(text(value))).is_absolute() or ".." in path.parts:
-            raise wanted.mistake(
-                f"the README.md of {name} lists files outside it. Give the files themselves."
-            )
+            raise wanted.error(f"the README.md of {name} lists files outside it. Give the files themselves.")
         return path.as_posix()
 
     configs = {text(each.get("config_name", "default")): each for each in _configs(folder)}
@@ -96,7 +94,7 @@ def card_config(folder: Path, wanted: Selection, name: object) -> Config | None:
     defaults = [key for key, config in configs.items() if config.get("default") or key == "default"]
     subset = wanted.subset or next(iter(defaults or (configs if len(configs) == 1 else ())), None)
     if subset not in configs:
-        raise wanted.mistake(
+        raise wanted.error(
             f"{name} has the subsets {name_keys(configs)}. Choose one with {wanted.key}.subset."
         )
     listed, splits = configs[subset].get("data_files"), dict[str, list[str]]()
@@ -109,7 +107,7 @@ def card_config(folder: Path, wanted: Selection, name: object) -> Config | None:
 
 
 def _configs(folder: Path) -> list[Row]:
-    """Those in a YAML file of their own outrank those that open the README."""
+    """The card's configs. Those in a YAML file of their own outrank those that open the README."""
     for card in (folder / name for name in CARDS):
         text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
         if card.suffix == ".md":

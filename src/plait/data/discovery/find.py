@@ -1,4 +1,4 @@
-"""From what a recipe names to the files that hold the rows."""
+"""Discovery's entry point: finds the files that hold the rows of what a recipe names."""
 
 import os.path
 from dataclasses import replace
@@ -37,7 +37,7 @@ def find_files(location: Path | str, wanted: Selection) -> list[FoundFile]:
 
 def refuse_choices(location: object, wanted: Selection) -> None:
     if wanted.subset:
-        raise wanted.mistake(f"subset chooses within a folder or a hub data set, and {location} is neither.")
+        raise wanted.error(f"subset chooses within a folder or a hub data set, and {location} is neither.")
     if wanted.split not in (None, EVERY):
         raise NoSplitsByName(
             f"{wanted.key}: split chooses within a folder, a hub data set or a `split` column, "
@@ -75,14 +75,14 @@ def _on_hub(repository: hub.Repository, wanted: Selection) -> list[FoundFile]:
     if (root / inside).is_dir():
         below = f"{inside}/".lstrip("/")
         names = [name for name in repository.files(root) if name.startswith(below)]
-        wanted.ledger.see(
+        wanted.seen.see(
             root, [name for name in names if not any(map(is_litter, name.split("/")))], _NOT_LISTED
         )
     return files
 
 
 def _describes_itself(folder: Path, wanted: Selection) -> bool:
-    """As LLaMA-Factory's folders do, and those that `save_to_disk` wrote. `datasets` misreads both."""
+    """Whether it is LLaMA-Factory's folder, or one that `save_to_disk` wrote. `datasets` misreads both."""
     inner = folder / (wanted.subset or "")
     return bool(dataset_info.listed_paths(folder, wanted) or saved_files(inner, wanted))
 
@@ -91,24 +91,24 @@ def _fetched(url: str, wanted: Selection) -> FoundFile:
     try:
         return FoundFile(fetch_data(url), Url(urljoin(url, ".")), url)
     except (OSError, ValueError) as error:
-        raise wanted.mistake(f"{url} {unreadable(error)}.") from None
+        raise wanted.error(f"{url} {unreadable(error)}.") from None
 
 
 def _named(path: Path, wanted: Selection) -> list[FoundFile]:
     if path.is_file():
         return [FoundFile(path, path.parent)]
     if path.exists():
-        raise wanted.mistake(f"{path} is not a regular file. Save the rows to a file first.")
+        raise wanted.error(f"{path} is not a regular file. Save the rows to a file first.")
     matches = list(map(str, matching_files(path, wanted.key)))
     files = list(map(Path, wanted.among_matches(str(path), matches)))
     for folder in matching_folders(path, wanted.key):
-        wanted.ledger.leave(
+        wanted.seen.leave(
             folder.parent, [f"{folder.name}/"], "a pattern takes files, and ** those in folders"
         )
     if len(files) > 1 and any(kind_by_name(file.name) for file in files):
         root = Path(os.path.commonpath(files))
         names = [file.relative_to(root).as_posix() for file in files]
-        wanted.ledger.see(root, names, "the pattern matches media too, and those are the rows")
+        wanted.seen.see(root, names, "the pattern matches media too, and those are the rows")
         return [FoundFile(root, root, listing=names)]
     return [FoundFile(file, file.parent) for file in files]
 
@@ -116,9 +116,9 @@ def _named(path: Path, wanted: Selection) -> list[FoundFile]:
 def _in_folder(folder: Path, wanted: Selection) -> list[FoundFile]:
     if listed := dataset_info.listed_paths(folder, wanted):
         unlisted = [name for name in files_in(folder) if name != dataset_info.NAME]
-        wanted.ledger.see(folder, unlisted, f"not among the chosen entries of {dataset_info.NAME}")
+        wanted.seen.see(folder, unlisted, f"not among the chosen entries of {dataset_info.NAME}")
         if not wanted.subset:
-            wanted.ledger.leave(
+            wanted.seen.leave(
                 folder, dataset_info.absent(folder), f"listed in {dataset_info.NAME}, but absent"
             )
         # Without a subset, the files' names tell the test sets from the rest.
@@ -128,7 +128,7 @@ def _in_folder(folder: Path, wanted: Selection) -> list[FoundFile]:
         whole = wanted.whole()
         return [found for path in listed for found in (in_folder if path.is_dir() else _named)(path, whole)]
     if config := card_config(folder, wanted, folder):
-        wanted.ledger.see(folder, files_in(folder), _NOT_LISTED)
+        wanted.seen.see(folder, files_in(folder), _NOT_LISTED)
         folder, is_split = folder / config.folder, config.patterns and "" not in config.patterns
         # Where the card names no split, the files' names may.
         listed_files = replace(config, patterns=config.patterns or {"": ["**"]}).files(
@@ -136,9 +136,9 @@ def _in_folder(folder: Path, wanted: Selection) -> list[FoundFile]:
         )
         return among(folder, listed_files, wanted.whole() if is_split else wanted)
     if wanted.subset and not (folder := folder / wanted.subset).is_dir():
-        raise wanted.mistake(f"the subset {wanted.subset} is neither in a README.md nor the folder {folder}.")
+        raise wanted.error(f"the subset {wanted.subset} is neither in a README.md nor the folder {folder}.")
     if shards := saved_files(folder, wanted):
-        wanted.ledger.see(
+        wanted.seen.see(
             folder, files_in(folder), "not among the shards that save_to_disk lists for this split"
         )
         return [FoundFile(shard, folder) for shard in shards]

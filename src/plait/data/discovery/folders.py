@@ -8,7 +8,7 @@ from pathlib import Path
 
 from plait.core.errors import PlaitError
 from plait.data.discovery.found import FoundFile
-from plait.data.discovery.ledger import OTHER_SPLIT, is_prose
+from plait.data.discovery.seen_files import OTHER_SPLIT, is_prose
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
 from plait.data.discovery.splits import EVERY, Selection
 from plait.data.files.csv_rows import has_header
@@ -45,15 +45,19 @@ def among(folder: Path, names: Sequence[str], wanted: Selection) -> list[FoundFi
         chosen = wanted.among(folder, texts, are_titles=True)
     else:
         found = f"only {name_keys(names or sorted(os.listdir(folder)))}"  # noqa: PTH208
-        raise wanted.mistake(
+        raise wanted.error(
             f"{folder} holds no JSON, CSV, parquet, Arrow, tar, text or media file, {found}. "
             "Give a data file."
         )
-    return [FoundFile(folder / name, (folder / name).parent) for name in chosen]
+    return found_in(folder, chosen)
+
+
+def found_in(folder: Path, names: Sequence[str]) -> list[FoundFile]:
+    return [FoundFile(folder / name, (folder / name).parent) for name in names]
 
 
 def files_in(folder: Path) -> list[str]:
-    """Nearest the top first, and then by name. What only a tool keeps there is left out."""
+    """Lists a folder's files, nearest the top first and then by name, without those of tools."""
     names, folders, seen = list[str](), [""] if folder.is_dir() else [], {folder.resolve()}
     while folders:
         files, below = [], []
@@ -80,17 +84,17 @@ def is_litter(name: str) -> bool:
 
 
 def without_descriptions(folder: Path | str, names: Sequence[str], wanted: Selection) -> list[str]:
-    """Enters all the files in the ledger, and gives those that may be data."""
-    wanted.ledger.see(folder, names, _OTHER_KIND)
+    """Records all the files as seen, and returns those that may be data."""
+    wanted.seen.see(folder, names, _OTHER_KIND)
     hidden = {name for name in names if name.startswith((".", "__")) or "/." in name or "/__" in name}
-    wanted.ledger.leave(folder, sorted(hidden), "hidden")
+    wanted.seen.leave(folder, sorted(hidden), "hidden")
     about = {name for name in names if not kind_by_name(name) and _is_description(folder, name)}
-    wanted.ledger.leave(folder, sorted(each for each in about if not is_prose(each)), "a description of data")
+    wanted.seen.leave(folder, sorted(each for each in about if not is_prose(each)), "a description of data")
     return [name for name in names if name not in hidden and name not in about]
 
 
 def without_sidecars(names: Sequence[str]) -> list[str]:
-    """The files that are no media. One that shares its name with a shard or a medium only describes that."""
+    """The files that are not media, and do not merely describe a shard or a media file of the same name."""
     others = [name for name in names if not kind_by_name(name)]
     described = {_stem(name) for name in names if kind_by_name(name)}
     # img2dataset writes a parquet file beside each shard.
@@ -125,7 +129,7 @@ def _is_description(folder: Path | str, name: str) -> bool:
         return False
     if not isinstance(folder, Path):
         return not is_metadata(base)
-    # A description is one object, and names no medium.
+    # A description is one object, and names no media.
     try:
         head = TextFile.detect(folder / name).head().lstrip()
         is_one = not head.startswith("[") and len(open_rows(folder / name, "auto", name)) <= 1
@@ -137,10 +141,10 @@ def _is_description(folder: Path | str, name: str) -> bool:
 def _not_outranked(
     folder: Path | str, tables: Sequence[str], names: Sequence[str], wanted: Selection
 ) -> list[str]:
-    """A metadata file speaks for its folder, and a JSON file with a medium's name annotates that medium."""
+    """A metadata file speaks for its folder, and a JSON file named after a media file only annotates that."""
     homes = tuple({name[: name.rfind("/") + 1] for name in tables if is_metadata(name)})
     outranked = {name for name in tables if name.startswith(homes) and not is_metadata(name)}
-    wanted.ledger.leave(folder, sorted(outranked), "a metadata file gives the rows of its folder")
+    wanted.seen.leave(folder, sorted(outranked), "a metadata file gives the rows of its folder")
     top = _depth(tables)
     deeper = [name for name in tables if name.lower().endswith(".json") and name.count("/") > top]
     media = {_stem(name).rpartition("/")[2] for name in names if kind_by_name(name)} if deeper else set()
@@ -151,7 +155,7 @@ def _not_outranked(
 def _with_rows(
     folder: Path | str, tables: Sequence[str], shards: Sequence[str], wanted: Selection
 ) -> list[str]:
-    """Without the JSON and CSV files that lie beside the data and hold something else, such as a log.
+    """Drops the JSON and CSV files that lie beside the data and hold something else, such as a log.
 
     The data is what is named for training, or else what lies nearest the top. That must be readable.
     """
@@ -166,9 +170,9 @@ def _with_rows(
         if is_data or splits[name] != TRAIN or name.lower().endswith(_ARROW_SUFFIXES):
             kept.append(name)
         elif failures[home := name.rpartition("/")[0]] >= _MOST_FILES_TRIED and not successes[home]:
-            wanted.ledger.leave(folder, [name], "the files before it in its folder hold no rows")
+            wanted.seen.leave(folder, [name], "the files before it in its folder hold no rows")
         elif why := wanted.why_no_rows(f"{folder}/{name}"):
-            wanted.ledger.leave(folder, [name], why)
+            wanted.seen.leave(folder, [name], why)
             failures[home] += 1
         else:
             kept.append(name)
@@ -190,7 +194,7 @@ def _stem(name: str) -> str:
 
 
 def _media_of_split(folder: Path, names: Sequence[str], wanted: Selection) -> list[str]:
-    """The files whose folders put them in the split, or whose own names do, if every medium's names one."""
+    """The files whose folders put them in the split, or whose own names do, if all media's names give one."""
     free = wanted.unreserved(folder, names)
     names = free if any(map(kind_by_name, free)) else names
     media = list(filter(kind_by_name, names))
@@ -202,7 +206,7 @@ def _media_of_split(folder: Path, names: Sequence[str], wanted: Selection) -> li
         return f"{home}/{split_in(base)}".lstrip("/") if by_name else home
 
     groups = list(dict.fromkeys(map(group_of, media)))
-    # A picture beside several splits belongs to none.
+    # An image beside several splits belongs to none.
     are_several = len({split_in(group.partition("/")[0]) for group in groups} - {None}) > 1
     candidates = list(filter(None, groups)) if are_several and wanted.split != EVERY else groups
     others = {*groups} - {*wanted.among(folder, candidates, are_titles=True)}
@@ -210,7 +214,7 @@ def _media_of_split(folder: Path, names: Sequence[str], wanted: Selection) -> li
         _refuse_lists_of_splits(folder, names, wanted)
     for name in names:
         if (group := group_of(name)) in others:
-            wanted.ledger.leave(folder, [name], OTHER_SPLIT if split_in(group) else "in no split")
+            wanted.seen.leave(folder, [name], OTHER_SPLIT if split_in(group) else "in no split")
     return [name for name in names if group_of(name) not in others]
 
 
@@ -221,7 +225,7 @@ def _refuse_lists_of_splits(folder: Path, names: Sequence[str], wanted: Selectio
     for name in lists:
         lines = TextFile.detect(folder / name).head().splitlines()
         if any(Path(each).stem in stems for line in lines for each in (line, *line.split()[:1])):
-            raise wanted.mistake(
+            raise wanted.error(
                 f"{folder / name} lists media that may be held out. Sort them into train/ and test/, or give "
                 f"a metadata file with a `split` column, or take them all with {wanted.key}.split={EVERY}."
             )
@@ -233,8 +237,8 @@ def _name_media_without_metadata(
     """Where each folder of media has a metadata file, one that has none is not read."""
     homes = tuple(name[: name.rfind("/") + 1] for name in tables)
     if media := list(filter(kind_by_name, names)):
-        wanted.ledger.media[folder] = media
+        wanted.seen.media[folder] = media
     if all(map(is_metadata, tables)):
         outside = [name for name in media if not name.startswith(homes)]
         if len(outside) < len(media):
-            wanted.ledger.leave(folder, outside, "in no folder that has a metadata file")
+            wanted.seen.leave(folder, outside, "in no folder that has a metadata file")

@@ -15,7 +15,7 @@ class FoundFile:
     """Where its relative media paths start, unless the recipe says."""
     url: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
-    """From a dataset_info.json."""
+    """The column names that a dataset_info.json gives."""
     listing: Sequence[str] = ()
     """The files below `path`, if that is a folder of media with no table."""
 

@@ -22,7 +22,7 @@ _SELF_CONTAINED = (".parquet", ".arrow", ".tar", ".tgz", ".tar.gz")
 @dataclass(frozen=True)
 class Repository:
     name: str
-    """As the recipe has it: owner/name, or hf://datasets/owner/name@revision/pattern."""
+    """The name in the recipe: owner/name, or hf://datasets/owner/name@revision/pattern."""
     id: str
     revision: str | None
     inside: str
@@ -35,7 +35,7 @@ class Repository:
         return cls(name, match[1], revision or None, match[3])
 
     def fetch(self, patterns: Sequence[str] | None, wanted: Selection) -> Path:
-        """Its folder, with at least the files that match, or with all. None of its code is run."""
+        """Downloads the files that match, or else all, and returns the folder. It runs none of their code."""
         from huggingface_hub import snapshot_download
 
         # The client has no `**`, and its `*` crosses folders.
@@ -49,14 +49,14 @@ class Repository:
                 )
             )
         except Exception as error:  # The hub's client raises its own types, and its HTTP library's.
-            raise wanted.mistake(
+            raise wanted.error(
                 f"{self.name} is no file or folder here, and cannot be fetched from the hub "
                 f"({cause_of(error)}). Check the name, and for a private or gated data set run "
                 "`hf auth login`."
             ) from None
 
     def files(self, snapshot: Path) -> list[str]:
-        """All that it has, fetched or not. If the hub does not answer, those in the cache."""
+        """All the repository's files, fetched or not. If the hub does not answer, those in the cache."""
         from huggingface_hub import HfApi
 
         try:

@@ -19,7 +19,7 @@ _KEY = "data.media_root"
 
 
 def given_root(location: Path | str) -> MediaRoot:
-    """A folder, a URL, or tar archives."""
+    """Resolves `data.media_root`, which is a folder, a URL, or tar archives."""
     if isinstance(location, str):
         return Url(location)
     if (path := location.absolute()).is_dir():
@@ -34,7 +34,7 @@ def given_root(location: Path | str) -> MediaRoot:
 def likely_root(
     file: Path, home: Path, paths: Sequence[Path], archives_of: Callable[[tuple[Path, ...]], Archives]
 ) -> MediaRoot:
-    """`paths` are some of its media, taken from `home`. If no folder has any, tar files may hold them."""
+    """Guesses a file's media root from some of its media `paths`. If no folder has any, tar files may."""
     names = [path.relative_to(home) for path in paths if path.is_relative_to(home)]
     folders = UsualFolders(file, home, home)
     for name in names:

@@ -47,7 +47,7 @@ def matching_files(pattern: Path, key: str) -> list[Path]:
 
 
 def matching_folders(pattern: Path, key: str) -> list[Path]:
-    """Those whose files the pattern passes over."""
+    """The folders that the pattern matches, and whose files it passes over."""
     if "**" in str(pattern):
         return []
     root = next(parent for parent in pattern.parents if parent.is_dir())

@@ -10,7 +10,14 @@ from itertools import islice
 from pathlib import Path
 
 from plait.data.discovery.descriptions import Config
-from plait.data.discovery.folders import among, files_in, is_metadata, without_descriptions, without_sidecars
+from plait.data.discovery.folders import (
+    among,
+    files_in,
+    found_in,
+    is_metadata,
+    without_descriptions,
+    without_sidecars,
+)
 from plait.data.discovery.found import FoundFile
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
 from plait.data.discovery.splits import USUAL_NAMES, Selection
@@ -36,12 +43,12 @@ _MEMBERS_TRIED = 8
 
 
 def in_repository(folder: Path, config: Config, wanted: Selection, name: str) -> list[FoundFile] | None:
-    """None if it has only media, or the like, which are then read as any folder's."""
+    """Returns None for a repository of only media or the like, which is then read as any folder is."""
     folder /= config.folder
     if config.patterns:
         names = config.files(folder, wanted, name)
         if tables := _holding_rows(folder, names, wanted):
-            return _found(folder, [each for each in tables if _format(each) != _TEXT] or tables)
+            return found_in(folder, [each for each in tables if _format(each) != _TEXT] or tables)
         return among(folder, names, wanted.whole())
     if not (tables := _holding_rows(folder, files_in(folder), wanted)):
         return None
@@ -51,7 +58,7 @@ def in_repository(folder: Path, config: Config, wanted: Selection, name: str) ->
         chosen = wanted.among(folder, sorted(file for file in tables if file in usual or split_in(file)))
     else:
         chosen = [file for split in wanted.choose(splits, name) for file in splits[split]]
-    return _found(folder, _of_commonest_format(list(dict.fromkeys(chosen))))
+    return found_in(folder, _of_commonest_format(list(dict.fromkeys(chosen))))
 
 
 def _misses_held_out(splits: Mapping[str, list[str]], tables: Sequence[str], wanted: Selection) -> bool:
@@ -92,10 +99,6 @@ def _splits(names: Sequence[str]) -> Mapping[str, list[str]]:
     return splits
 
 
-def _found(folder: Path, names: Sequence[str]) -> list[FoundFile]:
-    return [FoundFile(folder / name, (folder / name).parent) for name in names]
-
-
 def _of_commonest_format(names: Sequence[str]) -> list[str]:
     counts = Counter(_format(name) for name in names if not is_metadata(name)) or Counter(map(_format, names))
     commonest = max(_FORMATS, key=counts.__getitem__)
@@ -103,11 +106,11 @@ def _of_commonest_format(names: Sequence[str]) -> list[str]:
 
 
 def _format(name: str) -> tuple[str, ...] | None:
-    """Also of a compressed file that plait will refuse, so that it is not passed over."""
+    """A file's format, even under a compression that plait refuses, so that it is not passed over."""
     suffixes = reversed(Path(name.lower().replace(".tgz", ".tar")).suffixes)
     return next(filter(None, map(_FORMAT_OF_SUFFIX.get, suffixes)), None)
 
 
 def _holds_only_media(path: Path) -> bool:
-    """As an archive does whose pictures a table names."""
+    """Whether an archive begins with media alone, as one does whose images a table names."""
     return all(kind_by_name(member.name) for _, member in islice(members(path), _MEMBERS_TRIED))

@@ -1,4 +1,4 @@
-"""The split that each of a file's rows is in, by its `split` column or by the folder of its medium."""
+"""The split that each of a file's rows is in, by its `split` column or by the folder of its media."""
 
 import posixpath
 import re
@@ -62,7 +62,7 @@ def blocks_of(numbers: Ints, blocks: Sequence[range]) -> list[range]:
 
 
 def split_column(columns: Mapping[str, str | None]) -> str | None:
-    """Its name in the file, or None if `data.columns` leaves it out."""
+    """The name of the file's split column, or None if `data.columns` leaves it out."""
     column = {plain_key(name): each for name, each in columns.items()}.get("split", "split")
     return column and plain_key(column)
 
@@ -73,7 +73,7 @@ def split_of(row: Row, column: str) -> str:
 
 
 def scan_splits(path: Path, survey: RowSurvey, column: str | None) -> Splits | None:
-    """None if the file shows no splits. Otherwise every row is read, or in a typed table that one column."""
+    """Reads each row's split, or in a typed table that one column. None if the file shows no splits."""
     if column is None:
         return None
     rows = survey.rows
@@ -117,13 +117,13 @@ def names_in(splits: Splits) -> list[str]:
 
 
 def numbers_in(splits: Splits | None, names: Sequence[str]) -> Ints:
-    """Of the rows that are in these splits, in a file that has others too."""
+    """The numbers of the rows that are in these splits, in a file that has others too."""
     assert splits is not None
     return np.flatnonzero(np.isin(splits, [name.encode() for name in names]))
 
 
 def choose_splits(names: Collection[str], wanted: Selection, holder: object, *, is_chosen: bool) -> list[str]:
-    """Those to read, among the splits that a source's rows name.
+    """Chooses which to read, among the splits that a source's rows name.
 
     `is_chosen` says that the files' names have met the source's `split` already.
     """
@@ -145,7 +145,7 @@ def choose_splits(names: Collection[str], wanted: Selection, holder: object, *, 
     else:
         chosen = [name for name in names if kinds[name] == TRAIN]
     if not chosen:
-        raise wanted.mistake(
+        raise wanted.error(
             f"the rows of {holder} are in the splits {name_keys(filter(None, names))}. Choose one with "
             f"{wanted.key}.split, or take every row with {wanted.key}.split={EVERY}."
         )

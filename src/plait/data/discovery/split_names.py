@@ -47,7 +47,7 @@ class _Mention:
 
 @dataclass(frozen=True)
 class Sorting:
-    """Some names by split."""
+    """The split of each of some names."""
 
     splits: Mapping[str, str]
     open: Collection[str]
@@ -79,7 +79,7 @@ def sort_names(names: Collection[str], *, are_titles: bool = False) -> Sorting:
 
 
 def _in_context(names: Collection[str], *, are_titles: bool) -> list[str]:
-    """Respelled, since cocoval names a split beside cocotrain, and valid may name none beside invalid."""
+    """Respells the names: cocoval names a split beside cocotrain, and valid may name none beside invalid."""
     text, endings = "\0".join(names), defaultdict(set)
     for start, ending in _JOINED.findall(text.lower()):
         endings[start].add(ending)
@@ -150,7 +150,7 @@ def _first_split(name: str) -> str | None:
 
 @lru_cache(4096)
 def _mention(part: str) -> _Mention | None:
-    """None also for trainval or train_test_split, which name no one split."""
+    """The split that a name mentions. None also for trainval or train_test_split, which name no one split."""
     words = _words(part)
     found = {at: split for at, word in enumerate(words) if (split := _split_of(word))}
     if not found or (TRAIN in found.values() and len(set(found.values())) > 1):

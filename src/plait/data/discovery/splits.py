@@ -8,7 +8,7 @@ from typing import Self
 
 from plait.core.errors import PlaitError
 from plait.data.account import common_folder
-from plait.data.discovery.ledger import OTHER_SPLIT, SeenFiles, identities
+from plait.data.discovery.seen_files import OTHER_SPLIT, SeenFiles, identities
 from plait.data.discovery.split_names import TRAIN, is_held_out, sort_names, split_in
 from plait.data.files.rows import name_keys
 from plait.data.media.opening import kind_by_name
@@ -42,13 +42,13 @@ class Selection:
     """The identities of the files that are all for validation."""
     why_no_rows: Callable[[str], str | None] = lambda _: None
     """Looks into a file that may hold something other than data."""
-    ledger: SeenFiles = field(default_factory=SeenFiles)
+    seen: SeenFiles = field(default_factory=SeenFiles)
 
-    def mistake(self, message: str) -> PlaitError:
+    def error(self, message: str) -> PlaitError:
         return PlaitError(f"{self.key}: {message}")
 
     def whole(self) -> Self:
-        """For files that have been chosen already."""
+        """A selection of everything, for files that have been chosen already."""
         return replace(self, subset=None, split=EVERY)
 
     def unreserved(self, folder: Path | str, names: Sequence[str]) -> list[str]:
@@ -62,9 +62,8 @@ class Selection:
         may_be_any = not self.split and (self.for_validation or not any(map(is_held_out, splits)))
         if self.split == EVERY or (len(splits) == 1 and may_be_any):
             return list(splits)
-        for name in (
-            [self.split] if self.split else ["validation", "test"] if self.for_validation else [TRAIN]
-        ):
+        usual = ["validation", "test"] if self.for_validation else [TRAIN]
+        for name in [self.split] if self.split else usual:
             if name in splits:
                 return [name]
             alike = [each for each in splits if split_in(each) == kind_of_split(name)]
@@ -72,9 +71,7 @@ class Selection:
                 return alike
             if alike:
                 break
-        error = self.mistake(
-            f"{holder} has the splits {name_keys(splits)}. Choose one with {self.key}.split."
-        )
+        error = self.error(f"{holder} has the splits {name_keys(splits)}. Choose one with {self.key}.split.")
         raise NoSplitsByName(*error.args) if len(splits) == 1 else error
 
     def among(self, folder: Path | str, names: Sequence[str], *, are_titles: bool = False) -> list[str]:
@@ -88,7 +85,7 @@ class Selection:
         if sorting.open and self.split is None and not self.for_validation:
             doubted = name_keys(name or "." for name in sorting.open)
             beside = name_keys(name for name in names if name not in sorting.open)
-            raise self.mistake(
+            raise self.error(
                 f"in {folder}, the names leave it open whether to train on {doubted}, beside "
                 f"{beside}. List the files to train on in {self.key}, "
                 f"or take them all with {self.key}.split={EVERY}."
@@ -98,7 +95,7 @@ class Selection:
         doubtful = set(sorting.open) if self.split and wanted == [TRAIN] and self.split != EVERY else set()
         chosen = [name for name in names if sorting.splits[name] in wanted and name not in doubtful]
         if not are_titles:
-            self.ledger.leave(folder, sorted({*names} - {*chosen}), OTHER_SPLIT)
+            self.seen.leave(folder, sorted({*names} - {*chosen}), OTHER_SPLIT)
         return chosen
 
     def among_matches(self, pattern: str, files: Sequence[str]) -> list[str]:
@@ -115,7 +112,7 @@ class Selection:
             return list(files)
         wanted = self.choose(present, pattern)
         chosen = [file for file, name in zip(files, names, strict=True) if splits[name] in wanted]
-        self.ledger.reasons |= dict.fromkeys(sorted({*files} - {*chosen}), OTHER_SPLIT)
+        self.seen.reasons |= dict.fromkeys(sorted({*files} - {*chosen}), OTHER_SPLIT)
         return chosen
 
 

@@ -13,15 +13,15 @@ _NAMES = (
 
 @dataclass(frozen=True)
 class UsualFolders:
-    """Each medium is looked for by itself, so no row's result depends on another row."""
+    """The folders that media usually lie in. Each file is looked for by itself, so rows are independent."""
 
     file: Path
     home: Path
     expected: Path
-    """Where a medium that is nowhere is said to be missing."""
+    """The folder in which a file that is nowhere is reported missing."""
 
     def folder_of(self, name: str | Path) -> Path:
-        """`home`, or else the only usual folder that holds it."""
+        """Returns `home`, or else the only usual folder that holds the file."""
         if not any(self._folders):
             return self.expected
         if os.path.lexists(self.home / name):
@@ -33,13 +33,14 @@ class UsualFolders:
 
     @cached_property
     def _folders(self) -> list[list[Path]]:
-        """Those named after the data file, and then those named after media."""
+        """The folders named after the data file, and then those named after media."""
         home = self.home
         # COCO has annotations/captions_train2017.json, and train2017/ or images/train2017/ one folder up.
         own = (stem := self.file.name.partition(".")[0], stem.rpartition("_")[2])
         named = [top / part / name for top in (home, home.parent) for part in ("", "images") for name in own]
         usual = [home / spelled for name in _NAMES for spelled in (name, name.title())]
-        usual += [home.parent / "images"] * (home.name == "annotations")
+        if home.name == "annotations":
+            usual.append(home.parent / "images")
         # Links, and file systems that ignore case, give one folder several names.
         return [
             list({folder.stat().st_ino: folder for folder in filter(os.path.isdir, folders[::-1])}.values())

@@ -13,7 +13,7 @@ from plait.data.media.opening import KINDS
 
 # The keys of a part in Qwen's examples, which leave its type out.
 _UNTYPED = [{key} for key in ("text", *KINDS)]
-# An object there names a medium, or has a list for each key of the turns.
+# An object there names a media file, or has a list for each key of the turns.
 _MAY_HOLD_OBJECTS = (*KINDS, *(f"{kind}s" for kind in KINDS), *TURN_LISTS)
 
 
@@ -40,7 +40,7 @@ def _questions_and_answers(row: Row) -> dict[str, Any]:
 
 
 def _objects(cell: object) -> list[Row]:
-    """Empty unless it holds a list of nothing else."""
+    """The list of objects that a cell holds, or else an empty list."""
     listed = unpacked(cell)
     return listed if isinstance(listed, list) and all(isinstance(each, dict) for each in listed) else []
 

@@ -17,7 +17,7 @@ _MEDIA_TYPES: dict[str, Kind] = {
 }
 _LOCATION_KEYS = ("url", "path")
 _VALUE = "value"
-"""Where a part of any type holds its text or its file, in LlamaFactory's v1 layout."""
+"""Where a part of any type holds its text or its file, in LlamaFactory's v1 format."""
 _REASONING_TYPES = ("reasoning", "thinking")
 CALL_TYPES = ("tool_call", "tool_use")
 
@@ -32,7 +32,7 @@ def content_pieces(content: object, media_root: MediaRoot) -> list[Piece]:
 
 
 def split_parts(content: object) -> tuple[object, list[str], list[object]]:
-    """The content without its parts of reasoning and its tool calls, and then those."""
+    """Separates content into the rest, its reasoning parts and its tool calls."""
     if not isinstance(content, list):
         return content, [], []
     rest, reasoning, calls = [], [], []
@@ -48,7 +48,7 @@ def split_parts(content: object) -> tuple[object, list[str], list[object]]:
 
 
 def is_content(result: object) -> bool:
-    """A tool may give any JSON, which is not to be taken for content parts."""
+    """Whether a tool's result is content. A tool may give any JSON, which is not to be taken for parts."""
     parts = result if isinstance(result, list) else [None]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     return isinstance(result, str) or all(kind in (*_TEXT_TYPES, *_MEDIA_TYPES) for kind in kinds)
@@ -82,7 +82,7 @@ def _part_pieces(part: object, media_root: MediaRoot) -> list[Piece]:
     _refuse_mixture(part, "text", (*_MEDIA_TYPES, *_LOCATION_KEYS))
     for key in filter(is_size_key, part):
         if is_filled(part[key]):
-            raise RowError(f"'{key}' has no effect in a text part; put it in the row, or in a medium's part")
+            raise RowError(f"'{key}' has no effect in a text part; put it in the row, or in a media part")
     return split_at_tags(_text(part, "text", ("text", _VALUE)), media_root)
 
 

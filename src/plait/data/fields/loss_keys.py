@@ -1,4 +1,4 @@
-"""The keys that say what is learned, and their values: `loss`, `train`, `weight`, `loss_scale` and their kin.
+"""The keys that say what is learned, and their values: `loss`, `train`, `weight`, `loss_scale` and the like.
 
 Each tool has its own names. A key that looks like one, but whose meaning is not certain, rejects its row.
 """
@@ -42,25 +42,25 @@ def meaning_of(key: str) -> Meaning | None:
     return _MEANINGS.get(name) or ("unknown" if _KIN_IN_TURN.search(name) else None)
 
 
-def marks_of(fields: Row) -> Row:
-    """Those of the keys that are marks, or look like them."""
+def loss_keys_of(fields: Row) -> Row:
+    """The fields that set a loss weight or a loss mask, or look as if they did."""
     return {key: value for key, value in fields.items() if meaning_of(key) and not is_null(value)}
 
 
-def stated_weight(marks: Row) -> float | None:
-    """The weight that these marks give together: a switch, a weight, or both."""
+def stated_weight(loss_keys: Row) -> float | None:
+    """The weight that these keys give together: a switch, a weight, or both."""
     switches: dict[str, float] = {}
     weights: dict[str, float] = {}
-    for key, value in marks.items():
+    for key, value in loss_keys.items():
         (weights if meaning_of(key) == "weight" else switches)[key] = weight_of(key, value)
     for alike in (switches, weights):
         if len(set(alike.values())) > 1:
-            raise RowError(f"the marks {' and '.join(map(brief, alike))} disagree")
+            raise RowError(f"the loss keys {' and '.join(map(brief, alike))} disagree")
     return product(*set(switches.values()), *set(weights.values()))
 
 
 def weight_of(key: str, value: object) -> float:
-    """The weight that one mark gives. Raises `RowError`."""
+    """The weight that one loss key gives. Raises `RowError`."""
     meaning, number = meaning_of(key), as_number(value)
     if meaning in ("unknown", "detail"):
         raise RowError(
@@ -84,7 +84,7 @@ def is_null(value: object) -> bool:
 
 
 def is_false(value: object) -> bool:
-    """Also as a table spells it. A 0 or a `no` may as well be a class."""
+    """Whether it is false, also as a table spells it. A 0 or a `no` may as well be a class."""
     return value is False or (isinstance(value, str) and value.strip().lower() == "false")
 
 
@@ -99,6 +99,6 @@ def as_number(value: object) -> float | None:
 
 
 def product(*weights: float | None) -> float | None:
-    """Of those that are stated, or None if none is."""
+    """Multiplies the weights that are stated. None if none is."""
     stated = [weight for weight in weights if weight is not None]
     return math.prod(stated) if stated else None

@@ -1,4 +1,4 @@
-"""Pairs a row's media with their places in its turns. Every layout ends here."""
+"""Pairs a row's media with their places in its turns. Every data set format ends here."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -26,11 +26,11 @@ from plait.data.media.opening import KINDS, Kind
 class Place:
     kind: Kind
     inline: MediaSource | None = None
-    """Without it, the place takes the next of its kind that the row lists."""
+    """The media that the placeholder holds itself. Without it, it takes the next that the row lists."""
     tag: str = field(default="", compare=False)
-    """As it was typed, unless the place is a content part."""
+    """The tag as it was typed, unless the placeholder is a content part."""
     sizing: Sizing = UNSIZED
-    """For the medium that it takes from that list."""
+    """The size settings for the media that it takes from the row's list."""
 
 
 Piece = str | Place
@@ -77,7 +77,7 @@ def split_at_tags(text: str, media_root: MediaRoot, kinds: Collection[Kind] = KI
 
 
 def joined(runs: Iterable[Sequence[Piece]], separator: str) -> list[Piece]:
-    """The runs in a row. Where one's text meets the next one's, they become one string."""
+    """Concatenates the runs. Where one's text meets the next one's, they become one string."""
     pieces: list[Piece] = []
     for first, *rest in filter(None, runs):
         if pieces and isinstance(last := pieces[-1], str) and isinstance(first, str):
@@ -128,7 +128,7 @@ def _with_surplus_tags_as_text(
     as_text = {id(tag) for tag in tags if tag.inline is not None and not _TAG_WITH_FILE.fullmatch(tag.tag)}
     for kind in KINDS:
         inline = [place.inline for place in _places(drafts, kind) if id(place) not in as_text]
-        only_repeats = [source for source in inline if source is not None] == list(listed[kind])
+        only_repeats = _only_repeats(listed[kind], [source for source in inline if source is not None])
         surplus = inline.count(None) - (0 if only_repeats else len(listed[kind]))
         empty = [tag for tag in reversed(tags) if tag.kind == kind and tag.inline is None]
         as_text.update(map(id, empty[: max(0, surplus)]))

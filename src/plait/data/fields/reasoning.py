@@ -7,7 +7,7 @@ from plait.core.sample.conversation import Conversation
 from plait.data.fields.loss_keys import as_number
 from plait.data.fields.placeholders import as_typed
 from plait.data.fields.tools import as_json
-from plait.data.files.json_rows import parse_cell
+from plait.data.files.json_rows import parse_object_cell
 from plait.data.files.rows import Row, is_filled, kind_of, name_keys
 
 _KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -15,7 +15,7 @@ _RESERVED = ("tools", "chat_template", "add_generation_prompt", "continue_final_
 
 
 def reasoning_in(turn: Row, parts: Sequence[str]) -> str:
-    """From a key of the turn, or from its reasoning parts."""
+    """A turn's reasoning, from one of its keys or from its reasoning parts."""
     keys = [key for key in _KEYS if is_filled(turn.get(key))]
     if isinstance(turn.get("thought"), str) and is_filled(turn["thought"]):
         keys.append("thought")
@@ -23,7 +23,7 @@ def reasoning_in(turn: Row, parts: Sequence[str]) -> str:
         if is_filled(turn.get("reasoning_details")):
             raise RowError("'reasoning_details' is not supported; give its text as 'reasoning_content'")
         return ""
-    spelled = [turn[key] for key in keys] + ["".join(parts)] * bool(parts)
+    spelled = [turn[key] for key in keys] + (["".join(parts)] if parts else [])
     if not isinstance(reasoning := spelled[0], str):
         raise RowError(f"'{keys[0]}' is {kind_of(reasoning)}, not a string")
     if any(other != reasoning for other in spelled):
@@ -35,7 +35,7 @@ def reasoning_in(turn: Row, parts: Sequence[str]) -> str:
 
 
 def reasoning_columns(fields: Row) -> Row:
-    """Beside a question and its answer. There, `reasoning` may be a note, and `thinking` a switch."""
+    """The reasoning columns of a row. There, `reasoning` may be a note, and `thinking` a switch."""
     texts = {key: fields[key] for key in _KEYS[:2] if isinstance(fields.get(key), str)}
     return {key: text for key, text in texts.items() if as_number(text) is None}
 
@@ -58,9 +58,7 @@ def template_variables(row: Row) -> Row | None:
     switch = {} if thinks is None else {"enable_thinking": bool(thinks)}
     if not is_filled(written := row.get("chat_template_kwargs")):
         return switch or None
-    variables = parse_cell(written)
-    if not isinstance(variables, dict):
-        raise RowError(f"'chat_template_kwargs' is {kind_of(variables)}, not an object")
+    variables = parse_object_cell(written, "chat_template_kwargs")
     as_typed(as_json(variables))
     stated = {key: value for key, value in variables.items() if value is not None}
     if reserved := [key for key in _RESERVED if key in stated]:

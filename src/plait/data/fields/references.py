@@ -3,6 +3,7 @@
 import base64
 import os.path
 import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -14,6 +15,7 @@ from plait.core.sample.media_source import (
     Member,
     Segment,
     Stills,
+    Stored,
     Url,
     sized,
     sizing_of,
@@ -42,7 +44,7 @@ MediaRoot = Path | UsualFolders | Url | Archives
 """Where relative paths start."""
 
 FILES = "__files__"
-"""The key of files whose column does not say which kind of medium they are."""
+"""The key of files whose column does not say which kind of media they are."""
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
@@ -71,6 +73,17 @@ def media_of(conversation: Conversation) -> dict[Kind, tuple[MediaSource, ...]]:
     return {"image": conversation.images, "video": conversation.videos, "audio": conversation.audios}
 
 
+def stored_media(conversation: Conversation) -> Iterator[tuple[Kind, Stored]]:
+    for kind, sources in media_of(conversation).items():
+        for source in map(unsized, sources):
+            for each in source.images if isinstance(source, Stills) else [stored(source)]:
+                yield kind, each
+
+
+def stored_files(conversation: Conversation, kinds: Collection[Kind] = KINDS) -> list[Stored]:
+    return [file for kind, file in stored_media(conversation) if kind in kinds]
+
+
 def listed_media(row: Row, kind: Kind, media_root: MediaRoot) -> list[MediaSource]:
     """What the row lists under `image` or `images`, and likewise for the other kinds."""
     columns = [
@@ -81,7 +94,10 @@ def listed_media(row: Row, kind: Kind, media_root: MediaRoot) -> list[MediaSourc
     if columns and columns[0] != columns[-1]:
         raise RowError(f"the row has both '{kind}' and '{kind}s', and they differ; keep one")
     files = [media_source(reference, "image", media_root) for reference in as_list(row.get(FILES))]
-    sources = [*(columns[0] if columns else ()), *(file for file in files if _kind(file) == kind)]
+    sources = [
+        *(columns[0] if columns else ()),
+        *(file for file in files if (kind_of_source(file) or "image") == kind),
+    ]
     if sources and span_of(kind, row):
         if len(sources) > 1 or isinstance(unsized(sources[0]), Segment):
             raise RowError(
@@ -92,7 +108,7 @@ def listed_media(row: Row, kind: Kind, media_root: MediaRoot) -> list[MediaSourc
 
 
 def refuse_misnamed_media(row: Row, found: Conversation) -> None:
-    """A row must not train without a medium, or on the whole of one, because it uses another key."""
+    """A row must not train without its media, or on a whole clip for a segment, because of a misnamed key."""
     media = media_of(found)
     suspects = (
         *((MEDIA_LIKE_KEYS[kind], bool(media[kind]), NOUNS[kind], f"'{kind}'") for kind in KINDS),
@@ -117,7 +133,7 @@ def refuse_misnamed_media(row: Row, found: Conversation) -> None:
 
 
 def is_inline(text: str) -> bool:
-    """Whether it is a medium itself, in base64."""
+    """Whether the text is itself a media file, in base64."""
     return bool(_DATA_URI.match(text, 0, 200) or _BARE_BASE64.fullmatch(text, 0, 200))
 
 
@@ -187,17 +203,17 @@ def _held_source(holder: Row, kind: Kind, media_root: MediaRoot) -> MediaSource:
     return media_source(location, kind, media_root)
 
 
-def _kind(file: MediaSource) -> Kind:
-    return kind_of_source(file) or "image"
-
-
 def _below(media_root: MediaRoot, tidied: str, written: str) -> Path | Url | Member:
     if isinstance(media_root, UsualFolders):
         as_written = media_root.folder_of(written)
         is_there = written == tidied or os.path.lexists(as_written / written)
         media_root = as_written if is_there else media_root.folder_of(tidied)
     if isinstance(media_root, Path):
-        return _first_existing(media_root, tidied, written)
+        # A file that really has a backslash, an outer space or a percent sign in its name still wins.
+        # Unlike Path.exists, lexists never raises for a name that is too long.
+        return media_root / (
+            written if written != tidied and os.path.lexists(media_root / written) else tidied
+        )
     if isinstance(media_root, Url):
         if is_object(media_root.address):
             return Url(f"{media_root.address.rstrip('/')}/{tidied.lstrip('/')}")
@@ -208,14 +224,6 @@ def _below(media_root: MediaRoot, tidied: str, written: str) -> Path | Url | Mem
         return member
     first = brief(str(media_root.paths[0]), 400)
     raise RowError(f"the file {brief(written, 400)} is not in the archives, the first of which is {first}")
-
-
-def _first_existing(media_root: Path, tidied: str, written: str) -> Path:
-    """A file that really has a backslash, an outer space or a percent sign in its name still wins."""
-    # Unlike Path.exists, this never raises for a name that is too long.
-    if written != tidied and os.path.lexists(media_root / written):
-        return media_root / written
-    return media_root / tidied
 
 
 def _decode_base64(encoded: str, kind: Kind) -> bytes:

@@ -1,4 +1,4 @@
-"""What a row says about learning as a whole, or about its turns from outside them."""
+"""The loss weights that a row gives as a whole, or for its turns from outside them."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from plait.data.fields.loss_keys import (
     SEPARATORS,
     as_number,
     is_null,
-    marks_of,
+    loss_keys_of,
     meaning_of,
     product,
     stated_weight,
@@ -21,7 +21,7 @@ from plait.data.files.rows import Row, brief, unpacked
 FROM_ROW = "Row's weight"
 """The key under which a turn holds what its row says of it. A file's own keys are in lower case."""
 _STRATEGIES = ("default", "last_round", "all")
-"""ms-swift's, which a row may name as its `loss_scale`."""
+"""ms-swift's loss strategies, which a row may name as its `loss_scale`."""
 # A row's other columns are often notes about it, such as `hearing_loss` or `mask_path`.
 _KIN_IN_ROW = re.compile(
     "trainon.+|.+totrain|.*loss(mask|scale|weight)s?|loss(on|turn).*|mask(history|prompt|input|turn|role)s?"
@@ -31,46 +31,45 @@ _KIN_IN_ROW = re.compile(
 
 
 def row_weight(row: Row, *, has_turns: bool) -> float:
-    """The factor on all of a row's loss. With `has_turns`, `with_row_marks` reads those for single turns."""
-    marks = {key: value for key, value in _row_marks(row) if not (has_turns and _is_by_turn(value))}
+    """The factor on all of a row's loss. With `has_turns`, the keys for single turns are read elsewhere."""
+    loss_keys = {key: value for key, value in _row_loss_keys(row) if not (has_turns and _is_by_turn(value))}
     try:
-        weight = stated_weight(marks)
+        weight = stated_weight(loss_keys)
     except RowError as error:
         raise RowError(
             f"{error}; if that column is not about learning, set it to null in data.columns"
         ) from None
     if weight == 0:
-        raise RowError(f"the row is marked as not to be learned ({', '.join(map(brief, marks))})")
+        raise RowError(f"the row is marked as not to be learned ({', '.join(map(brief, loss_keys))})")
     return 1.0 if weight is None else weight
 
 
 def refuse_unclear_weight(row: Row) -> None:
-    """Beside a caption, `weight` may as well be that of the thing in the picture."""
+    """Beside a caption, `weight` may as well be that of the thing in the image."""
     if as_number(row.get("weight")) not in (None, 0, 1):
         raise RowError(
-            "'weight' may weigh the loss or describe the medium; "
+            "'weight' may weigh the loss or describe the media; "
             "say which in data.columns, as {loss_weight: weight} or {weight: null}"
         )
 
 
-def with_row_marks(turns: Sequence[Row], speakers: Iterable[Role | None], row: Row) -> list[Row]:
+def with_row_loss_keys(turns: Sequence[Row], speakers: Iterable[Role | None], row: Row) -> list[Row]:
     """The turns, each with what the row says of it: in a list, by a strategy or by NeMo's `mask`."""
-    if not (alike := marks_of(row)):
+    if not (alike := loss_keys_of(row)):
         return list(turns)
     roles = list(speakers)
     masking = _by_speaker(row.get("mask"), roles)
-    marks = {key: value for key, value in _row_marks(row) if _is_by_turn(value)}
+    loss_keys = {key: value for key, value in _row_loss_keys(row) if _is_by_turn(value)}
     # A number for each turn or answer is no mere note, whatever the key.
     counts = len(roles), roles.count("assistant")
-    marks |= {key: unpacked(value) for key, value in alike.items() if _count_numbers(value) in counts}
-    columns = [_by_turn(key, value, roles) for key, value in marks.items()] + [masking] * bool(masking)
-    if not columns:
+    loss_keys |= {key: unpacked(value) for key, value in alike.items() if _count_numbers(value) in counts}
+    if not (columns := [*(_by_turn(*each, roles) for each in loss_keys.items()), *filter(None, [masking])]):
         return list(turns)
     return [{**turn, FROM_ROW: product(*said)} for turn, *said in zip(turns, *columns, strict=True)]
 
 
-def _row_marks(row: Row) -> Iterator[tuple[str, Any]]:
-    for key, value in marks_of(row).items():
+def _row_loss_keys(row: Row) -> Iterator[tuple[str, Any]]:
+    for key, value in loss_keys_of(row).items():
         if meaning_of(key) != "unknown" or _KIN_IN_ROW.fullmatch(SEPARATORS.sub("", key)):
             yield key, unpacked(value)
 
@@ -80,7 +79,7 @@ def _is_by_turn(value: object) -> bool:
 
 
 def _count_numbers(value: object) -> int | None:
-    """None unless it is a list of numbers or truth values."""
+    """The length of a list of numbers or truth values, or None for anything else."""
     if isinstance(listed := unpacked(value), list) and listed and None not in map(as_number, listed):
         return len(listed)
     return None

@@ -8,7 +8,7 @@ from plait.data.files.rows import Row, brief, is_filled
 from plait.data.media.opening import Kind
 
 SPAN_KEYS = [(f"{start}{unit}", f"end{unit}") for start in ("start", "begin") for unit in ("", "_time")]
-"""These may give a segment, or only tell where a clip was once cut from."""
+"""These keys may give a segment, or only tell where a clip was once cut from."""
 _UNCLEAR_FOR_VIDEO = (*(key for pair in SPAN_KEYS for key in pair), "start_frame", "end_frame")
 _MOST_SECONDS = 1e9
 
@@ -22,7 +22,7 @@ def with_segment(source: MediaSource, kind: Kind, fields: Row) -> MediaSource:
 
 
 def span_of(kind: Kind, fields: Row) -> tuple[float, float | None] | None:
-    """A start and a length. `duration` alone only describes a clip."""
+    """A segment's start and length in seconds. `duration` alone only describes a clip."""
     if kind == "image":
         return None
     if kind == "audio" and (offset := _seconds(fields, "offset")) is not None:
@@ -36,7 +36,7 @@ def span_of(kind: Kind, fields: Row) -> tuple[float, float | None] | None:
 
 
 def refuse_unclear_segment(fields: Row, *, has_audio: bool = False) -> None:
-    """Of a video. `offset` is a sound's, where there is one."""
+    """Rejects keys that may give a segment of a video. `offset` is the audio's, where there is some."""
     for key in (*_UNCLEAR_FOR_VIDEO, *(() if has_audio else ("offset",))):
         if is_filled(fields.get(key)) and not span_of("video", fields):
             raise RowError(

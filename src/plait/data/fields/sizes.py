@@ -1,4 +1,4 @@
-"""The keys with which a row or one of its parts sets a medium's size or frames. Each is obeyed or refused."""
+"""The keys with which a row or a part sets the size or frames of its media. Each is obeyed or refused."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from plait.core.sample.conversation import Conversation
 from plait.core.sample.media_source import MediaSource, sized
 from plait.core.sample.sizing import UNSIZED, Sizing
 from plait.data import limits
-from plait.data.files.json_rows import parse_cell
-from plait.data.files.rows import Row, brief, is_filled, kind_of, with_plain_keys
+from plait.data.files.json_rows import parse_object_cell
+from plait.data.files.rows import Row, brief, is_filled, with_plain_keys
 from plait.data.media.opening import Kind
 
 _OF_IMAGES = ("min_pixels", "max_pixels", "resized_width", "resized_height")
@@ -79,7 +79,7 @@ def with_row_sizes(conversation: Conversation, row: Row) -> Conversation:
 
 
 def sizing_in(fields: Row, kind: Kind, *, may_describe: bool = False) -> Sizing:
-    """What these keys, and the objects of settings among them, ask of a medium of this kind."""
+    """What these keys, and the objects of settings among them, ask of media of this kind."""
     if kind == "audio" or (_KEYS.isdisjoint(fields) and _GROUPS.keys().isdisjoint(fields)):
         return UNSIZED
     sizing = _own_sizing(fields, kind)
@@ -109,9 +109,7 @@ def _only_describes(key: str, value: object) -> bool:
 
 
 def _group(name: str, written: Any) -> Row:
-    group = parse_cell(written)
-    if not isinstance(group, dict):
-        raise RowError(f"'{name}' is {kind_of(group)}, not an object")
+    group = parse_object_cell(written, name)
     settings = {key: value for key, value in with_plain_keys(group).items() if is_filled(value)}
     if name == "media_io_kwargs":
         settings = {f"{key}_kwargs": value for key, value in settings.items()}
@@ -154,4 +152,4 @@ def _number(key: str, value: Any, *, whole: bool) -> float:
                 return number
             if number.is_integer():
                 return int(number)
-    raise RowError(f"'{key}' is {brief(str(value))}, not a positive {'whole ' * whole}number")
+    raise RowError(f"'{key}' is {brief(str(value))}, not a positive {'whole ' if whole else ''}number")

@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Functions
-from plait.data.fields.loss_keys import as_number, marks_of, weight_of
+from plait.data.fields.loss_keys import as_number, loss_keys_of, weight_of
 from plait.data.fields.placeholders import as_typed
 from plait.data.files.rows import (
     Row,
@@ -58,7 +58,7 @@ def calls_as_turn(content: Any) -> Functions:
 
 
 def joined_calls(calls: Iterable[Functions | None]) -> Functions | None:
-    """Parallel calls as those of one answer."""
+    """Joins parallel calls into those of one answer."""
     if not (made := [each for each in calls if each]):
         return None
     entries = [entry for each in made for entry in each.entries or [None]]
@@ -100,9 +100,9 @@ def _call(call: Any) -> Row | None:
         return None
     if not isinstance(arguments := parsed(_arguments(function)), dict):
         return None
-    marks = marks_of(with_plain_keys(call | function))
-    if any(weight_of(key, value) != 1 for key, value in marks.items()):
-        raise RowError("a tool call cannot have a mark of its own; mark its turn instead")
+    loss_keys = loss_keys_of(with_plain_keys(call | function))
+    if any(weight_of(key, value) != 1 for key, value in loss_keys.items()):
+        raise RowError("a tool call cannot have a loss weight of its own; give it to its turn instead")
     entry = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return entry | ({"id": str(call["id"])} if is_filled(call.get("id")) else {})
 

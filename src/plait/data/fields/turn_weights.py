@@ -1,11 +1,11 @@
-"""What a turn and its parts say about learning. The weights of a part, its turn and its row multiply."""
+"""The loss weights of a turn and its parts. The weights of a part, its turn and its row multiply."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Marks, Role
-from plait.data.fields.loss_keys import as_number, is_false, marks_of, meaning_of, product, stated_weight
+from plait.data.fields.loss_keys import as_number, is_false, loss_keys_of, meaning_of, product, stated_weight
 from plait.data.fields.placeholders import DraftTurn
 from plait.data.fields.reasoning import reasoning_in
 from plait.data.fields.row_weights import FROM_ROW
@@ -20,17 +20,17 @@ _MEDIA_TAG = re.compile("|".join(f"<{kind}>" for kind in KINDS))
 
 
 def turn_marks(turn: Row, role: Role) -> Marks | None:
-    """What a turn and its parts say, or None if they ask for nothing unusual. Raises `RowError`."""
-    marks, content = dict(marks_of(turn)), first_filled(turn, ("content", "value"))
+    """The loss weights of a turn and its parts, or None if they are the usual ones. Raises `RowError`."""
+    loss_keys, content = dict(loss_keys_of(turn)), first_filled(turn, ("content", "value"))
     if is_false(turn.get("label")):
         raise RowError("'label' is false, which marks a bad answer; mask the turn with `loss: false`")
-    _refuse_nested_marks(turn, role)
-    if not marks and not (isinstance(content, list) and any(map(_has_marks, content))):
+    _refuse_nested_loss_keys(turn, role)
+    if not loss_keys and not (isinstance(content, list) and any(map(_has_loss_keys, content))):
         return None
-    if role != "assistant" and as_number(marks.get("step_loss_mask")) == 1:
-        del marks["step_loss_mask"]  # slime only ever masks with it.
-    details = [marks.pop(key) for key in list(marks) if meaning_of(key) == "detail"]
-    weight = product(marks.pop(FROM_ROW, None), stated_weight(marks))
+    if role != "assistant" and as_number(loss_keys.get("step_loss_mask")) == 1:
+        del loss_keys["step_loss_mask"]  # slime only ever masks with it.
+    details = [loss_keys.pop(key) for key in list(loss_keys) if meaning_of(key) == "detail"]
+    weight = product(loss_keys.pop(FROM_ROW, None), stated_weight(loss_keys))
     own = _detailed(content, details) if details else list(_parts(content, role))
     if role == "assistant" and weight is None:
         weight = 1.0
@@ -54,7 +54,7 @@ def turn_marks(turn: Row, role: Role) -> Marks | None:
 
 
 def joined_marks(first: DraftTurn, second: DraftTurn) -> Marks | None:
-    """Those of the one answer that a turn makes with the tool call in the turn after it."""
+    """The loss weights of the one answer that a turn makes with the tool call in the turn after it."""
     if first.marks == second.marks:
         return first.marks
     said, call = (draft.marks or Marks(1.0) for draft in (first, second))
@@ -65,11 +65,11 @@ def joined_marks(first: DraftTurn, second: DraftTurn) -> Marks | None:
     return Marks(call.weight, (*(said.passages or texts), *call.passages))
 
 
-def _refuse_nested_marks(turn: Row, role: Role) -> None:
+def _refuse_nested_loss_keys(turn: Row, role: Role) -> None:
     """Among a turn's notes, `loss` may be meant as a mask or be a figure that some run logged."""
     for name in turn.keys() & _NOTES:
         notes = parsed(turn[name])
-        for key, value in marks_of(with_plain_keys(notes) if isinstance(notes, dict) else {}).items():
+        for key, value in loss_keys_of(with_plain_keys(notes) if isinstance(notes, dict) else {}).items():
             is_usual = as_number(value) == ((role == "assistant") != (meaning_of(key) == "mask"))
             if meaning_of(key) != "unknown" and not is_usual:
                 raise RowError(
@@ -79,12 +79,12 @@ def _refuse_nested_marks(turn: Row, role: Role) -> None:
 
 
 def _closed(reasoning: str) -> str:
-    """With the tag that templates write after it, which is then not searched for the next passage."""
+    """Adds the tag that templates write after reasoning, which is then not searched for the next passage."""
     return reasoning and f"{reasoning}</think>\n"
 
 
-def _has_marks(part: object) -> bool:
-    return isinstance(part, dict) and bool(marks_of(with_plain_keys(part)))
+def _has_loss_keys(part: object) -> bool:
+    return isinstance(part, dict) and bool(loss_keys_of(with_plain_keys(part)))
 
 
 def _parts(content: object, role: Role) -> Iterator[tuple[str, float | None]]:
@@ -94,7 +94,7 @@ def _parts(content: object, role: Role) -> Iterator[tuple[str, float | None]]:
             yield part, None
         elif isinstance(part, dict) and (role != "tool" or part.get("type") == "text"):
             part = with_plain_keys(part)
-            weight = stated_weight(marks_of(part))
+            weight = stated_weight(loss_keys_of(part))
             if (text := _text_of(part)) is not None:
                 yield text, weight
             elif role == "assistant" and weight not in (None, 1):
@@ -125,7 +125,7 @@ def _detailed(content: object, details: Sequence[object]) -> list[tuple[str, flo
 def _range(detail: object) -> tuple[int, int, float]:
     fields = with_plain_keys(detail) if isinstance(detail, dict) else {}
     first, last = (as_number(fields.get(key)) for key in ("begin_offset", "end_offset"))
-    weight = stated_weight(marks_of(fields))
+    weight = stated_weight(loss_keys_of(fields))
     if first is None or last is None or weight is None or not (first.is_integer() and last.is_integer()):
         raise RowError("each range in 'train_detail' needs 'begin_offset', 'end_offset' and 'train'")
     return int(first), int(last) + 1, weight

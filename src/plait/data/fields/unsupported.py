@@ -30,7 +30,7 @@ def refuse_turn_features(turn: Row) -> None:
     _refuse(turn, _TURN_FEATURES)
     for key in filter(is_size_key, turn):
         if is_filled(turn[key]):
-            raise RowError(f"'{key}' is not supported on a turn; put it in the row, or in a medium's part")
+            raise RowError(f"'{key}' is not supported on a turn; put it in the row, or in a media part")
 
 
 def _refuse(fields: Row, features: Mapping[str, tuple[str, ...]]) -> None:

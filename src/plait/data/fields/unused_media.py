@@ -1,4 +1,4 @@
-"""Rejects a row that names a medium, under any key and at any depth, which its conversation does not show."""
+"""Rejects a row that names a media file, under any key and at any depth, which the model would not get."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,21 @@ from typing import Any
 
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Conversation
-from plait.core.sample.media_source import Member, Stills, Stored, Url, stored, unsized
+from plait.core.sample.media_source import Member, Stored, Url, stored
 from plait.data import limits
 from plait.data.fields.content import CALL_TYPES
-from plait.data.fields.references import MEDIA_LIKE_KEYS, NOUNS, MediaRoot, is_inline, media_of, media_source
+from plait.data.fields.references import (
+    MEDIA_LIKE_KEYS,
+    NOUNS,
+    MediaRoot,
+    is_inline,
+    media_source,
+    stored_files,
+)
 from plait.data.fields.tools import CALL_KEYS
 from plait.data.files.rows import OWN_TEXT, Row, brief, first_filled, parsed, plain_key, with_plain_keys
 from plait.data.formats import alpaca, captions, chat, pairs
-from plait.data.media.opening import KINDS, Kind, kind_by_name, kind_of_source, open_media
+from plait.data.media.opening import Kind, kind_by_name, kind_of_source, open_media
 
 # What the model reads or writes may be a file's name.
 _TEXTS = frozenset(
@@ -47,7 +54,7 @@ _MEDIA_ID = re.compile("(image|img|video|audio)_?ids?")
 _WHENCE = r"orig|original|source|src|raw|full|coco|flickr|download|content|page|metadata|(thumbnail)?\d+k"
 _ORIGIN_KEY = re.compile(f"(({_WHENCE})_?)*({_PLACE}|source)|.+_id")
 _NOTES_KEY = re.compile(r"(.+_)?(meta|metadata|info|json|extra|source|origin|provenance)")
-# A camera titles a picture with its file's name.
+# A camera titles a photo with its file's name.
 _PROSE_KEY = re.compile(r"(.+_)?(title|caption|description|alt|alt_text|exif)")
 _TAG = re.compile(r"<(?:img|video|audio)>[^<>]+</\w+>|</?\w+>")
 _MOST_SPACES_IN_NAME = 5
@@ -63,13 +70,13 @@ class _Value:
 
 
 def refuse_unused_media(row: Row, conversation: Conversation, root: MediaRoot) -> None:
-    notes = [key for layout, keys in _WEB_NOTES.items() if layout in row for key in keys]
+    notes = [key for column, keys in _WEB_NOTES.items() if column in row for key in keys]
     ids = [key for key in _OWN_IDS if not isinstance(row.get(key), dict | list)]
     skipped = (*ids, *(notes if conversation.is_document else ()))
     fields = {key: value for key, value in row.items() if key not in skipped}
     if not (suspects := list(_suspects(fields, (), None, conversation))):
         return
-    used = _files(conversation)
+    used = stored_files(conversation)
     inline = [each for each in suspects if _is_held(each.value) and not _is_said(each, conversation)]
     # Comparing them would decode each a second time.
     if len(inline) <= sum(isinstance(file, bytes) for file in used):
@@ -77,21 +84,21 @@ def refuse_unused_media(row: Row, conversation: Conversation, root: MediaRoot) -
     for each in suspects:
         if _MEDIA_ID.fullmatch(each.keys[-1]) and not (used or conversation.is_document):
             raise RowError(
-                f"the key {brief('.'.join(each.keys))} is the id of a medium whose file the row does not "
+                f"the key {brief('.'.join(each.keys))} is the id of media whose file the row does not "
                 "give; add the file's path under 'image', 'video' or 'audio', or set the key to null in "
                 "data.columns"
             )
         if (file := _file(each, root)) in used or _is_said(each, conversation):
             continue
         if kind := _kind(each, file, used):
-            shown = _files(conversation, [kind])
+            shown = stored_files(conversation, [kind])
             alike = {str(other.value) for other in suspects if other.keys == each.keys}
             if len(alike) > len(shown) or not _is_origin(each, file, shown):
                 raise RowError(_advice(each, kind, has_others=bool(shown)))
 
 
 def _suspects(value: Any, keys: tuple[str, ...], kind: Kind | None, said: Conversation) -> Iterator[_Value]:
-    """The values that may name a medium. This looks at every value of every row, so it opens no file."""
+    """The values that may name a media file. This looks at every value of every row, so it opens no file."""
     if isinstance(value, str):
         if value[:1] in "[{" and not _is_said(_Value(keys, value, kind), said):
             value = parsed(value)
@@ -122,7 +129,7 @@ def _suspects_in_object(
         kind = _kind_of_key(name.partition("/")[0]) or kind
     for key, value in fields.items():
         is_json = key in chat.CONTENT_KEYS and not isinstance(value, str) and not chat.says_content(fields)
-        # Beside its bytes, a medium's path is only where they came from.
+        # Beside its bytes, a file's path is only where they came from.
         if key in _TOOLS or is_json or (key == "path" and fields.get("bytes")):
             continue
         inherited = kind if kind and _HOLDING_KEY.fullmatch(key) else None
@@ -132,11 +139,6 @@ def _suspects_in_object(
 @lru_cache(4096)
 def _kind_of_key(key: str) -> Kind | None:
     return next((kind for kind, pattern in _MEDIA_KEYS.items() if pattern.fullmatch(plain_key(key))), None)
-
-
-def _files(conversation: Conversation, kinds: Sequence[Kind] = KINDS) -> list[Stored]:
-    media = [unsized(each) for kind in kinds for each in media_of(conversation)[kind]]
-    return [file for each in media for file in (each.images if isinstance(each, Stills) else [stored(each)])]
 
 
 def _is_held(value: object) -> bool:
@@ -162,7 +164,7 @@ def _is_said(suspect: _Value, conversation: Conversation) -> bool:
 
 
 def _kind(suspect: _Value, file: Stored | None, used: Sequence[Stored]) -> Kind | None:
-    """None for what turns out to be no medium, such as a sentence that ends with a file's name."""
+    """The kind of media, or None for what is none, such as a sentence that ends with a file's name."""
     if not isinstance(text := suspect.value, str) or is_inline(text):
         return (kind_of_source(file) if file else None) or (None if isinstance(text, int) else suspect.kind)
     if kind := kind_by_name(text):
@@ -180,7 +182,7 @@ def _kind(suspect: _Value, file: Stored | None, used: Sequence[Stored]) -> Kind 
 
 
 def _is_origin(suspect: _Value, file: Stored | None, shown: Sequence[Stored]) -> bool:
-    """Whether it only tells where a medium that the row shows came from, as LAION's `url` does."""
+    """Whether it only tells where a file that the row shows came from, as LAION's `url` does."""
     *holders, key = suspect.keys
     if not (_is_own_name(key) or _ORIGIN_KEY.fullmatch(key)) or _is_held(suspect.value):
         return False

@@ -39,7 +39,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def members(path: Path) -> Iterator[tuple[int, Member]]:
-    """Each file that is not hidden, after the offset of its header."""
+    """Yields the offset of each member's header, and the member, unless it is hidden."""
     at: int | None = 0
     with open_bytes(path) as file:
         try:

@@ -90,7 +90,7 @@ class ParquetRows:
 
 @dataclass(frozen=True, eq=False)
 class ArrowRows:
-    """What `save_to_disk` writes. The file is mapped, so a row costs only its own pages."""
+    """Reads what `save_to_disk` writes. The file is mapped, so a row costs only its own pages."""
 
     version: Version
     labels: Labels
@@ -150,7 +150,7 @@ def _spelled(name: str, names: Sequence[str]) -> list[str]:
 
 
 def _column(table: Any, labels: Labels) -> list[Any]:
-    """The values of its only column."""
+    """The values of a table's only column."""
     table.validate(full=True)
     return [_labelled(value, labels.get(table.schema.names[0])) for value in table.column(0).to_pylist()]
 

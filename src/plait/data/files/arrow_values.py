@@ -32,7 +32,7 @@ def _restored(restore: Restore | None, value: Any, column: Any) -> Any:
 
 @lru_cache(1024)
 def _restorer(kind: Any, steps: Steps, is_written: bool) -> Restore | None:
-    """None for a type whose values need nothing, such as a long list of samples."""
+    """The function that restores a type's values, or None if they need none, as a list of samples does."""
     from pyarrow import types
 
     if getattr(kind, "extension_name", None) == "arrow.json":

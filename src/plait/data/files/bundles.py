@@ -65,13 +65,13 @@ def _with_files(row: dict[str, Any], kind: str, held: Mapping[str, Stored]) -> d
 
 
 def _resolved(value: Any, kind: str, held: Mapping[str, Stored], placed: list[Stored], depth: int = 0) -> Any:
-    """With the files in place of their names in content parts."""
+    """Puts the files in place of their names in content parts."""
     if isinstance(value, list):
         return [_resolved(inner, kind, held, placed, depth + 1) for inner in value]
     if not isinstance(value, dict):
         return value
     names = (kind, f"{kind}_url")
-    resolved, keys = {}, (*names, "url", "path", *["value"] * (value.get("type") in names))
+    resolved, keys = {}, (*names, "url", "path", *(["value"] if value.get("type") in names else []))
     for key, inner in value.items():
         if depth > 2 and key in keys and (file := _held(inner, held)):
             placed.append(inner := file)

@@ -35,7 +35,7 @@ class _Header:
 
     def cells(self, record: str) -> list[str]:
         # Spaces that open a cell are text, unless a quote follows or the header has such spaces too.
-        spaces = " *" * (f"{self.delimiter} " in self.line)
+        spaces = " *" if f"{self.delimiter} " in self.line else ""
         if not (self.is_quoted and '"' in record):
             return re.split(f"[{self.delimiter}]{spaces}", record.lstrip(" ") if spaces else record)
         from pyarrow import csv, enable_signal_handlers, py_buffer, string, system_memory_pool
@@ -62,9 +62,9 @@ class CsvRows(SpannedRows):
     @classmethod
     def scan(cls, file: TextFile) -> Self:
         header = _header(file.head())
-        if medium := next(filter(kind_by_name, names := header.names), None):
+        if media := next(filter(kind_by_name, names := header.names), None):
             raise PlaitError(
-                f"{file.path} has no header: its first row names the file {brief(medium)}. "
+                f"{file.path} has no header: its first row names the file {brief(media)}. "
                 f"Add a first line such as file_name{header.delimiter}text."
             )
         if twice := next((name for name in names if name and names.count(name) > 1), None):
@@ -131,8 +131,12 @@ def _header(head: str) -> _Header:
         width = sum(map(bool, header.names))
         if _is_telling(header.names) and (width > widest or widest == 1):
             return header
-        found += [(width == 1, above, header)] * bool(width)
-        widest = width and max(widest, width * all(map(_NAME.fullmatch, header.names)))
+        if not width:
+            widest = 0
+            continue
+        found.append((width == 1, above, header))
+        if all(map(_NAME.fullmatch, header.names)):
+            widest = max(widest, width)
     return min(found)[2] if found else _Header()
 
 

@@ -19,9 +19,9 @@ from plait.data.media.opening import kind_by_name
 class FolderRows:
     folder: Path
     names: NDArray[np.bytes_]
-    """In one array, which takes a quarter of a list's memory and stays shared after a fork."""
+    """The names are in one array, which takes a quarter of a list's memory and stays shared after a fork."""
     endings: tuple[str, ...]
-    """Of the text files. Without any, folders are labels."""
+    """The endings of the text files. Without any, folders are labels."""
     blocks: Sequence[range] = ()
 
     @classmethod
@@ -36,7 +36,7 @@ class FolderRows:
         noted = {name.rpartition("/")[0]: name for name in names if name.lower().endswith(".txt")}
         if not endings and homes and homes <= noted.keys():
             raise PlaitError(
-                f"{folder} has text files such as {brief(noted[min(homes)])} that share no medium's name. "
+                f"{folder} has text files such as {brief(noted[min(homes)])} that share no media's name. "
                 "Add a metadata.jsonl or metadata.csv with 'file_name' and 'text', or remove them to "
                 "learn the folders' names as labels."
             )
@@ -57,7 +57,7 @@ class FolderRows:
         return {**bundle_row(files), **({} if self.endings else {"label": _label(name)})}
 
     def text_files(self, index: int) -> dict[str, Path]:
-        """Those beside a medium, by their endings."""
+        """The text files beside a media file, by their endings."""
         stem = os.fsdecode(bytes(self.names[index])).rpartition(".")[0]
         beside = {ending: self.folder / f"{stem}.{ending}" for ending in self.endings}
         return {ending: file for ending, file in beside.items() if file.is_file()}

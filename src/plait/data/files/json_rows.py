@@ -50,6 +50,12 @@ def parse_cell(value: Any) -> Any:
         raise
 
 
+def parse_object_cell(value: Any, key: str) -> Row:
+    if not isinstance(parsed := parse_cell(value), dict):
+        raise RowError(f"'{key}' is {kind_of(parsed)}, not an object")
+    return parsed
+
+
 def _constant(name: str) -> float | None:
     """pandas gives NaN for an empty cell."""
     return None if name == "NaN" else float(name)

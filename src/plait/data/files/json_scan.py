@@ -115,7 +115,7 @@ class Cursor:
             problem = "the file ends too early"
         return PlaitError(
             f"{self._file.path} is not valid JSON at line {line}, column {column}: {problem}. "
-            "Mend the file there, or write it again."
+            "Fix the file there, or write it again."
         )
 
     def _is_near_end(self, position: int) -> bool:
@@ -153,6 +153,6 @@ def _successive_values(cursor: Cursor) -> Iterator[Span]:
 
 
 def syntax_problem(error: json.JSONDecodeError) -> str:
-    """The parser's complaint as a clause, without the position."""
+    """The parser's error as a clause, without the position."""
     problem = error.msg.removesuffix(" at").removesuffix(" starting")
     return problem[0].lower() + problem[1:]

@@ -54,7 +54,7 @@ class ListsOfSplits(JsonRows):
 
 
 def scan_table(file: TextFile) -> Rows | None:
-    """None for any other JSON, which takes reading its first row."""
+    """The rows in a JSON object's lists, or None for any other JSON, which takes reading its first row."""
     if not file.head().lstrip().startswith("{"):
         return None
     scan = cache(lambda: _scan(file))
@@ -109,7 +109,7 @@ def _scan(file: TextFile) -> tuple[Ints, list[str]]:
 
 
 def _lists_of_rows(fields: Mapping[str, set[str]]) -> list[str]:
-    """By the keys of their objects. A list such as `licenses` or `categories` has none of a row's."""
+    """The lists that hold rows, by their objects' keys. `licenses` or `categories` has none of a row's."""
     fields = {name: set(map(plain_key, own)) for name, own in fields.items()}
     known = (fields[name] for name in fields.keys() & _LISTS_OF_ROWS)
     of_rows = set(filter(_TELLING.match, _KEYS_OF_ONE_ROW.union(_QUESTIONS, *known)))
@@ -125,7 +125,7 @@ def _objects(cursor: Cursor) -> Iterator[tuple[Span, Any]]:
 
 
 def _id(file: TextFile, span: Span, value: Row, key: str) -> str | None:
-    """As text, so that 9 and "9" are one image."""
+    """An id as text, so that 9 and "9" are one image."""
     name = value[key] if key in value else with_plain_keys(value).get(key)
     if not isinstance(name, str):
         return None

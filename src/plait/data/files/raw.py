@@ -16,7 +16,7 @@ from plait.core.sampler.row_order import WINDOW
 from plait.data.cache import derived_path, lock_on, sweep, writing
 
 _GZIP = b"\x1f\x8b"
-# Those that a shuffle is reading. To evict them would be to unpack a file for every row.
+# The copies that a shuffle is reading. To evict them would be to unpack a file for every row.
 _COPIES_SPARED = 3 * WINDOW
 
 
@@ -43,11 +43,11 @@ class Version:
         try:
             yield
         except OSError as error:
-            # A decoder's complaint has no number. The system's is no fault of the row.
+            # A decoder's error has no number. The system's is no fault of the row.
             if error.errno is None:
                 raise RowError(f"the data file cannot be read: {error}") from None
             raise PlaitError(
-                f"{self.path} can no longer be read ({error.strerror}). Mend that, and run the command again."
+                f"{self.path} can no longer be read ({error.strerror}). Fix that, and run the command again."
             ) from None
 
 

@@ -1,4 +1,4 @@
-"""The kinds of file that hold rows. Each gives `Rows`, and knows nothing of what a row means."""
+"""Detects a file's format from its first bytes and its name, and opens its rows."""
 
 from pathlib import Path
 
@@ -34,7 +34,7 @@ _OTHER_FORMATS = (
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and that of the content if it is gzipped."""
+    """A file's suffix in lower case, or that of its content if it is gzipped."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

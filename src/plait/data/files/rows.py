@@ -1,4 +1,4 @@
-"""Rows as a file stores them, before a layout gives them meaning."""
+"""Rows as a file stores them, before a data set format gives them meaning."""
 
 import ast
 import json
@@ -28,7 +28,7 @@ _UNSEPARATED = re.compile(r"\w'\s+'\w")
 
 
 class Rows(Protocol):
-    """One file's rows. Picklable, and holds no open file."""
+    """One file's rows. It is picklable, and holds no open file."""
 
     @property
     def blocks(self) -> Sequence[range]:
@@ -42,7 +42,7 @@ class Rows(Protocol):
 
 @lru_cache(4096)
 def plain_key(key: object) -> str:
-    """In lower case and with underscores, so that a column named "System Prompt" is not overlooked."""
+    """A key in lower case and with underscores, so that a column named "System Prompt" is not overlooked."""
     return _BETWEEN_WORDS.sub("_", str(key).strip().lower())
 
 

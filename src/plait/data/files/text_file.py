@@ -75,7 +75,7 @@ class TextFile:
             return io.TextIOWrapper(stream, self.encoding, "replace", newline="").read(characters)
 
     def row_text(self, start: int, stop: int) -> str:
-        """Without its last line end. Raises `RowError`."""
+        """A row's text without its last line end. Raises `RowError`."""
         if stop - start > limits.ROW_BYTES:
             raise RowError(f"the row is larger than the limit of {limits.in_words(limits.ROW_BYTES)}")
         with self.version.reading():
@@ -117,7 +117,7 @@ class SpannedRows:
 
 
 def decoded(raw: bytes, name: str, encoding: str | None = None) -> str:
-    """By default in the encoding that its first bytes show. Raises `RowError`."""
+    """Decodes text, by default in the encoding that its first bytes show. Raises `RowError`."""
     try:
         return raw.decode(encoding or json.detect_encoding(raw))
     except UnicodeDecodeError as error:

@@ -23,9 +23,9 @@ def read(row: Row, context: Context) -> Conversation:
     listed = {kind: listed_media(row, kind, context.media_root) for kind in KINDS}
     if not any(listed.values()):
         raise RowError(f"the row has no image or clip, only the keys {name_keys(row)}")
-    # Beside a caption, `user` is who took the picture.
+    # Beside a caption, `user` is who took the photo.
     question, caption = question_of({**row, "user": None}), _caption(row)
-    # A generated picture's prompt is also its caption, and would give the answer away.
+    # A generated image's prompt is also its caption, and would give the answer away.
     if not question or question == caption:
         question = context.prompt or ""
     drafts = [

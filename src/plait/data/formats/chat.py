@@ -9,7 +9,7 @@ from plait.data.fields.content import content_pieces, is_content, refuse_reorder
 from plait.data.fields.placeholders import DraftTurn, as_typed, joined, place_media
 from plait.data.fields.reasoning import reasoning_in, refuse_unplaced_reasoning, template_variables
 from plait.data.fields.references import MediaRoot, listed_media, media_of, refuse_misnamed_media
-from plait.data.fields.row_weights import with_row_marks
+from plait.data.fields.row_weights import with_row_loss_keys
 from plait.data.fields.tools import as_json, calls_as_turn, calls_in, joined_calls, offered_tools, one_call
 from plait.data.fields.turn_weights import joined_marks, turn_marks
 from plait.data.fields.unsupported import refuse_row_features, refuse_turn_features
@@ -56,13 +56,13 @@ def exchange(question: object, answer: object) -> list[Row]:
 
 
 def read_turns(turns: list[Any], row: Row, context: Context) -> Conversation:
-    """The turns with the row's media, system prompt and tools. Other layouts of chats end here."""
+    """The turns with the row's media, system prompt and tools. Other chat formats end here."""
     refuse_row_features(row)
     for number, turn in enumerate(turns, start=1):
         if not isinstance(turn, dict):
             raise RowError(f"turn {number} is {kind_of(turn)}, not an object")
     turns = [with_plain_keys(turn) for turn in turns]
-    turns = with_row_marks(turns, map(role_of, turns), row)
+    turns = with_row_loss_keys(turns, map(role_of, turns), row)
     drafts = _drafts(turns, context.media_root)
     refuse_reordered_parts([first_filled(turn, CONTENT_KEYS) for turn in turns])
     drafts = _with_system(row, drafts, context.media_root)
@@ -216,7 +216,7 @@ def role_of(turn: Row) -> Role | None:
 
 
 def says_content(turn: Row) -> bool:
-    """A call or a tool's result may hold any JSON instead."""
+    """Whether a turn holds text or content parts. A call or a tool's result may hold any JSON instead."""
     if str(first_filled(turn, ROLE_KEYS)).strip().lower() in _CALLS:
         return False
     return role_of(turn) != "tool" or is_content(first_filled(turn, CONTENT_KEYS))

@@ -97,13 +97,13 @@ def media_columns(row: Row, root: MediaRoot, in_turns: Iterable[str]) -> dict[st
     return taken
 
 
-def lacks_its_medium(row: Row) -> bool:
-    """Whether it has a column for one medium, as a caption does, which is empty."""
+def lacks_its_media(row: Row) -> bool:
+    """Whether the row has a column for one image or clip, as a caption does, which is empty."""
     return any(_kind_named(key) and not key.endswith("s") and not is_filled(row[key]) for key in row)
 
 
 def caption_column(row: Row) -> tuple[int, str] | None:
-    """How sure a sign of a caption its name is, from 1, and the name. Raises `Unclear`."""
+    """The caption's column, and the rank of its name as a sign of one (1 is surest). Raises `Unclear`."""
     if OWN_TEXT in row:
         return 1, OWN_TEXT
     ranks = {key: rank for key in row if (rank := _caption_rank(key))}

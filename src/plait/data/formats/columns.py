@@ -1,4 +1,4 @@
-"""A file's own names for its columns and speakers, turned into those that the layouts read."""
+"""A file's own names for its columns and speakers, turned into those that the formats read."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,7 +86,7 @@ class Columns:
 
 
 def renamed(row: Row, taken: Mapping[str, Sequence[str]], whole: Row | None = None) -> dict[str, Any]:
-    """With these columns under their new names. They are looked up in `whole`, if that is given."""
+    """The row with these columns under their new names. They are looked up in `whole`, if that is given."""
     gone = _displaced_by(taken).union(*taken.values())
     named = {key: value for key, value in row.items() if key not in gone}
     for name, columns in taken.items():
@@ -123,7 +123,7 @@ def _displaced_by(names: Collection[str]) -> set[str]:
 
 
 def without(value: Any, steps: Sequence[str]) -> Any:
-    """Without the key that these steps lead to, in each entry of the lists on the way."""
+    """Removes the key that these steps lead to, in each entry of the lists on the way."""
     if isinstance(held := parsed(value), list):
         return [without(each, steps) if isinstance(each, dict | list) else each for each in held]
     if not isinstance(held, Mapping):

@@ -1,4 +1,4 @@
-"""What a layout needs to know beyond the row."""
+"""What a data set format needs to know beyond the row."""
 
 from dataclasses import dataclass
 
@@ -9,4 +9,4 @@ from plait.data.fields.references import MediaRoot
 class Context:
     media_root: MediaRoot
     prompt: str | None = None
-    """For rows that hold an answer but no question."""
+    """The prompt for rows that hold an answer but no question."""

@@ -2,7 +2,7 @@
 
 from plait.core.errors import RowError
 from plait.core.sample.conversation import Conversation
-from plait.data.fields.loss_keys import marks_of
+from plait.data.fields.loss_keys import loss_keys_of
 from plait.data.fields.reasoning import reasoning_columns
 from plait.data.files.rows import Row, first_key, is_filled, name_keys, records, with_plain_keys
 from plait.data.formats import chat
@@ -29,7 +29,7 @@ def read(row: Row, context: Context) -> Conversation:
         if is_filled(pair.get("system")):
             turns.append({"role": "system", "content": pair["system"]})
         asked, answered = chat.exchange(pair[question], pair[answer])
-        turns += [asked, {**answered, **marks_of(pair), **reasoning_columns(pair)}]
+        turns += [asked, {**answered, **loss_keys_of(pair), **reasoning_columns(pair)}]
     return chat.read_turns(turns, row, context)
 
 

@@ -1,4 +1,4 @@
-"""The layouts of a row. A new one is a module with `matches` and `read`, and a line in `LAYOUTS`."""
+"""The data set formats. A new one is a module with `matches` and `read`, and a line in `FORMATS`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from plait.data.formats.context import Context
 
 @dataclass(frozen=True)
 class DatasetFormat:
-    """Both functions take a row whose keys are in lower case."""
+    """One data set format. Both functions take a row whose keys are in lower case."""
 
     name: str
     """Its value of `format` in a recipe."""
@@ -28,14 +28,14 @@ class DatasetFormat:
         return self.name in ("pairs", "messages", "alpaca")
 
     def read(self, row: Row, context: Context) -> Conversation:
-        """The row's conversation, with the weight, sizes and objects that a row of any layout may give."""
+        """The row's conversation, with the weight, sizes and objects that a row of any format may give."""
         weight = row_weight(row, has_turns=self.has_turns)
         conversation = with_objects(with_row_sizes(self.parse(row, context), row), row)
         return conversation if weight == 1 else replace(conversation, weight=weight)
 
 
-# A row has the first layout that it matches.
-LAYOUTS = (
+# A row has the first format that it matches.
+FORMATS = (
     DatasetFormat(
         "pairs", "'texts' or 'conversation' of user and assistant pairs", pairs.matches, pairs.read
     ),
@@ -47,16 +47,16 @@ LAYOUTS = (
     DatasetFormat("text", "'text'", text.matches, text.read),
     DatasetFormat("captions", "an image or a clip with a caption", captions.matches, captions.read),
 )
-BY_NAME = {layout.name: layout for layout in LAYOUTS}
+BY_NAME = {each.name: each for each in FORMATS}
 
 
-def layout_of(row: Row) -> DatasetFormat | None:
-    return next((layout for layout in LAYOUTS if layout.matches(row)), None)
+def format_of(row: Row) -> DatasetFormat | None:
+    return next((each for each in FORMATS if each.matches(row)), None)
 
 
 def read_row(row: Row, context: Context) -> Conversation:
-    """A row that stands alone, with no file to learn its layout from."""
+    """Reads a row that stands alone, with no file to learn its format from."""
     row = with_plain_keys(row)
-    conversation = (layout_of(row) or BY_NAME["messages"]).read(row, context)
+    conversation = (format_of(row) or BY_NAME["messages"]).read(row, context)
     refuse_unused_media(row, conversation, context.media_root)
     return conversation

@@ -22,7 +22,7 @@ class Unclear(Exception):
 
 @dataclass(frozen=True, eq=False)
 class RowSurvey:
-    """A sample answers what it can. Whatever it leaves open is asked of every row."""
+    """Answers questions about a file from a sample of its rows, or from every row where that is unclear."""
 
     rows: Rows
     sampled: tuple[int, ...]

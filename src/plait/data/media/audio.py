@@ -10,13 +10,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.errors import RowError
 from plait.core.sample.media_source import MediaSource, Segment
 from plait.core.sample.preprocessor import Sound
 from plait.data import limits
 from plait.data.media.ffmpeg import library, read_at
 from plait.data.media.lossy_audio import LossyAudio
-from plait.data.media.opening import MISSING, describe, open_media, unreadable
+from plait.data.media.opening import open_media, rejecting, unreadable
 
 _RATES = range(100, 1_000_001)
 _UNKNOWN_FRAMES = 2**63 - 1
@@ -31,7 +32,7 @@ _UNKNOWN_WAV_BYTES = 0x7FFF0000
 
 
 def clip_length(source: MediaSource, sampling_rate: int) -> int:
-    """Samples after resampling. A file is decoded for it only if neither header nor packets give it."""
+    """A clip's length after resampling. It is decoded only if neither header nor packets give that."""
     with _opened(source) as audio:
         return _resampled_length(_span(audio, source)[1], audio.rate, sampling_rate)
 
@@ -57,7 +58,7 @@ def load_clip(source: MediaSource, sampling_rate: int) -> Sound:
 
 
 def as_wav(samples: object, rate: object) -> bytes:
-    """A clip that a row holds as numbers. Raises `RowError`."""
+    """Encodes a clip that a row holds as numbers. Raises `RowError`."""
     file = io.BytesIO()
     try:
         with np.errstate(over="ignore"):
@@ -83,13 +84,13 @@ class _LosslessAudio:
             raise ValueError("it is truncated: it holds less sound than its header states")
 
     def length(self, enough: int) -> int:
-        """In samples. Counting may stop at `enough`."""
+        """The length in samples. Counting may stop at `enough`."""
         if self._frames != _UNKNOWN_FRAMES:
             return self._frames
         return sum(map(len, islice(self.blocks(0), enough // _BLOCK_FRAMES + 1)))
 
     def blocks(self, start: int) -> Generator[Sound, None, None]:
-        """From this sample on, with the channels averaged."""
+        """Yields blocks from this sample on, with the channels averaged."""
         with self._opened() as sound:
             at = sound.seek(start) if start and self._frames != _UNKNOWN_FRAMES else 0
             # soundfile would seek after every read, which fails in a FLAC of unknown length.
@@ -106,7 +107,7 @@ class _LosslessAudio:
 
 
 def _end_of_wav_sound(file: BinaryIO) -> int:
-    """As its header states, or 0. libsndfile would take a cut file for a shorter one."""
+    """The end of the sound by the header, or 0. libsndfile would take a cut file for a shorter one."""
     head, at = read_at(file, 0, 36), 12
     chunk = struct.Struct(">4sI" if head.startswith(b"RIFX") else "<4sI")
     while head[8:12] == b"WAVE" and len(header := read_at(file, at, chunk.size)) == chunk.size:
@@ -121,25 +122,20 @@ def _end_of_wav_sound(file: BinaryIO) -> int:
 
 @contextmanager
 def _opened(source: MediaSource) -> Iterator[_LosslessAudio | LossyAudio]:
-    """Turns every failure, the caller's decoding included, into a `RowError`."""
-    try:
-        with open_media(source) as stream:
-            file = _without_id3(stream)
-            is_lossless = read_at(file, 0, 4) in (b"RIFF", b"RIFX", b"RF64", b"fLaC")
-            audio = _LosslessAudio(file) if is_lossless else LossyAudio(file)
-            if audio.rate not in _RATES:
-                raise ValueError(f"its header is damaged: it gives a sampling rate of {audio.rate:,} Hz")
-            yield audio
-    except (FileNotFoundError, NotADirectoryError):
-        problem = MISSING
-    except (library("soundfile").LibsndfileError, library("av").FFmpegError) as error:
+    with rejecting("audio", source, _problem), open_media(source) as stream:
+        file = _without_id3(stream)
+        is_lossless = read_at(file, 0, 4) in (b"RIFF", b"RIFX", b"RF64", b"fLaC")
+        audio = _LosslessAudio(file) if is_lossless else LossyAudio(file)
+        if audio.rate not in _RATES:
+            raise ValueError(f"its header is damaged: it gives a sampling rate of {audio.rate:,} Hz")
+        yield audio
+
+
+def _problem(error: Any) -> str | None:
+    if isinstance(error, library("soundfile").LibsndfileError | library("av").FFmpegError):
         cause = (getattr(error, "error_string", None) or error.strerror).removeprefix("Error : ").rstrip(".")
-        problem = f"cannot be read: it is truncated, damaged or in an unknown codec ({cause})"
-    except (OSError, ValueError) as error:
-        problem = unreadable(error)
-    else:
-        return
-    raise RowError(f"{describe('audio', source)} {problem}")
+        return f"cannot be read: it is truncated, damaged or in an unknown codec ({cause})"
+    return unreadable(error) if isinstance(error, OSError | ValueError) else None
 
 
 def _without_id3(file: BinaryIO) -> BinaryIO:
@@ -182,7 +178,7 @@ def _span(audio: _LosslessAudio | LossyAudio, source: MediaSource) -> tuple[int,
 def _resampled_length(frames: int, rate: int, sampling_rate: int) -> int:
     if not frames:
         raise ValueError("it holds no samples")
-    return -(-frames * sampling_rate // rate)
+    return ceil_div(frames * sampling_rate, rate)
 
 
 def _within_full_scale(sound: Sound) -> Sound:

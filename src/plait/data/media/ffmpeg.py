@@ -41,7 +41,7 @@ def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
 
 
 def _promised_size(file: BinaryIO, size: int) -> int:
-    """The least that its container states. FFmpeg would take a cut file for a shorter recording."""
+    """The least size that a container states. FFmpeg would take a cut file for a shorter recording."""
     head = read_at(file, 0, 256)
     if head.startswith(b"RIFF"):
         stated = int.from_bytes(head[4:8], "little")

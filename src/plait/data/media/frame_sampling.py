@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.errors import RowError
 from plait.core.parts import VISION
 from plait.core.sample.preprocessor import Preprocessor, Sample
@@ -31,7 +32,7 @@ def thinned(
         return [video.showing(_frames(video, preprocessor, sampling, most)) for video in videos]
 
     def items(shown: Sequence[VideoInfo]) -> list[int]:
-        return [-(-len(video.frames) // preprocessor.frames_per_item) for video in shown]
+        return [ceil_div(len(video.frames), preprocessor.frames_per_item) for video in shown]
 
     sample = tokenize(tried := chosen(sampling.max_frames))
     tokens = _tokens_of_videos(sample, len(videos))
@@ -75,7 +76,7 @@ def _frames(video: VideoInfo, preprocessor: Preprocessor, sampling: Sampling, mo
 
 
 def _tokens_of_videos(sample: Sample, count: int) -> list[int]:
-    """With those that wrap their frames."""
+    """The tokens of each video, including those that wrap its frames."""
     owners = np.full(len(sample.input_ids), count)
     for item in sample.items[VISION]:
         if item.video_info:

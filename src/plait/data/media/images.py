@@ -10,11 +10,10 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from plait.core.errors import RowError
 from plait.core.sample.media_source import Capped, MediaSource, unsized
 from plait.core.sample.sizing import capped_size
 from plait.data import limits
-from plait.data.media.opening import MISSING, describe, open_media, unreadable
+from plait.data.media.opening import open_media, rejecting, unreadable
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -26,7 +25,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
-# Of each side that is wanted. Half of a 12-megapixel photograph is 2,000 pixels, just short of a usual 2,048.
+# As a share of each wanted side. Half of a 12-megapixel photo is 2,000 pixels, just short of a usual 2,048.
 _LEAST_DETAIL = 0.9
 
 
@@ -68,28 +67,23 @@ def load_image(source: MediaSource, scaled: tuple[int, int] | None = None) -> Im
 
 @contextmanager
 def _opened(source: MediaSource) -> Iterator[Image.Image]:
-    """Turns every failure, the caller's decoding included, into a `RowError`."""
-    try:
-        with open_media(source) as stream, warnings.catch_warnings():
-            # Pillow warns of large images and odd metadata, which would flood a run's output.
-            warnings.filterwarnings("ignore", module=r"PIL\.")
-            with Image.open(stream) as image:
-                if image.format == "EPS":
-                    raise ValueError("it is a PostScript program; convert it to PNG")
-                if image.width * image.height > limits.PIXELS:
-                    raise Image.DecompressionBombError
-                yield image
-    except (FileNotFoundError, NotADirectoryError):
-        problem = MISSING
-    except UnidentifiedImageError:
-        problem = "is not an image in a known format, or its header is damaged"
-    except Image.DecompressionBombError:
-        problem = f"has more than {limits.PIXELS:,} pixels, too many to decode safely"
-    except Exception as error:  # Pillow's decoders raise many types for damaged files.
-        problem = unreadable(error)
-    else:
-        return
-    raise RowError(f"{describe('image', source)} {problem}")
+    with rejecting("image", source, _problem), open_media(source) as stream, warnings.catch_warnings():
+        # Pillow warns of large images and odd metadata, which would flood a run's output.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        with Image.open(stream) as image:
+            if image.format == "EPS":
+                raise ValueError("it is a PostScript program; convert it to PNG")
+            if image.width * image.height > limits.PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return "is not an image in a known format, or its header is damaged"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"has more than {limits.PIXELS:,} pixels, too many to decode safely"
+    return unreadable(error)  # Pillow's decoders raise many types for damaged files.
 
 
 def _orientation(image: Image.Image) -> int:
@@ -133,7 +127,7 @@ def _from_16_bit_grey(image: Image.Image) -> Image.Image:
 
 
 def _from_cmyk(image: Image.Image) -> Image.Image:
-    """By the embedded profile where there is a sound one, since the plain formula oversaturates."""
+    """Converts by the embedded profile if there is a sound one, since the plain formula oversaturates."""
     if profile := image.info.get("icc_profile"):
         from PIL import ImageCms
 

@@ -29,7 +29,7 @@ _BLOCK_SAMPLES = 1 << 14
 
 
 class LossyAudio:
-    """Raises `ValueError` with the cause, or PyAV's errors."""
+    """A lossy audio file. Its methods raise `ValueError` with the cause, or PyAV's errors."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._head = file, read_at(file, 0, 1 << 12)
@@ -40,7 +40,7 @@ class LossyAudio:
         self._origin: float = first.time or 0.0
 
     def length(self, enough: int) -> int:
-        """In samples. Counting may stop at `enough`."""
+        """The length in samples. Counting may stop at `enough`."""
         with self._opened() as stream:
             if (stated := self._stated_seconds(stream) * self.rate) > enough + self.rate:
                 return enough
@@ -55,7 +55,7 @@ class LossyAudio:
         return round(stated) if codec == "aac" and stated and 0 < length - stated < slack else length
 
     def blocks(self, start: int) -> Generator[Sound, None, None]:
-        """From this sample on, with the channels averaged."""
+        """Yields blocks from this sample on, with the channels averaged."""
         # A codec's frames are too short to be worth an array each.
         as_floats = library("av").AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
         with self._opened() as stream:

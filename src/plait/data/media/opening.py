@@ -3,9 +3,12 @@
 import io
 import re
 import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from plait.core.errors import RowError
 from plait.core.sample.media_source import MediaSource, Member, Url, stored
 from plait.data import limits
 from plait.data.files.raw import open_bytes
@@ -17,7 +20,6 @@ Kind = Literal["image", "video", "audio"]
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 
 MEDIA_ROOT_ADVICE = "; set data.media_root to the folder that the rows' paths start at"
-MISSING = f"does not exist{MEDIA_ROOT_ADVICE}"
 
 # Formats that cannot be decoded are here too, so that such a file is rejected and never overlooked.
 _SUFFIXES: dict[Kind, str] = {
@@ -41,13 +43,13 @@ _SIGNATURES: tuple[tuple[Kind, int, tuple[bytes, ...]], ...] = (
 
 
 def kind_by_name(name: str) -> Kind | None:
-    """By the suffix of a path or a URL."""
+    """The kind of media, by the suffix of a path or a URL."""
     _, dot, suffix = (name.partition("?")[0] if "://" in name else name).rpartition(".")
     return _KIND_OF_SUFFIX.get(suffix.strip().lower()) if dot else None
 
 
 def kind_of_source(source: MediaSource) -> Kind | None:
-    """By its name, or else by its first bytes. A URL is not fetched for this."""
+    """The kind of media, by its name or else by its first bytes. A URL is not fetched for this."""
     name = "" if isinstance(source := stored(source), bytes) else _name(source)
     named = kind_by_name(name)
     # Browsers record sound alone as .webm too.
@@ -60,7 +62,7 @@ def kind_of_source(source: MediaSource) -> Kind | None:
         return named
     if head.startswith(MATROSKA) and set(_MATROSKA_CODEC.findall(head)) == {b"A"}:
         return "audio"
-    return next((kind for kind, offset, marks in _SIGNATURES if head.startswith(marks, offset)), named)
+    return next((kind for kind, offset, magic in _SIGNATURES if head.startswith(magic, offset)), named)
 
 
 def describe(kind: Kind, source: MediaSource) -> str:
@@ -88,6 +90,19 @@ def open_media(source: MediaSource) -> BinaryIO:
     if not status.st_size:
         raise OSError("the file is empty")
     return source.open("rb")
+
+
+@contextmanager
+def rejecting(kind: Kind, source: MediaSource, explain: Callable[[Exception], str | None]) -> Iterator[None]:
+    """Turns a failure to open or decode a file into a `RowError`, unless `explain` gives None for it."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise RowError(f"{describe(kind, source)} does not exist{MEDIA_ROOT_ADVICE}") from None
+    except Exception as error:
+        if (problem := explain(error)) is None:
+            raise
+        raise RowError(f"{describe(kind, source)} {problem}") from None
 
 
 def unreadable(error: Exception) -> str:

@@ -10,7 +10,7 @@ from plait.core.sample.sizing import UNSIZED, FinalSize, capped_size
 from plait.core.sample.video_info import VideoInfo
 from plait.data.fields.sizes import require_room
 from plait.data.media.images import cap_of, image_size, load_image
-from plait.data.media.video import read_footage
+from plait.data.media.video import read_video_info
 from plait.recipe import VideoSettings
 
 
@@ -22,15 +22,15 @@ def fitted_size(source: MediaSource, preprocessor: Preprocessor) -> tuple[int, i
     return preprocessor.fit_image(capped_size(image_size(source), source.sizing.detail_pixels), source.sizing)
 
 
-def fitted_footage(source: MediaSource, preprocessor: Preprocessor, settings: VideoSettings) -> VideoInfo:
-    video_info = read_footage(source, settings)
+def fitted_video_info(source: MediaSource, preprocessor: Preprocessor, settings: VideoSettings) -> VideoInfo:
+    video_info = read_video_info(source, settings)
     return video_info if video_info.sizing == UNSIZED else preprocessor.fit_video(video_info)
 
 
 def cut_image(
     source: MediaSource, preprocessor: Preprocessor, phases: Sequence[str], *, reduced: bool
 ) -> dict[str, Sequence[Payload]]:
-    """Its items in each phase."""
+    """An image's items in each phase."""
     if reduced:
         size = fitted_size(source, preprocessor)
         scaled = {phase: preprocessor.scaled_size(phase, size) for phase in phases}

@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,7 @@ from plait.core.shapes import Ints
 from plait.data.fields.sizes import require_room
 from plait.data.media.ffmpeg import library
 from plait.data.media.images import image_size, load_image
-from plait.data.media.opening import MISSING, describe, open_media, unreadable
+from plait.data.media.opening import describe, open_media, rejecting, unreadable
 from plait.data.media.video_frames import read_frames
 from plait.data.media.video_index import VideoIndex, read_index
 from plait.recipe import VideoSettings
@@ -32,8 +33,8 @@ _ROUNDING_SECONDS = 0.001
 _ABOUT = 0.95
 
 
-def read_footage(source: MediaSource, settings: VideoSettings) -> VideoInfo:
-    """With no frames chosen yet."""
+def read_video_info(source: MediaSource, settings: VideoSettings) -> VideoInfo:
+    """A video's size, length and rate, with no frames chosen yet."""
     source, sizing, taken = unsized(source), sizing_of(source), {}
     if isinstance(source, Stills):
         size, length, rate = image_size(source.images[0]), len(source.images), source.rate
@@ -70,7 +71,7 @@ def _without_description(sizing: Sizing, length: int, rate: float) -> Sizing:
 def load_frames(
     source: MediaSource, size: tuple[int, int], numbers: Sequence[int]
 ) -> Generator[Image.Image, None, None]:
-    """Upright, in RGB and at the video's `size`, one at a time. `numbers` ascend, and none repeats."""
+    """Yields frames upright, in RGB and at the video's `size`. `numbers` ascend, and none repeats."""
     source = unsized(source)
     for frame in _stills(source, numbers) if isinstance(source, Stills) else _decoded(source, numbers):
         yield frame if frame.size == size else frame.resize(size, Image.Resampling.BICUBIC)
@@ -94,20 +95,18 @@ def _stills(source: Stills, numbers: Sequence[int]) -> Iterator[Image.Image]:
         yield frame
 
 
-@contextmanager
-def _explaining(source: MediaSource) -> Iterator[None]:
-    av = library("av")
-    try:
-        yield
-    except av.FFmpegError as error:
-        problem = f"cannot be read: it is damaged ({error.strerror})"
-    except (FileNotFoundError, NotADirectoryError):
-        problem = MISSING
-    except Exception as error:  # PyAV raises many types for damaged files.
-        problem = unreadable(error)
-    else:
-        return
-    raise RowError(f"{describe('video', source)} {problem}")
+def _explaining(source: MediaSource) -> AbstractContextManager[None]:
+    damaged = library("av").FFmpegError
+
+    def problem(error: Any) -> str:
+        # PyAV raises many types for damaged files.
+        return (
+            f"cannot be read: it is damaged ({error.strerror})"
+            if isinstance(error, damaged)
+            else unreadable(error)
+        )
+
+    return rejecting("video", source, problem)
 
 
 def _index(source: Stored) -> VideoIndex:
@@ -148,7 +147,7 @@ def _timeline(index: VideoIndex, source: MediaSource) -> tuple[Sequence[int], fl
 
 
 def _bounds(index: VideoIndex, source: MediaSource) -> tuple[float, float]:
-    """In seconds from the first frame."""
+    """A segment's start and end, in seconds from the first frame."""
     if not isinstance(source, Segment):
         return 0, math.inf
     seconds, end = index.length / index.rate, source.start + (source.seconds or 0)

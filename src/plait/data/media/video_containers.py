@@ -1,4 +1,4 @@
-"""A video file's moving picture."""
+"""Opens a file's video stream."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _NO_VIDEO = {
 
 @dataclass(frozen=True)
 class Track:
-    """A file's first moving picture, as PyAV's objects."""
+    """A file's first video stream, as PyAV's objects."""
 
     container: Any
     stream: Any
@@ -30,7 +30,7 @@ class Track:
         return self.container.format.name.partition(",")[0]
 
     def packets(self) -> Iterator[Any]:
-        """From where the file stands, without the empty one with which PyAV ends them."""
+        """The packets from the current position, without the empty one with which PyAV ends them."""
         return (packet for packet in self.container.demux(self.stream) if packet.size)
 
     def frames(self, packets: Iterator[Any]) -> Iterator[Any]:
@@ -41,7 +41,7 @@ class Track:
 
 @contextmanager
 def open_track(file: BinaryIO) -> Iterator[Track]:
-    """At its start. Raises `ValueError` with the cause."""
+    """Opens the track at its start. Raises `ValueError` with the cause."""
     av = library("av")
     # Workers are processes, and have the cores between them.
     decoding = {"threads": "1", "max_pixels": str(limits.PIXELS)}

@@ -21,12 +21,12 @@ _INDEXED = ("mov", "matroska", "avi")
 def read_frames(
     file: BinaryIO, index: VideoIndex, numbers: Sequence[int]
 ) -> Generator[Image.Image, None, None]:
-    """Upright and in RGB. `numbers` ascend. Raises `ValueError` with the cause."""
+    """Yields frames upright and in RGB. `numbers` ascend. Raises `ValueError` with the cause."""
     done = 0
     if index.times is not None:
         with open_track(file) as track, suppress(library("av").FFmpegError):
             for frame in _from_keyframes(track, index.keys, index.times[list(numbers)]):
-                yield _picture(frame, index, numbers[done])
+                yield _to_image(frame, index, numbers[done])
                 done += 1
     # A file may call a frame a keyframe that is none.
     if numbers[done:]:
@@ -35,7 +35,7 @@ def read_frames(
             for wanted in numbers[done:]:
                 if (frame := next((frame for at, frame in frames if at == wanted), None)) is None:
                     raise ValueError(f"it is truncated or damaged: it ends before frame {wanted:,}")
-                yield _picture(frame, index, wanted)
+                yield _to_image(frame, index, wanted)
 
 
 def _from_keyframes(track: Track, keys: Sequence[int], times: Ints) -> Iterator[Any]:
@@ -78,7 +78,7 @@ def _reach(frames: Iterator[Any], time: int) -> Any:
     return next((frame for frame in frames if frame.pts >= time), None)
 
 
-def _picture(frame: Any, index: VideoIndex, number: int) -> Image.Image:
+def _to_image(frame: Any, index: VideoIndex, number: int) -> Image.Image:
     if (frame.width, frame.height) != index.size:
         raise ValueError(
             f"its size changes from {index.size[0]}x{index.size[1]} to {frame.width}x{frame.height} "

@@ -41,15 +41,15 @@ class Turning(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class VideoIndex:
     size: tuple[int, int]
-    """As it is stored."""
+    """The frames' size as they are stored."""
     turning: Turning
     length: int
     rate: float
-    """The mean, in frames a second."""
+    """The mean frames per second."""
     uneven: NDArray[np.floating] | None
     """If the rate varies: the second at which each frame appears, counted from the first."""
     times: Ints | None
-    """Of each frame, in the stream's ticks, where they can be trusted to name it."""
+    """Each frame's time in the stream's ticks, where those can be trusted to name it."""
     keys: Sequence[int]
     """The times of the keyframes."""
 
@@ -62,7 +62,7 @@ class _Packet(NamedTuple):
 
 
 def read_index(file: BinaryIO) -> VideoIndex:
-    """Raises `ValueError` with the cause."""
+    """Indexes a video's frames. Raises `ValueError` with the cause."""
     with open_track(file) as track:
         packets = _packets(track)
         stream, decoder = track.stream, track.stream.codec_context
@@ -144,7 +144,7 @@ def _rate(stated: Sequence[float], starts: NDArray[np.floating]) -> float:
 
 
 def _turning(frame: Any) -> Turning:
-    """To the nearest quarter turn. The matrix shows the point (x, y) at (ax + cy, bx + dy)."""
+    """The rotation to the nearest quarter turn. The matrix shows the point (x, y) at (ax + cy, bx + dy)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return Turning()
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()

@@ -28,11 +28,11 @@ _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
 
 
 class _Transient(OSError):
-    """A failure that another try may not meet."""
+    """A failure that a retry may not repeat."""
 
 
 def fetch_media(url: str, *, fresh: bool = False) -> BinaryIO:
-    """Kept on disk, since one process reads a file's header and another, later, its pixels.
+    """Downloads a media file to the cache, since one process reads its header and another its pixels.
 
     With `fresh`, the server is asked even where there is a copy.
     """
@@ -53,7 +53,7 @@ def fetch_media(url: str, *, fresh: bool = False) -> BinaryIO:
 
 
 def fetch_data(url: str) -> Path:
-    """A copy under the file's own name, fetched again unless the server says that it has not changed."""
+    """Downloads a data file under its own name, again unless the server says that it has not changed."""
     folder = cache_path("downloads", url)
     copy = folder / "file" / (PurePosixPath(unquote(urlsplit(url).path)).name.strip(".") or "data")
     stamp = folder / "version"
@@ -123,7 +123,7 @@ def _get_once(url: str, receive: Callable[["Response"], T]) -> T:
 
 @cache
 def _session(process: int) -> "Session":
-    """One for each process, since a forked worker must not share its parent's connections."""
+    """Each process has its own session, since a forked worker must not share its parent's connections."""
     import requests
 
     session = requests.Session()

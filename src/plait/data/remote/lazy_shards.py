@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from plait.core.errors import PlaitError
 from plait.core.sample.media_source import Url
 from plait.core.sampler.row_order import WINDOW
 from plait.core.shapes import Ints
-from plait.data.cache import cache_path, lock_on, writing
+from plait.data.cache import cache_path, computed_once
 from plait.data.data_files import DataFile, Opener
 from plait.data.discovery.found import FoundFile
 from plait.data.discovery.row_splits import SomeRows, Splits, blocks_of, packed
@@ -27,20 +27,21 @@ from plait.data.remote.shard_listing import is_parquet
 _COUNTED_AT_ONCE = 8
 _FILES_KEPT_OPEN = 16 * WINDOW
 _reading = threading.local()
+_Count = tuple[int, Splits | None]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class LazyFile:
     name: str
-    """Its URL or path."""
+    """The shard's URL or path."""
     count: int
-    """Of all its rows."""
+    """The number of all its rows."""
     opener: Opener
     cache_bytes: int
     blocks: Sequence[range] = ()
     splits: Splits | None = None
     numbers: Ints | None = None
-    """Of the rows that are read, unless all are."""
+    """The numbers of the rows that are read, unless all are."""
 
     def __len__(self) -> int:
         return self.count if self.numbers is None else len(self.numbers)
@@ -62,22 +63,14 @@ class LazyFile:
 
 
 def lazy_files(sizes: Mapping[str, int | None], opener: Opener, cache_bytes: int) -> list[LazyFile]:
-    """Those that have rows. Shards without a size are counted."""
+    """The shards that have rows. Those without a size are counted."""
     forget_stamps()
     unknown = [name for name, size in sizes.items() if size is None]
-    pool = ThreadPoolExecutor(_COUNTED_AT_ONCE)
-    try:
-        counts = pool.map(partial(_counted_once, opener=opener, cache_bytes=cache_bytes), unknown)
-        counted = {name: (size or 0, None) for name, size in sizes.items()} | dict(
-            zip(unknown, counts, strict=True)
-        )
-    finally:
-        pool.shutdown(cancel_futures=True)
-    files = [
-        LazyFile(name, size, opener, cache_bytes, (), splits)
-        for name, (size, splits) in counted.items()
-        if size
-    ]
+    counted: dict[str, _Count] = {name: (size or 0, None) for name, size in sizes.items()}
+    with ThreadPoolExecutor(_COUNTED_AT_ONCE) as pool:
+        count = partial(_counted_once, opener=opener, cache_bytes=cache_bytes)
+        counted.update(zip(unknown, pool.map(count, unknown), strict=True))
+    files = [LazyFile(name, n, opener, cache_bytes, (), splits) for name, (n, splits) in counted.items() if n]
     # A few files are shuffled by their own blocks, as they would be on a disk.
     return files if len(files) > WINDOW else list(map(_with_blocks, files))
 
@@ -94,23 +87,17 @@ def _with_blocks(file: LazyFile) -> LazyFile:
         return replace(file, blocks=_opened(file, path).blocks)
 
 
-@contextmanager
-def _on_disk(name: str, cache_bytes: int) -> Iterator[Path]:
-    if not storage.is_object(name):
-        yield Path(name)
-        return
-    with local_copy(name, cache_bytes) as path:
-        yield path
+def _on_disk(name: str, cache_bytes: int) -> AbstractContextManager[Path]:
+    return local_copy(name, cache_bytes) if storage.is_object(name) else nullcontext(Path(name))
 
 
 @contextmanager
 def _as_found(name: str, path: Path) -> Iterator[FoundFile]:
     """Messages name the object, not its copy."""
+    is_object = storage.is_object(name)
     try:
         yield (
-            FoundFile(path, Url(name.rpartition("/")[0]), name)
-            if storage.is_object(name)
-            else FoundFile(path, path.parent)
+            FoundFile(path, Url(name.rpartition("/")[0]), name) if is_object else FoundFile(path, path.parent)
         )
     except PlaitError as error:
         raise PlaitError(str(error).replace(str(path), name)) from None
@@ -123,7 +110,7 @@ def _opened(file: LazyFile, path: Path) -> DataFile:
     if opened is None or len(opened) != file.count:
         raise PlaitError(
             f"{file.name} has {len(opened or ()):,} rows, where {file.count:,} were expected. "
-            "Mend or remove the manifest beside it, and leave the shards unchanged during a run."
+            "Fix or remove the manifest beside it, and leave the shards unchanged during a run."
         )
     if file.splits is None:
         return opened
@@ -131,32 +118,31 @@ def _opened(file: LazyFile, path: Path) -> DataFile:
     return replace(opened, rows=rows, check_split=None)
 
 
-def _counted_once(url: str, opener: Opener, cache_bytes: int) -> tuple[int, Splits | None]:
+def _counted_once(url: str, opener: Opener, cache_bytes: int) -> _Count:
     stamp = storage.stamp_of(url, storage.OPENING_PATIENCE_SECONDS)
     kept = cache_path("counts", url, stamp, opener.source.format, opener.split_column)
-    with ExitStack() as stack:
-        # A cache that is damaged or cannot be written costs only time.
-        with suppress(OSError, ValueError, EOFError):
-            stack.enter_context(lock_on(kept))
-            with kept.open("rb") as saved:
-                count, splits = int(np.load(saved)), np.load(saved)
-            return count, splits if len(splits) else None
-        count, splits = _counted(url, stamp.size, opener, cache_bytes)
-        with suppress(OSError), writing(kept) as file:
-            np.save(file, count)
-            np.save(file, packed(()) if splits is None else splits)
-        return count, splits
+
+    def load() -> _Count:
+        with kept.open("rb") as file:
+            count, splits = int(np.load(file)), np.load(file)
+        return count, splits if len(splits) else None
+
+    def save(file: BinaryIO, counted: _Count) -> None:
+        np.save(file, counted[0])
+        np.save(file, packed(()) if counted[1] is None else counted[1])
+
+    return computed_once(kept, partial(_counted, url, stamp.size, opener, cache_bytes), load, save)
 
 
-def _counted(url: str, size: int, opener: Opener, cache_bytes: int) -> tuple[int, Splits | None]:
+def _counted(url: str, size: int, opener: Opener, cache_bytes: int) -> _Count:
     """A parquet file is fetched only if its footer shows several splits."""
+
+    def tail(most: int) -> bytes:
+        return storage.read_range(url, max(0, size - most), size, storage.OPENING_PATIENCE_SECONDS)
+
     if is_parquet(url):
-        count, values = read_footer(url, lambda most: _tail(url, size, most), opener.split_column)
+        count, values = read_footer(url, tail, opener.split_column)
         if values is not None and len(values) <= 1:
             return count, packed(values) if values else None
     with local_copy(url, cache_bytes) as path, _as_found(url, path) as found:
         return opener.count(found)
-
-
-def _tail(url: str, end: int, size: int) -> bytes:
-    return storage.read_range(url, max(0, end - size), end, storage.OPENING_PATIENCE_SECONDS)

@@ -11,7 +11,7 @@ from plait.core.errors import PlaitError
 from plait.core.sampler.row_order import WINDOW
 from plait.data import limits
 from plait.data.cache import SHARDS, cache_path, evict, hold, lock_on, writing
-from plait.data.remote.storage import PATIENCE_SECONDS, ObjectVersion, read_range, stamp_of
+from plait.data.remote.storage import PATIENCE_SECONDS, Stamp, read_range, stamp_of
 
 _RANGE_BYTES = 32 * limits.MIB
 # The window in use, the next, and what steps still under way need of the last.
@@ -39,7 +39,7 @@ def local_copy(url: str, budget: int) -> Iterator[Path]:
 
 
 def fetch_early(url: str, budget: int, sources: int) -> None:
-    """In the background, and only if that will not push out a copy which one of the sources needs first."""
+    """Prefetches in the background, unless that would evict a copy which one of the sources needs first."""
 
     def fetch() -> None:
         # Whoever needs the copy will meet any failure again.
@@ -57,11 +57,11 @@ def forget_stamps() -> None:
 
 
 @lru_cache(1024)
-def _stamp(url: str) -> ObjectVersion:
+def _stamp(url: str) -> Stamp:
     return stamp_of(url, PATIENCE_SECONDS)
 
 
-def _download(url: str, stamp: ObjectVersion, copy: Path, budget: int) -> None:
+def _download(url: str, stamp: Stamp, copy: Path, budget: int) -> None:
     entry = copy.parent
     try:
         with lock_on(entry), ExitStack() as stack:

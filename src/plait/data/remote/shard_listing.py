@@ -44,7 +44,7 @@ def stored_shards(location: str, wanted: Selection) -> dict[str, int | None]:
         refuse_choices(location, wanted)
         for name in names:
             if not (matched := [name] if _WILDCARDS.isdisjoint(name) else storage.matching(name)):
-                raise wanted.mistake(f"{name} matches no file. Check the pattern.")
+                raise wanted.error(f"{name} matches no file. Check the pattern.")
             urls += matched
         urls = wanted.among_matches(location, urls)
     places = {url: url.rpartition("/") for url in urls}
@@ -52,7 +52,7 @@ def stored_shards(location: str, wanted: Selection) -> dict[str, int | None]:
 
 
 def local_shards(path: Path, wanted: Selection) -> dict[str, int | None]:
-    """Empty unless they are many and all in their folder's manifest. Others are better opened at once."""
+    """Local shards with their sizes, if they are many and all in a manifest. Others are opened at once."""
     folder = path if path.is_dir() else path.parent
     if wanted.subset or not folder.is_dir() or path.is_file():
         return {}
@@ -83,13 +83,13 @@ def _holds_rows(name: str) -> bool:
 
 
 def _files_below(folder: str, listed: list[str], wanted: Selection) -> list[str]:
-    """As on a disk. `listed` are the shards in the folder's manifest, which come first."""
+    """The data files below a folder, as on a disk. `listed` are its manifest's shards, which come first."""
     try:
         names = [url[len(folder) + 1 :] for url in storage.matching(f"{folder}/**")]
     except storage.Absent:
         if not listed:
             raise
-        wanted.ledger.leave(folder, ["*"], "any that the manifest omits, since the folder may not be listed")
+        wanted.seen.leave(folder, ["*"], "any that the manifest omits, since the folder may not be listed")
         return listed
     names = without_descriptions(
         folder, [name for name in names if not any(map(is_litter, name.split("/")))], wanted
@@ -100,7 +100,7 @@ def _files_below(folder: str, listed: list[str], wanted: Selection) -> list[str]
     tars = [name for name in names if name.lower().endswith(_TAR_ENDINGS)]
     texts = [name for name in without_sidecars(names) if suffix_of(Path(name)) == ".txt"]
     if not (tables := tars or tables_among(folder, names, wanted) or texts):
-        raise wanted.mistake(f"{folder} is no folder with tar, parquet, JSON or CSV files. Check the name.")
+        raise wanted.error(f"{folder} is no folder with tar, parquet, JSON or CSV files. Check the name.")
     return tables
 
 

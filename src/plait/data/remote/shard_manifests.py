@@ -30,7 +30,7 @@ _FORMS: dict[str, Callable[[Any], Sizes]] = {
 
 
 def listed_sizes(folder: Path | str) -> dict[str, int]:
-    """Rows by the name of the shard. Empty if the folder has no manifest."""
+    """The number of rows by the name of the shard. Empty if the folder has no manifest."""
     for name, form in _FORMS.items():
         if (raw := _content(file := f"{folder}/{name}", is_local=isinstance(folder, Path))) is None:
             continue

@@ -26,8 +26,8 @@ class Absent(PlaitError):
     """There is no such object, or none that these credentials may see."""
 
 
-class ObjectVersion(NamedTuple):
-    """Changes when the object does."""
+class Stamp(NamedTuple):
+    """An object's size and ETag, which change when it does."""
 
     size: int
     tag: str
@@ -37,12 +37,12 @@ def is_object(location: object) -> bool:
     return isinstance(location, str) and location.partition("://")[0].lower() in _PACKAGES
 
 
-def stamp_of(url: str, patience: float) -> ObjectVersion:
+def stamp_of(url: str, patience: float) -> Stamp:
     about = ask(url, lambda store: store.info(url), patience)
     if about["type"] != "file":
         raise Absent(f"{url} is a folder, not a file.")
     tags = (about.get(key) for key in ("ETag", "etag", "LastModified", "last_modified", "mtime"))
-    return ObjectVersion(about["size"], str(next(filter(None, tags), "")))
+    return Stamp(about["size"], str(next(filter(None, tags), "")))
 
 
 def read_range(url: str, start: int, stop: int, patience: float) -> bytes:
@@ -61,12 +61,12 @@ def matching(pattern: str) -> list[str]:
 
 
 def ask(url: str, request: Callable[[Any], T], patience: float) -> T:
-    """Tries again for so many seconds. A failure is never a row's fault, so it is a `PlaitError`."""
+    """Retries a request for `patience` seconds. A failure is never a row's fault, so it is a `PlaitError`."""
     store, doubt = _store(url), _DOUBT_SECONDS if patience >= PATIENCE_SECONDS else 0.0
 
     def may_retry(error: Exception, tries: int, seconds: float) -> bool:
         is_denial = isinstance(error, FileNotFoundError | PermissionError)
-        return not _is_mistake(error) and seconds < (doubt if is_denial else patience)
+        return not _is_permanent(error) and seconds < (doubt if is_denial else patience)
 
     try:
         return with_retries(lambda: request(store), may_retry)
@@ -77,13 +77,13 @@ def ask(url: str, request: Callable[[Any], T], patience: float) -> T:
     except Exception as error:  # Each store's client raises types of its own.
         raise PlaitError(
             f"{url} cannot be read ({cause_of(error)}). Check it, and the credentials."
-            if _is_mistake(error)
+            if _is_permanent(error)
             else f"{url} could not be read for {patience:g} s ({cause_of(error)}). "
             "Check that the server is up, and its address, which for S3 is AWS_ENDPOINT_URL."
         ) from None
 
 
-def _is_mistake(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     return isinstance(error, IsADirectoryError | ValueError) or "Credentials" in type(error).__name__
 
 

@@ -7,9 +7,9 @@ from plait.reporting.page.findings import Findings
 CAUSES = {
     "pipeline": "waiting for other stages",
     "imbalance": "waiting for busier ranks",
-    "transfers": "moving rows between ranks",
+    "transfers": "transferring activations",
     "tensor": "in tensor-parallel collectives",
-    "gradients": "summing gradients",
+    "gradients": "reducing gradients",
     "weights": "gathering weights",
     "data": "waiting for data",
     "between steps": "between steps",

@@ -6,6 +6,7 @@ from html import escape
 from statistics import fmean
 from typing import Any
 
+from plait.core.arithmetic import ceil_div
 from plait.planner.trace_file import LANES, Json
 from plait.reporting.page.advice import CAUSES
 from plait.reporting.page.findings import Findings
@@ -42,7 +43,7 @@ def _figure(traces: Sequence[Json], x: str, y: str = "", height: int = 280, **la
 
 def _curve(name: str, points: Sequence[tuple[int, float]]) -> Json:
     """A long run's neighbouring steps are averaged."""
-    width = -(-len(points) // _MOST_POINTS)
+    width = ceil_div(len(points), _MOST_POINTS)
     groups = [points[first : first + width] for first in range(0, len(points), width)]
     return {
         "name": name,
@@ -53,11 +54,10 @@ def _curve(name: str, points: Sequence[tuple[int, float]]) -> Json:
 
 
 def losses(steps: Sequence[Mapping[str, Any]]) -> Json:
-    draws = any(line.get("generator_loss") is not None for line in steps)
-    points = {
-        key: [(line["step"], line[key]) for line in steps if line.get(key) is not None]
-        for key in ("loss", "val_loss", *("text_loss", "generator_loss") * draws)
-    }
+    keys = ["loss", "val_loss"]
+    if any(line.get("generator_loss") is not None for line in steps):
+        keys += ["text_loss", "generator_loss"]
+    points = {key: [(line["step"], line[key]) for line in steps if line.get(key) is not None] for key in keys}
     return _figure([_curve(key, each) for key, each in points.items() if each], "step", "loss")
 
 
@@ -82,12 +82,12 @@ def idle(shares: Mapping[str, float]) -> Json:
 
 
 def loads(facts: Json) -> Json:
-    """Each sorted, since with thousands only the spread can be seen."""
+    """The ranks' loads, sorted, since with thousands only the spread can be seen."""
     traces = [
         {"name": name, "x": list(range(1, len(facts[key]) + 1)), "y": sorted(facts[key], reverse=True)}
         | ({"mode": "lines"} if len(facts[key]) > 16 else {"type": "bar"})
         | {"marker": {"color": colour}}
-        for key, name, colour in (("dealt_s", "dealt in turn", _GREY), ("balanced_s", "as scheduled", _BLUE))
+        for key, name, colour in (("dealt_s", "round-robin", _GREY), ("balanced_s", "as scheduled", _BLUE))
     ]
     unit = "ranks" if len(facts["dealt_s"]) == facts["devices"] else "replicas"
     ticks = {"dtick": 1} if len(facts["dealt_s"]) <= 16 else {}
@@ -134,7 +134,7 @@ def timeline(findings: Findings) -> Json:
     ]
     rows = {
         "tickvals": list(range(len(lanes))),
-        "ticktext": [f"rank {rank}" + f", {kind}" * (len(kinds) > 1) for rank, kind in lanes],
+        "ticktext": [f"rank {rank}, {kind}" if kinds[1:] else f"rank {rank}" for rank, kind in lanes],
         "tickfont": {"size": min(12, pixels)},
         "range": [len(lanes) - 0.5, -0.5],
         "fixedrange": True,

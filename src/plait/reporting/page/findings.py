@@ -16,10 +16,10 @@ class Findings:
     steps: Sequence[Mapping[str, Any]]
     rejected: Sequence[Mapping[str, Any]]
     simulation: Json
-    """Empty for a run."""
+    """The simulation's summary, which is empty for a run."""
     events: Sequence[Json]
     facts: Json
-    """Empty, as are the events, until a run has traced a step."""
+    """The trace's metadata. It is empty, as are the events, until a run has traced a step."""
 
     @property
     def idle(self) -> dict[str, float]:

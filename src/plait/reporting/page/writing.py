@@ -55,18 +55,13 @@ def _is_report(file: Path) -> bool:
 
 
 def _content(findings: Findings) -> dict[str, Any]:
+    layouts = (findings.simulation or findings.facts.get("parallel", {})).get("layout", {})
     return {
         "kind": "simulation" if findings.simulation else "run",
         "figures": _figures(findings),
         "advice": advise(findings),
         "charts": _charts(findings),
-        "layouts": {
-            name: layout
-            for name, layout in (findings.simulation or findings.facts.get("parallel", {}))
-            .get("layout", {})
-            .items()
-            if layout
-        },
+        "layouts": {name: layout for name, layout in layouts.items() if layout},
         # 0.1.0 logged URLs whole.
         "rejected": [
             {key: redact(str(value)) for key, value in each.items()}
@@ -116,7 +111,8 @@ def _charts(findings: Findings) -> list[_Chart]:
     step += " White is idle. Drag to zoom, and double-click to go back."
     before, after = (max(facts[key]) / fmean(facts[key]) for key in ("dealt_s", "balanced_s"))
     spread = (
-        f"Simulated for that step. The busiest has {after:.2f} times the mean, against {before:.2f} if dealt."
+        f"Simulated for that step. The slowest rank has {after:.2f} times the mean load; "
+        f"round-robin would give {before:.2f}."
     )
     room = f"A device has {facts['usable_bytes'] / 1e9:.3g} GB for tensors."
     return [

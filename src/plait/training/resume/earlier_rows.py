@@ -25,7 +25,7 @@ from plait.data.files.arrow_rows import ARROW_FILE, ARROW_STREAM, PARQUET
 from plait.data.files.raw import open_bytes
 from plait.data.files.rows import Row, brief, first_filled, is_filled, records, unpacked, with_plain_keys
 from plait.data.formats.chat import CONTENT_KEYS, empty_result, role_of, says_content
-from plait.data.media.video import read_footage
+from plait.data.media.video import read_video_info
 from plait.data.samples import SampleReader
 from plait.data.supervision import supervised
 from plait.training.resume.earlier_keys import ANSWERS, LISTS, OF_ROWS, QUESTIONS, AsRead
@@ -51,7 +51,7 @@ def row_change(reader: SampleReader, index: int) -> str | None:
 
     def read(fields: Row) -> Conversation | None:
         with suppress(RowError):
-            return supervised(match.layout.read(fields, file.context), supervise)
+            return supervised(match.format.read(fields, file.context), supervise)
         return None
 
     conversation = read(row)
@@ -66,7 +66,7 @@ def row_change(reader: SampleReader, index: int) -> str | None:
             return f"its {' or '.join(map(brief, named or earlier.ignored))} is now read"
     if conversation is None:
         return None
-    if match.layout is not file.reading.usual_layout or _has_rare_column(file, raw):
+    if match.format is not file.reading.usual_format or _has_rare_column(file, raw):
         return "it is now read by its own keys, not by those of the other rows"
     try:
         reader.dataset.conversation(index)
@@ -74,7 +74,7 @@ def row_change(reader: SampleReader, index: int) -> str | None:
         return f"it is now rejected: {error}"
     return (
         _container_change(row, file)
-        or _text_change(conversation, row, has_turns=match.layout.has_turns)
+        or _text_change(conversation, row, has_turns=match.format.has_turns)
         or media_change(conversation, reader)
         or template_change(conversation, reader.preprocessor)
     )
@@ -101,7 +101,7 @@ def _in_effect(conversation: Conversation | None, reader: SampleReader) -> Conve
     def video(source: MediaSource) -> MediaSource:
         with suppress(RowError):
             if sizing_of(source).may_describe:
-                asked = replace(read_footage(source, reader.video).sizing, may_describe=False)
+                asked = replace(read_video_info(source, reader.video).sizing, may_describe=False)
                 return unsized(source) if asked == UNSIZED else source
         return source
 

@@ -13,7 +13,7 @@ from plait.core.sample.conversation import Conversation, Turn
 from plait.core.sample.media_source import Stills, Stored, Url, stored, unsized
 from plait.core.sample.preprocessor import Preprocessor
 from plait.data.media.opening import open_media
-from plait.data.media.video import read_footage
+from plait.data.media.video import read_video_info
 from plait.data.samples import SampleReader
 from plait.models.chat.audit import REWRITTEN_ANSWER, require_nothing_lost
 from plait.models.chat.escaping import any_of
@@ -42,7 +42,7 @@ def media_change(conversation: Conversation, reader: SampleReader) -> str | None
         if _frames_changed(preprocessor):
             return "its video's frames are now those of the model's own video processor"
         with suppress(RowError):
-            if read_footage(video, reader.video).taken:
+            if read_video_info(video, reader.video).taken:
                 return "its video's frames are now chosen by their times, since its frame rate varies"
     return None
 

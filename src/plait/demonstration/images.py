@@ -1,4 +1,4 @@
-"""Coloured shapes, in pictures of varied size."""
+"""Coloured shapes, in images of varied size."""
 
 import random
 
@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 250), "yellow": (240, 220, 40)}
 SHAPES = ("square", "triangle", "cross", "ring")
 TILE, DRAWING = 32, 16
-# Most pictures fit one tile, and a few need five: the skew that unbalances ranks.
+# Most images fit one tile, and a few need five: the skew that unbalances ranks.
 _EDGES = (24, 28, 32, 32, 32, 32, 32, 48, 64, 80)
 
 

@@ -19,15 +19,15 @@ _PROSE = re.compile(
 
 @dataclass
 class SeenFiles:
-    """Whatever is seen and then not read is named, so no rule can leave a file out in silence."""
+    """Whatever discovery sees and does not read is reported, so no rule can leave a file out in silence."""
 
     reasons: dict[str, str] = field(default_factory=dict)
-    """By path or URL."""
+    """Why each file is not read, by path or URL."""
     media: dict[Path, list[str]] = field(default_factory=dict)
-    """Those that lie beside tables, by folder."""
+    """The media files that lie beside tables, by folder."""
 
     def see(self, folder: Path | str, names: Iterable[str], reason: str) -> None:
-        """Media are left out, since rows name them."""
+        """Records files with a default reason. Media are left out, since rows name them."""
         for name in names:
             if not (kind_by_name(name) or is_prose(name)):
                 self.reasons.setdefault(f"{folder}/{name}", OTHER_SPLIT if is_held_out(name) else reason)
@@ -43,7 +43,7 @@ def is_prose(name: str) -> bool:
 
 
 def identity(name: str) -> str:
-    """What a file's paths have in common, through links and `..`."""
+    """A file's canonical path, which is the same through links and `..`."""
     with suppress(ValueError):
         return name if "://" in name else os.path.realpath(name)
     return name
