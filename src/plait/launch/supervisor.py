@@ -6,6 +6,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -37,18 +38,15 @@ def supervise(starts: Sequence[Callable[[], Rank]], listener: Listener, timeout:
         stop.leave()
 
 
+@dataclass
 class _Watch:
-    def __init__(
-        self,
-        ranks: list[Rank],
-        messages: queue.SimpleQueue[Message],
-        listener: Listener,
-        stop: Stop,
-        timeout: float,
-    ) -> None:
-        self.ranks, self.messages, self.listener = ranks, messages, listener
-        self.stop, self.timeout = stop, timeout
-        self.frozen_s, self.told = [0.0] * len(ranks), False
+    ranks: list[Rank]
+    messages: queue.SimpleQueue[Message]
+    listener: Listener
+    stop: Stop
+    timeout: float
+    frozen_s: dict[int, float] = field(default_factory=dict)
+    told: bool = False
 
     def run(self) -> None:
         """Waits until all ranks end. It raises the first failure, and not those that follow from it."""
@@ -101,8 +99,8 @@ class _Watch:
         for rank, process in enumerate(self.ranks):
             with suppress(psutil.NoSuchProcess):
                 frozen = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-                self.frozen_s[rank] = self.frozen_s[rank] + _POLL_S if frozen else 0.0
-            if self.frozen_s[rank] > 1.5 * self.timeout + 2:
+                self.frozen_s[rank] = self.frozen_s.get(rank, 0.0) + _POLL_S if frozen else 0.0
+            if self.frozen_s.get(rank, 0.0) > 1.5 * self.timeout + 2:
                 line = f"rank {rank} (process {process.pid}) is stopped by a signal"
                 raise RankError(stall_message([line], 1, self.timeout))
 

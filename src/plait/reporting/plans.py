@@ -14,17 +14,9 @@ from plait.planner.settle import ranked_plans
 from plait.recipe import Layout, ParallelSettings, Recipe, ScheduleSettings
 from plait.reporting.simulation import caveats_of, show_simulation, summary_of
 from plait.reporting.subject import sizes_and_workload
-from plait.reporting.text import plain_console
+from plait.reporting.text import CAUSES, plain_console
 
 _RUNNERS_UP = 5
-_CAUSES = {
-    "pipeline": "waiting for other stages",
-    "imbalance": "waiting for other replicas",
-    "transfers": "transferring activations",
-    "tensor": "in tensor-parallel collectives",
-    "gradients": "reducing gradients",
-    "weights": "gathering weights",
-}
 
 
 def plan(recipe: Recipe, cluster_name: str | os.PathLike[str], kernels: str) -> dict[str, Any]:
@@ -112,9 +104,7 @@ def _why_lost(trial: Trial, winner: Trial) -> str:
     if own.step_s < best.step_s:
         counts = f"{trial.choice.techniques} techniques to {winner.choice.techniques}"
         return f"It is only {1 - own.step_s / best.step_s:.1%} quicker, and less plain, with {counts}."
-    extra = {
-        text: own.idle[cause] * own.step_s - best.idle[cause] * best.step_s for cause, text in _CAUSES.items()
-    }
+    extra = {CAUSES[each]: own.idle[each] * own.step_s - best.idle[each] * best.step_s for each in own.idle}
     recomputes = any(
         each.recompute not in ("none", best.layouts[name].recompute) for name, each in own.layouts.items()
     )

@@ -1,9 +1,20 @@
-"""Users' text on a terminal."""
+"""The wording that the reports share, and users' text on a terminal."""
 
 import re
 
 from rich.console import Console
 
+CAUSES = {
+    "pipeline": "waiting for other stages",
+    "imbalance": "waiting for busier ranks",
+    "transfers": "transferring activations",
+    "tensor": "in tensor-parallel collectives",
+    "gradients": "reducing gradients",
+    "weights": "gathering weights",
+    "data": "waiting for data",
+    "between steps": "between steps",
+}
+"""The causes of idle time, in words."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -98,16 +99,13 @@ def _in_words(heads: Heads) -> str:
     return f"heads of {heads.width}{window}{', dropout' if heads.dropout else ''}"
 
 
+@dataclass
 class _Chooser:
-    def __init__(
-        self,
-        kernels: Mapping[str, Kernel],
-        refusals: Mapping[tuple[str, Heads], str],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        self.kernels, self.refusals, self.dtype, self.device = kernels, refusals, dtype, device
-        self.verdicts: dict[Heads, dict[str, Verdict]] = {}
+    kernels: Mapping[str, Kernel]
+    refusals: Mapping[tuple[str, Heads], str]
+    dtype: torch.dtype
+    device: torch.device
+    verdicts: dict[Heads, dict[str, Verdict]] = field(default_factory=dict)
 
     def choose(self, modules: Sequence[Heads], asked: str) -> tuple[dict[Heads, str], dict[Heads, str]]:
         """Returns the kernel for each kind of attention, and a remark with the trials' results."""

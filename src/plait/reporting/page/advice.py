@@ -3,17 +3,8 @@
 from typing import Any
 
 from plait.reporting.page.findings import Findings
+from plait.reporting.text import CAUSES
 
-CAUSES = {
-    "pipeline": "waiting for other stages",
-    "imbalance": "waiting for busier ranks",
-    "transfers": "transferring activations",
-    "tensor": "in tensor-parallel collectives",
-    "gradients": "reducing gradients",
-    "weights": "gathering weights",
-    "data": "waiting for data",
-    "between steps": "between steps",
-}
 _NEGLIGIBLE = 0.03
 _LARGER_BATCH = "Raise train.global_batch, or use fewer devices, so that each has more work in a step."
 _AUTO = "Set parallel.strategy=auto, and leave the layout and the schedule to the planner."

@@ -8,8 +8,8 @@ from typing import Any
 
 from plait.core.arithmetic import ceil_div
 from plait.planner.trace_file import LANES, Json
-from plait.reporting.page.advice import CAUSES
 from plait.reporting.page.findings import Findings
+from plait.reporting.text import CAUSES
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _BLUE, _ORANGE, _GREEN, _PINK, _GREY = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#999999"

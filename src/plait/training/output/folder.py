@@ -186,7 +186,7 @@ class Output:
             shutil.rmtree(folder.rename(self.scratch / f"discarded-{uuid4().hex}"), ignore_errors=True)
 
     def _set_old_run_aside(self) -> None:
-        """Keeps the old run until the new model is whole. An unfinished one never displaces a finished one."""
+        """Keeps the old run until the new model is whole. An unfinished run displaces no finished one."""
         saved = [self.checkpoints.of(step) for step in reversed(self.checkpoints.steps())]
         if self.has_result or (saved and not Output(self.replaced).has_result):
             self._set_aside([*saved, *filter(Path.exists, self.files)])

@@ -64,7 +64,8 @@ class TraceRecorder:
         dist.broadcast_object_list(shown, 0, self.group)
         events = lane_events(rank, "measured", spans) if rank in shown[0] else []
         gathered: Any = [None] * self.world.size if trace else None
-        dist.gather_object((events, list(self.seconds), self._memory()), gathered, 0, self.group)
+        peak = describe(self.world.device).peak_memory()
+        dist.gather_object((events, list(self.seconds), peak), gathered, 0, self.group)
         if not trace:
             return
         lanes, seconds, memory = zip(*gathered, strict=True)
@@ -78,9 +79,6 @@ class TraceRecorder:
         }
         with self.output.writing():
             replace_text(self.output.trace, trace.dumps(), self.output.scratch)
-
-    def _memory(self) -> int:
-        return describe(self.world.device).peak_memory()
 
 
 def idle_shares(seconds: NDArray[np.float64], *, pipelined: bool) -> dict[str, float]:
