@@ -119,7 +119,7 @@ def _filled(turn: Turn, fillings: _Fillings, convention: BoxConvention) -> Turn:
 
 
 def _fill(value: Any, waiting: dict[str, Iterator[str]], convention: BoxConvention) -> Any:
-    """The same value, with the tags in all its strings filled."""
+    """Fills the tags in all the strings of a value."""
 
     def filling(tag: re.Match[str]) -> str:
         text = next(waiting[tag[0]], tag[0])

@@ -84,7 +84,7 @@ def fit_shape(shape: SampleShape, most: int, overlong: Overlong) -> list[SampleS
 
 
 def _ends_of_answers(sample: Sample) -> list[int]:
-    """Where a run of labels stops. An image or a clip inside an answer does not end it."""
+    """The positions where runs of labels stop. An image or a clip inside an answer does not end it."""
     inside = sample.labels != UNSUPERVISED
     for start, stop in sample.media:
         inside[start:stop] = inside[start] or (start > 0 and inside[start - 1])
@@ -92,7 +92,7 @@ def _ends_of_answers(sample: Sample) -> list[int]:
 
 
 def _outside_media(sample: Sample, place: int) -> int:
-    """This place, or the start of the image or clip that it lies inside."""
+    """Moves a position that lies inside an image or a clip back to its start."""
     if before := bisect_left(sample.media, (place,)):
         start, stop = sample.media[before - 1]
         return start if place < stop else place

@@ -61,7 +61,7 @@ class World:
         return Cluster(replace(gpu, memory=self.memory), self.node_of_rank)
 
     def form_groups(self, groups: Iterable[Sequence[int]]) -> None:
-        """Every rank must call this with the same groups, whether or not it is in them."""
+        """Makes subgroups. Every rank must call this with the same groups, whether or not it is in them."""
         for ranks in sorted({tuple(group) for group in groups if 0 < len(group) < self.size} - self.formed):
             self.formed.add(ranks)
             with self.watchdog.timed("forms its groups"):

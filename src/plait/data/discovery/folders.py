@@ -234,7 +234,7 @@ def _refuse_lists_of_splits(folder: Path, names: Sequence[str], wanted: Selectio
 def _name_media_without_metadata(
     folder: Path, tables: Sequence[str], names: Sequence[str], wanted: Selection
 ) -> None:
-    """Where each folder of media has a metadata file, one that has none is not read."""
+    """Records the media beside tables. Where folders have metadata files, one without is not read."""
     homes = tuple(name[: name.rfind("/") + 1] for name in tables)
     if media := list(filter(kind_by_name, names)):
         wanted.seen.media[folder] = media

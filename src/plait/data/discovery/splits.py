@@ -75,7 +75,7 @@ class Selection:
         raise NoSplitsByName(*error.args) if len(splits) == 1 else error
 
     def among(self, folder: Path | str, names: Sequence[str], *, are_titles: bool = False) -> list[str]:
-        """Those of a folder's files or subfolders whose names put them in the split."""
+        """The files or subfolders whose names put them in the split."""
         names = self.unreserved(folder, names) or names
         if self.split and self.split.lower() not in (EVERY, *_KINDS):
             named = re.compile(rf"(?<![a-z]){re.escape(self.split)}(?![a-z])", re.IGNORECASE)

@@ -37,7 +37,7 @@ _LEAST_WEIGHT, _MOST_WEIGHT = 1e-9, 1e9
 
 @lru_cache(4096)
 def meaning_of(key: str) -> Meaning | None:
-    """None for a key that is not about learning."""
+    """What a key says about the loss, or None if it is not about that."""
     name = SEPARATORS.sub("", key)
     return _MEANINGS.get(name) or ("unknown" if _KIN_IN_TURN.search(name) else None)
 

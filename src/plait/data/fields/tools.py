@@ -43,7 +43,7 @@ def calls_in(turn: Row) -> Functions | None:
 
 
 def one_call(call: Any) -> Functions:
-    """Its text is what ShareGPT's `function_call` turn would hold."""
+    """Parses a tool call. Its text is what ShareGPT's `function_call` turn would hold."""
     function = _function(call := parsed(call))
     if function is None:
         raise RowError(f"a tool call is {kind_of(call)} with no function's 'name'")

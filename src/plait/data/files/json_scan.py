@@ -19,7 +19,7 @@ _HEAD_CHARACTERS = 1 << 20
 
 
 def scan_rows(file: TextFile) -> Iterator[Span]:
-    """Each element of an array, each line, or each of several indented objects."""
+    """Finds the span of each element of an array, each line, or each of several indented objects."""
     head = file.head(_HEAD_CHARACTERS).lstrip()
     if head.startswith("[") and not _is_first_of_many_lines(head):
         return _whole_array(Cursor(file))

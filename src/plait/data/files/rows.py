@@ -89,7 +89,7 @@ def unpacked(value: object) -> object:
 
 
 def parsed(value: object) -> Any:
-    """As `unpacked`, and also the object that a cell holds."""
+    """The list or the object that a table's cell holds as text. Anything else is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         listed = unpacked(f"[{value}]")
         return listed[0] if isinstance(listed, list) and len(listed) == 1 else value

@@ -212,7 +212,7 @@ def _format(row: Row, named: set[str]) -> DatasetFormat | None:
 
 
 def _kinds_in_turns(row: Row, context: Context) -> Iterator[str]:
-    """Lazy, since few rows have a column that raises the question."""
+    """The kinds of media in a row's turns. It is lazy, since few rows raise the question."""
     if chat.matches(row):
         with suppress(RowError):
             found = chat.read({key: row[key] for key in chat.TURN_LISTS if key in row}, context)

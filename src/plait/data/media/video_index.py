@@ -47,7 +47,7 @@ class VideoIndex:
     rate: float
     """The mean frames per second."""
     uneven: NDArray[np.floating] | None
-    """If the rate varies: the second at which each frame appears, counted from the first."""
+    """The second at which each frame appears, counted from the first, if the rate varies."""
     times: Ints | None
     """Each frame's time in the stream's ticks, where those can be trusted to name it."""
     keys: Sequence[int]
