@@ -77,10 +77,10 @@ class LoneWorld(World):
     def join(self, own: bytes) -> bytes:
         return own
 
-    def news(self, value: T) -> list[T]:
+    def gather_nonempty(self, value: T) -> list[T]:
         return [value] if value else []
 
-    def from_first(self, call: Callable[[], T]) -> T:
+    def from_rank0(self, call: Callable[[], T]) -> T:
         return call()
 
 

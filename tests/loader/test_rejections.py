@@ -22,7 +22,7 @@ ALONE = SimpleNamespace(
     rank=0,
     size=1,
     gather=lambda value: [value],
-    news=lambda value: [value] * bool(value),
+    gather_nonempty=lambda value: [value] * bool(value),
     together=nullcontext,
 )
 

@@ -38,8 +38,8 @@ def machine(monkeypatch, tmp_path):
         world = SimpleNamespace(
             device=CPU,
             watchdog=mock.Mock(),
-            from_first=lambda call: call(),
-            news=lambda own: list(filter(None, [own, other_rank])),
+            from_rank0=lambda call: call(),
+            gather_nonempty=lambda own: list(filter(None, [own, other_rank])),
         )
         given = {"model": {"pretrained": "some/model"}, "data": {"path": "rows.jsonl"}, "output": "run"}
         recipe = load_recipe(given, [f"parallel.attention={asked}", "train.precision=bf16"])

@@ -1,4 +1,4 @@
-"""Makes the data and the pieces, trains on two ranks, and examines the result."""
+"""Makes the data and the pieces, trains on two ranks, and evaluates the result."""
 
 import random
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from PIL import Image
 
 from plait.core.errors import PlaitError
 from plait.core.parts import PHASE_NAMES
-from plait.demonstration import lessons, pieces
-from plait.demonstration.exam import examine
+from plait.demonstration import conversations, pieces
+from plait.demonstration.conversations import Example
+from plait.demonstration.evaluation import evaluate
 from plait.demonstration.images import DRAWING, TILE
-from plait.demonstration.lessons import Example
 from plait.distributed.events import Event, Stepped
 from plait.launch import launcher
 from plait.recipe import Recipe, load_recipe
@@ -31,8 +31,8 @@ def run_demo(folder: Path) -> None:
     console.print(f"Making {IMAGES:,} images, {SOUNDS} sounds and a small model in {folder}")
     try:
         recipe = _prepare(folder, rng)
-        images = lessons.make_images(folder / "unseen", HELD_OUT, rng)
-        sounds = lessons.make_sounds(folder / "unheard", HELD_OUT, rng)
+        images = conversations.make_images(folder / "unseen", HELD_OUT, rng)
+        sounds = conversations.make_sounds(folder / "unheard", HELD_OUT, rng)
     except OSError as error:
         raise PlaitError(f"cannot write the demo to {folder} ({error}); choose another with --to") from error
     steps: list[Stepped] = []
@@ -44,7 +44,7 @@ def run_demo(folder: Path) -> None:
                 steps.append(event)
 
         launcher.train(recipe, listen, restart=True)
-    examine(console, folder, images, sounds)
+    evaluate(console, folder, images, sounds)
     dealt = fmean(step.idle_share_if_dealt or 0 for step in steps)
     balanced = fmean(step.idle_share or 0 for step in steps)
     console.print(
@@ -59,10 +59,10 @@ def _prepare(folder: Path, rng: random.Random) -> Recipe:
     if any(folder.iterdir()) and not (folder / _MARK).exists():
         raise PlaitError(f"{folder} holds files that the demo did not make; choose an empty folder with --to")
     (folder / _MARK).touch()
-    shown = lessons.make_images(folder / "pictures", IMAGES, rng)
-    shown += lessons.make_sounds(folder / "sounds", SOUNDS, rng)
-    targets, untrained = lessons.make_targets(folder / "targets"), folder.resolve() / "untrained"
-    lessons.write_conversations(folder / "train.jsonl", shown, targets, STEPS * BATCH, rng)
+    shown = conversations.make_images(folder / "pictures", IMAGES, rng)
+    shown += conversations.make_sounds(folder / "sounds", SOUNDS, rng)
+    targets, untrained = conversations.make_targets(folder / "targets"), folder.resolve() / "untrained"
+    conversations.write_conversations(folder / "train.jsonl", shown, targets, STEPS * BATCH, rng)
     _save_pieces(untrained, targets)
     model = {
         "backbone": str(untrained / "backbone"),
@@ -97,7 +97,7 @@ def _prepare(folder: Path, rng: random.Random) -> Recipe:
 
 def _save_pieces(folder: Path, targets: Sequence[Example]) -> None:
     block = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "initializer_range": 0.06}
-    pieces.save_backbone(folder / "backbone", lessons.WORDS, "llama", num_hidden_layers=2, **block)
+    pieces.save_backbone(folder / "backbone", conversations.WORDS, "llama", num_hidden_layers=2, **block)
     pieces.save_vit(folder / "vision", num_hidden_layers=2, image_size=TILE, patch_size=8, **block)
     pieces.save_whisper(folder / "audio", width=32, layers=1, heads=2, mel_bins=16)
     # A pipeline's VAE stays frozen, so it has to know these images before the run.

@@ -105,11 +105,11 @@ class World:
             return gather_over(value, self.host)
 
     def join(self, own: bytes) -> bytes:
-        """All-gathers bytes. Unlike `gather`, this and `news` are cheap enough for every step."""
+        """All-gathers bytes. Unlike `gather`, this and `gather_nonempty` are cheap enough for every step."""
         with self.watchdog.gathering():
             return all_gather_bytes(own, self.host)
 
-    def news(self, value: T) -> list[T]:
+    def gather_nonempty(self, value: T) -> list[T]:
         """All-gathers the ranks' values, leaving out those that are empty."""
         with self.watchdog.gathering():
             return gather_nonempty(value, self.host)
@@ -117,10 +117,10 @@ class World:
     @contextmanager
     def together(self) -> Iterator[None]:
         """If any rank raises `PlaitError` in this block, all raise it, so that none is left waiting."""
-        with _together(self.news):
+        with _together(self.gather_nonempty):
             yield
 
-    def from_first(self, call: Callable[[], T]) -> T:
+    def from_rank0(self, call: Callable[[], T]) -> T:
         """Calls on rank 0 only, and broadcasts the result or the `PlaitError`."""
         with self.together():
             values: list[Any] = [call() if self.rank == 0 else None]

@@ -105,7 +105,7 @@ class DataLoader:
             samples, payloads, failed_here = self._decode(read, census, rows[share_of(len(rows), self.world)])
         self._check_agreement(step, compiled)
 
-        failed = dict(ChainMap(*self.world.news(failed_here)))
+        failed = dict(ChainMap(*self.world.gather_nonempty(failed_here)))
         noise = self.batches.seed, 0 if self.fixed_noise else step
         collated = self.workers.submit(tasks.collate, read, census, samples, set(failed), noise).result()
         for each in read:
@@ -147,7 +147,7 @@ class DataLoader:
             for each, arrays in collated.items()
             if each.phase in cut and cut[each.phase].tp_group(rank)[0] == rank
         }
-        return {key: value for each in self.world.news(own) for key, value in each.items()}
+        return {key: value for each in self.world.gather_nonempty(own) for key, value in each.items()}
 
     def _check_agreement(self, step: int, compiled: CompiledStep) -> None:
         own = np.uint64(int(compiled.digest[:16], 16))

@@ -131,4 +131,4 @@ class DataWatch:
             if self.sizes:
                 probes.append(workers.read(next(iter(self.sizes)), tasks.first_resized, self.sizes))
             found = [result for each in probes if (result := each.result())]
-        return next((Vanished(*each[0]) for each in world.news(found)), None)
+        return next((Vanished(*each[0]) for each in world.gather_nonempty(found)), None)

@@ -89,7 +89,7 @@ class Scales:
             longest = max(longest, int(census.batch.tokens.max(initial=0)))
             if (peak := self._peak(census.batch)) > most:
                 most, heaviest = peak, Heaviest(census, step)
-            if self.world.news(time.monotonic() > deadline):
+            if self.world.gather_nonempty(time.monotonic() > deadline):
                 break
         return _Measured(heaviest, longest, range(steps.start, step + 1), step == steps[-1])
 

@@ -54,7 +54,7 @@ def begin_census(
     def joined() -> tuple[ShapeTable, list[Rejection]]:
         own = measuring()
         table = world.join(tabulate({turn: each for turn, each in own.items() if isinstance(each, list)}))
-        rejections = world.news([each for each in own.values() if isinstance(each, Rejection)])
+        rejections = world.gather_nonempty([each for each in own.values() if isinstance(each, Rejection)])
         return ShapeTable.of(table, rows), list(chain.from_iterable(rejections))
 
     return joined
@@ -62,7 +62,9 @@ def begin_census(
 
 def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
     """The same row by row, for a few."""
-    return list(chain.from_iterable(world.news(list(_begin_share(workers, rows, world)().values()))))
+    return list(
+        chain.from_iterable(world.gather_nonempty(list(_begin_share(workers, rows, world)().values())))
+    )
 
 
 def share_of(count: int, world: World) -> slice:

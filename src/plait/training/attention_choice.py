@@ -54,7 +54,7 @@ def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Li
         return {}
     dtype = hardware.DTYPES[recipe.train.precision]
     world.watchdog.doing("chooses its attention kernels", untimed=True)
-    by_phase = world.from_first(lambda: heads_by_phase(source, recipe.model.frozen))
+    by_phase = world.from_rank0(lambda: heads_by_phase(source, recipe.model.frozen))
     # Modules of one kind get one kernel.
     kinds = {heads.kind(dtype): heads for found in by_phase.values() for heads in found}
     kernels = {each.name: each for each in (*table.CONTENDERS, Efficient(), Plain())}
@@ -65,9 +65,9 @@ def choose_attention(recipe: Recipe, source: ModelSource, world: World, tell: Li
         if (reason := kernel.refusal(kind, device))
     }
     # A kernel that any rank lacks is used by none.
-    refusals = {key: reason for each in world.news(own) for key, reason in each.items()}
+    refusals = {key: reason for each in world.gather_nonempty(own) for key, reason in each.items()}
     chooser = _Chooser(kernels, refusals, dtype, world.device)
-    names, remarks = world.from_first(lambda: chooser.choose(list(kinds.values()), asked))
+    names, remarks = world.from_rank0(lambda: chooser.choose(list(kinds.values()), asked))
 
     for kind, heads in kinds.items():
         table.CHOSEN[kind] = kernels[names[heads]]

@@ -63,7 +63,7 @@ def load(
     if checkpoint and checkpoint.manifest.run.base_checksums:
         fingerprint = checkpoint.manifest.run.base, checkpoint.manifest.run.base_checksums
     else:
-        fingerprint = world.from_first(
+        fingerprint = world.from_rank0(
             lambda: (fingerprint_new_weights(stored, trainable), fingerprint_stored_weights(stored))
         )
     return Loaded(

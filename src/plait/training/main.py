@@ -101,15 +101,15 @@ class _RankRun:
     def run(self, restart: bool) -> Stop | None:
         """Returns the signal that stopped the run early, if any."""
         output, world = self.output, self.world
-        again = world.from_first(lambda: output.was_started_by(self.attempts))
-        world.from_first(lambda: output.check_usable(self.recipe))
+        again = world.from_rank0(lambda: output.was_started_by(self.attempts))
+        world.from_rank0(lambda: output.check_usable(self.recipe))
         with lock_output(output, world, self.recipe.parallel.timeout_s, self._warn, again=again):
             # A launcher that starts the command again passes --restart again.
             restart = restart and not again
             world.watchdog.doing("takes its data's fingerprints", untimed=True)
             found = take_fingerprints(self.workers, world, self.recipe.train.seed)
             same = SameRun(self.recipe, self.source, self.workers, self.batches, found)
-            if not restart and world.from_first(lambda: is_finished(self.recipe, output, same)):
+            if not restart and world.from_rank0(lambda: is_finished(self.recipe, output, same)):
                 self.tell(Finished(output.folder))
                 return None
             checkpoint = None if restart else newest_whole(output.checkpoints, world, self._warn)
@@ -117,7 +117,7 @@ class _RankRun:
                 stop = self._train(checkpoint, same)
             if stop is None:
                 world.watchdog.doing("exports the model", untimed=True)
-                world.from_first(self._export)
+                world.from_rank0(self._export)
             for folder in output.kept:
                 self._warn(_KEPT.format(folder))
             return stop
@@ -136,7 +136,7 @@ class _RankRun:
         planning = self._planning(self.fallback.memory or world.memory, earlier)
         shapes = planning.sample_shapes(workers)
         data = fingerprint_data(workers, self.batches, same.fingerprints)
-        model_files = world.from_first(lambda: fingerprint_model_files(self.recipe.model))
+        model_files = world.from_rank0(lambda: fingerprint_model_files(self.recipe.model))
         progress = checkpoint.manifest.progress if checkpoint else Progress()
         planning, recipe, plan = self._plan(planning, shapes, earlier, progress.step)
         world.watchdog.doing("loads the model", untimed=True)
@@ -161,7 +161,7 @@ class _RankRun:
         if recipe.checkpoint.background and every and every < self.steps and not saver.make_room():
             self._warn(_NO_ROOM)
         resumed = progress.step if checkpoint else None
-        reported = world.from_first(
+        reported = world.from_rank0(
             lambda: output.begin(recipe, progress if checkpoint else None, self.attempts)
         )
         recorder = TraceRecorder(recipe, plan, planning.cluster, world, output, self.steps)
@@ -191,7 +191,7 @@ class _RankRun:
         else:
             checked = check_earlier_rows(checkpoint, workers, self.batches, self.steps, world, self._warn)
         world.watchdog.doing("waits for its data")
-        if change := world.from_first(lambda: same.change(checkpoint.manifest)):
+        if change := world.from_rank0(lambda: same.change(checkpoint.manifest)):
             raise refusal(checkpoint, change)
         if checkpoint.manifest.format == 1:
             if not is_allowed:
@@ -217,7 +217,7 @@ class _RankRun:
             try_sources(self.workers, self.world, self.recipe.data.max_rejected)
         except TooManyRejected as error:
             if is_new:
-                self.world.from_first(partial(record, error.rejections))
+                self.world.from_rank0(partial(record, error.rejections))
             raise
 
     def _planning(self, memory: int, earlier: Run | None) -> Planning:

@@ -154,20 +154,22 @@ class Planning:
         if searches or (recipe.parallel.compile == "auto" and cluster.gpu.kind == "cuda"):
             # A run that only resumes decides as it did when it began, and has the compiler's cache.
             ahead = steps if steps in (None, self.earlier_steps) else steps - done
-            parallel = self.world.from_first(partial(self._search, recipe, workload, ahead))
+            parallel = self.world.from_rank0(partial(self._search, recipe, workload, ahead))
             recipe = replace(recipe, parallel=parallel)
         recipe = fill_in(recipe, sizes, cluster)
         plan = make_plan(recipe, sizes, cluster, workload.batches[0])
         for name in plan.split_over_nodes():
             self.tell(Warned(_SPLIT.format(name, plan.phases[name].tp, cluster.per_node)))
-        if warning := self.world.from_first(lambda: small_batch_warning(workload.batches[0], plan, cluster)):
+        if warning := self.world.from_rank0(lambda: small_batch_warning(workload.batches[0], plan, cluster)):
             self.tell(Warned(warning))
         return recipe, plan
 
     def _compilable(self) -> Recipe:
         """The recipe, with `compile: auto` turned off where the compiler does not work."""
         parallel, world = self.recipe.parallel, self.world
-        faults = parallel.compiles(describe(world.device).kind) and world.news(compiler_fault(world.device))
+        faults = parallel.compiles(describe(world.device).kind) and world.gather_nonempty(
+            compiler_fault(world.device)
+        )
         if not faults:
             return self.recipe
         if parallel.compile is True:
@@ -193,7 +195,7 @@ class Planning:
     def _cluster(self, shapes: list[SampleShape], *, measures: bool) -> Cluster:
         """The cluster as it was profiled. Without a profile it `measures` one, or assumes typical rates."""
         world = self.world
-        profile = self.devices.profile if self.known_before else world.from_first(self._cached_profile)
+        profile = self.devices.profile if self.known_before else world.from_rank0(self._cached_profile)
         if not profile and shapes and world.size > 1 and measures:
             profile = content_of(self._measure(shapes, _QUICK_SECONDS))
         self.devices, gpu = replace(self.devices, profile=profile), world.cluster.gpu

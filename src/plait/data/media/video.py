@@ -45,7 +45,7 @@ def read_video_info(source: MediaSource, settings: VideoSettings) -> VideoInfo:
     else:
         with _explaining(source):
             index = _index(stored(source))
-            size = index.size[::-1] if index.turning.transpose else index.size
+            size = index.size[::-1] if index.orientation.transpose else index.size
             timeline, rate = _timeline(index, source)
             length = len(timeline)
             if index.uneven is not None:

@@ -87,6 +87,6 @@ def _to_image(frame: Any, index: VideoIndex, number: int) -> Image.Image:
     if frame.is_corrupt:
         raise ValueError(f"frame {number:,} is damaged")
     pixels = frame.to_ndarray(format="rgb24", threads=1)
-    transpose, mirror, flip = index.turning
+    transpose, mirror, flip = index.orientation
     pixels = pixels.swapaxes(0, 1) if transpose else pixels
     return Image.fromarray(np.ascontiguousarray(pixels[:: -1 if flip else 1, :: -1 if mirror else 1]))

@@ -30,7 +30,7 @@ _MOST_REORDERED = 17
 _MOST_DRIFT_SECONDS = 0.1
 
 
-class Turning(NamedTuple):
+class Orientation(NamedTuple):
     """What makes a frame upright, in this order."""
 
     transpose: bool = False
@@ -42,7 +42,7 @@ class Turning(NamedTuple):
 class VideoIndex:
     size: tuple[int, int]
     """The frames' size as they are stored."""
-    turning: Turning
+    orientation: Orientation
     length: int
     rate: float
     """The mean frames per second."""
@@ -74,7 +74,7 @@ def read_index(file: BinaryIO) -> VideoIndex:
         frames = track.frames(track.packets())
         if (first := next(frames, None)) is None:
             raise ValueError("it has no frames")
-        size, turning, times = (first.width, first.height), _turning(first), None
+        size, orientation, times = (first.width, first.height), _orientation(first), None
         if regular and timed and first.pts in shown:
             # A file that was cut from another may begin with frames that lack what they refer to.
             shown = shown[shown.index(first.pts) :]
@@ -92,7 +92,7 @@ def read_index(file: BinaryIO) -> VideoIndex:
     rate = _rate([float(each) for each in stated if each], starts)
     drift = np.abs(starts - np.arange(len(starts)) / rate)
     varies = timed and len(starts) == length and drift.max() > _MOST_DRIFT_SECONDS
-    return VideoIndex(size, turning, length, rate, starts if varies else None, times, keys)
+    return VideoIndex(size, orientation, length, rate, starts if varies else None, times, keys)
 
 
 def _packets(track: Track) -> list[_Packet]:
@@ -143,9 +143,9 @@ def _rate(stated: Sequence[float], starts: NDArray[np.floating]) -> float:
     return steps / seconds if seconds else 1.0
 
 
-def _turning(frame: Any) -> Turning:
+def _orientation(frame: Any) -> Orientation:
     """The rotation to the nearest quarter turn. The matrix shows the point (x, y) at (ax + cy, bx + dy)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return Turning()
+        return Orientation()
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    return Turning(True, c < 0, b < 0) if abs(b) > abs(a) else Turning(False, a < 0, d < 0)
+    return Orientation(True, c < 0, b < 0) if abs(b) > abs(a) else Orientation(False, a < 0, d < 0)

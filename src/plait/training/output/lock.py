@@ -34,7 +34,7 @@ def lock_output(
     """Where a launcher has started the run `again`, a file server may need time to give a lost node up."""
     with ExitStack() as stack:
         patience = timeout if again else _LOCK_PATIENCE_S
-        token = world.from_first(lambda: stack.enter_context(locked(output, patience, warn)))
+        token = world.from_rank0(lambda: stack.enter_context(locked(output, patience, warn)))
         deadline = time.monotonic() + min(timeout, _SHARING_PATIENCE_S)
         with world.together():
             while not _holder(output).startswith(token):

@@ -43,7 +43,7 @@ def check_earlier_rows(
             reading = [workers.read(rows[0], _first_change, rows) for rows in islice(tasks, _TASKS_PER_ROUND)]
             if change := next(filter(None, (each.result() for each in reading)), None):
                 raise _refusal(checkpoint, change)
-        if not world.news(len(reading)):
+        if not world.gather_nonempty(len(reading)):
             return max(steps, run.same_rows_until)
 
 

@@ -24,7 +24,7 @@ def step_change(output: Output, done: int, workers: Workers, batches: Batches, w
         rejected = {(_name(line.get("file", "")), line.get("row")) for line in read_lines(output.rejected)}
         return {line["step"]: [line.get(key) for key in _COUNTS] for line in lines}, rejected
 
-    logged, rejected = world.from_first(read_logs)
+    logged, rejected = world.from_rank0(read_logs)
     for step, before in logged.items():
         rows = batches.indices(step - 1)
         measured = measure_together(workers, rows, world)

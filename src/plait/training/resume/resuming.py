@@ -104,7 +104,7 @@ class SameRun:
 def newest_whole(folders: CheckpointFolders, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
     """Finds the newest intact checkpoint. The ranks share the checking of its files."""
     damage: list[str] = []
-    for step in world.from_first(folders.steps):
+    for step in world.from_rank0(folders.steps):
         found = _checked(folders.of(step), step, world)
         if isinstance(found, Checkpoint):
             for each in damage:
@@ -141,7 +141,7 @@ def _checked(folder: Path, step: int, world: World) -> Checkpoint | Damaged:
         except Damaged as error:
             return error
 
-    if isinstance(manifest := world.from_first(read), Damaged):
+    if isinstance(manifest := world.from_rank0(read), Damaged):
         return manifest
     damage = None
     with world.together():

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plait.demonstration.lessons import QUESTION, REQUEST, SUBJECTS, Example
+from plait.demonstration.conversations import QUESTION, REQUEST, SUBJECTS, Example
 from plait.inference.asking import ask
 from plait.inference.loading import load_model
 from plait.reporting.text import printable
@@ -18,7 +18,7 @@ _LONGEST_ANSWER = 4
 _DENOISING_STEPS = 10
 
 
-def examine(console: Console, folder: Path, images: Sequence[Example], sounds: Sequence[Example]) -> None:
+def evaluate(console: Console, folder: Path, images: Sequence[Example], sounds: Sequence[Example]) -> None:
     model = load_model(folder)
     drawings = [Example(folder / "drawn" / f"{'-'.join(words)}.png", " ".join(words)) for words in SUBJECTS]
     for drawing in drawings:
