@@ -1,7 +1,7 @@
 """The real executor on eight ranks, with each computation replaced by a wait, beside the simulator.
 
-Also simulates each of DistTrain's reorderings on its own. All times are stretched alike, until
-sleeping can keep them. Messages are real but narrow, so the simulator is told that they take no time.
+All times are stretched alike, until sleeping can keep them. Messages are real but narrow, so the simulator is
+told that they take no time.
 """
 
 import argparse
@@ -34,14 +34,13 @@ from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.layers import Spread
 from plait.parallel.zero1 import STEM_PLACE, FlatParameters
 from plait.planner.build import fill_in, make_plan
-from plait.planner.prediction import predict
 from plait.recipe import load_recipe
 from plait.schedule.compiler import compile_all, compile_rank
 from plait.simulator.play import Timing, play
 from plait.simulator.timing import ClusterTiming
 from tests.support.settings import seeded_shapes
 
-RANKS, BATCH, STEPS = 8, 48, 2
+RANKS, BATCH = 8, 48
 # Seconds: of one pass, and of the busiest rank's. Eight ranks on two cores lose a tenth of one in each step.
 SHORTEST_WAIT, LEAST_WORK = 0.005, 4.0
 LAYOUTS = {
@@ -51,7 +50,6 @@ LAYOUTS = {
     "monolithic, tp": "strategy=monolithic layout.backbone.tp=2 layout.backbone.pp=4",
     "disttrain, tp": "strategy=disttrain layout.backbone.tp=2 layout.backbone.pp=3 layout.vision.dp=2",
 }
-LARGE = "strategy=disttrain layout.backbone.pp=4 layout.vision.dp=8"
 
 
 # An 8B Llama behind a 27-layer ViT.
@@ -62,9 +60,9 @@ SIZES = {
 }
 
 
-def recipe_of(keys, batch=BATCH):
+def recipe_of(keys):
     settings = {"model": {"pretrained": "unused"}, "data": {"path": "unused"}, "output": "unused"}
-    train = {"train": {"global_batch": batch, "precision": "bf16"}}
+    train = {"train": {"global_batch": BATCH, "precision": "bf16"}}
     return load_recipe(
         settings | train, [f"parallel.{key}" for key in f"microbatch_tokens=4096 {keys}".split()]
     )
@@ -220,12 +218,13 @@ def batches_of(shapes, size, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="?", type=Path, help="a shapes file of text and pictures")
+    parser.add_argument("--steps", type=int, default=2, help="the timed steps of each layout")
     options = parser.parse_args()
     shapes = read_shapes(options.shapes) if options.shapes else seeded_shapes(8 * 512)
     if "RANK" in os.environ:
         with join(recipe_of("device_type=cpu").parallel) as world:
             for name, keys in LAYOUTS.items():
-                line = rehearse(keys, batches_of(shapes, BATCH, STEPS), world)
+                line = rehearse(keys, batches_of(shapes, BATCH, options.steps), world)
                 if world.rank == 0:
                     print(f"| {name} | {line} |", flush=True)
         return
@@ -236,19 +235,6 @@ def main():
         flush=True,
     )
     run_ranks(RANKS, "benchmarks.rehearsed.rehearse", *sys.argv[1:])
-
-    print("\n| reorder | simulated s on h100:64 | speed-up |\n|---|---|---|")
-    steps = {
-        choice: predict(
-            recipe_of(f"{LARGE} schedule.reorder={choice}", 512),
-            SIZES,
-            named_cluster("h100:64").with_kernels("megatron"),
-            batches_of(shapes, 512, 8),
-        ).step_s
-        for choice in ("[]", "[intra]", "[inter]", "[intra,inter]")
-    }
-    for choice, seconds in steps.items():
-        print(f"| `{choice}` | {seconds:.3f} | {steps['[]'] / seconds:.3f} |")
 
 
 if __name__ == "__main__":
