@@ -17,11 +17,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.ranks import run_ranks
-from plait.core.parts import phase_of, projector_size
+from plait.core.parts import phase_of, projector_size, transformer_size
 from plait.core.program import Backward, Forward, Update
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import named_cluster
-from plait.cost.dimensions import transformer
 from plait.data.shapes_file import read_shapes
 from plait.distributed.collectives import wait_for
 from plait.distributed.world import join
@@ -54,9 +53,9 @@ LAYOUTS = {
 
 # An 8B Llama behind a 27-layer ViT.
 SIZES = {
-    "vision": transformer(27, 1152, 4304, 16),
+    "vision": transformer_size(27, 1152, 4304, 16),
     "vision_projector": projector_size(4 * 1152, 4096, 1 / 4),
-    "backbone": transformer(32, 4096, 14336, 32, 8, gated=True, vocabulary=128_256),
+    "backbone": transformer_size(32, 4096, 14336, 32, 8, gated=True, vocabulary=128_256),
 }
 
 

@@ -9,11 +9,10 @@ from pathlib import Path
 from statistics import median
 
 from plait.core.errors import PlaitError
-from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
+from plait.core.parts import BACKBONE, VISION, PartSize, projector_of, transformer_size
 from plait.core.program import Backward
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.cluster import GPUS, Cluster
-from plait.cost.dimensions import transformer
 from plait.planner.build import fill_in, make_plan
 from plait.planner.prediction import fit_to, play_step
 from plait.recipe import load_recipe
@@ -62,7 +61,7 @@ def sizes_of(run, layers):
         fused = cluster_of(run).gpu.flops > GPUS["a100"].flops or run["seq"] > LONGEST_UNFUSED
     width, gated = run["hidden"], bool(run["gated_mlp"])
     vocabulary = 0 if run["kind"] == "layer" else run["vocab"] or 0
-    backbone = transformer(
+    backbone = transformer_size(
         layers,
         width,
         run["ffn"] or 4 * width,
@@ -76,7 +75,7 @@ def sizes_of(run, layers):
     sizes = {BACKBONE: replace(backbone, causal=True, tied=not gated, attention_width=attending)}
     if encoder := run["encoder"]:
         ffn, heads = encoder.get("ffn") or 4 * encoder["hidden"], encoder.get("heads") or 16
-        sizes[VISION] = transformer(encoder["layers"], encoder["hidden"], ffn, heads)
+        sizes[VISION] = transformer_size(encoder["layers"], encoder["hidden"], ffn, heads)
         sizes[projector_of(VISION)] = PartSize(encoder["hidden"] * width, encoder["hidden"] * width)
     return {name: replace(size, fused_attention=fused) for name, size in sizes.items()}
 

@@ -41,7 +41,7 @@ def inputs_of(encoder, sizes):
 
 def assert_part_equals_rows(encoder, plain, fast, sizes):
     items = items_of(encoder, sizes)
-    expected = torch.cat([encoder.rows(plain, item) for item in items])
+    expected = torch.cat([encoder.features(plain, item) for item in items])
     direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
     expected.backward(direction)
 
@@ -134,7 +134,7 @@ def test_measure_agrees_with_cut_blank_and_the_blocks(checkpoint):
                 bundle = part.stem({"items": [torch.from_numpy(array)], "rows": [rows]})
                 assert bundle["hidden"].shape[1] == tokens, size
                 hidden = part.head(bundle)["hidden"]
-                assert hidden.shape == (rows, encoder.row_width), size
+                assert hidden.shape == (rows, encoder.feature_width), size
                 assert hidden.isfinite().all()
 
 
@@ -148,7 +148,7 @@ def test_a_spec_is_all_that_is_needed_later(checkpoint):
     built.load_state_dict(loaded.state_dict())
     sizes = extents(checkpoint[0])[:2]
     for item, same in zip(items_of(encoder, sizes), items_of(later, sizes), strict=True):
-        torch.testing.assert_close(later.rows(built, same), encoder.rows(loaded, item))
+        torch.testing.assert_close(later.features(built, same), encoder.features(loaded, item))
 
 
 def test_the_part_reads_no_values_so_it_never_waits_for_the_device(checkpoint):
@@ -167,7 +167,7 @@ def test_a_frozen_part_in_bf16_builds_no_graph(checkpoint):
         encoder.lazy_model(origin).filled().train(),
         inputs_of(encoder, extents(checkpoint[0])[:2]),
     )
-    expected = torch.cat([encoder.rows(module, item) for item in inputs["items"]])
+    expected = torch.cat([encoder.features(module, item) for item in inputs["items"]])
     hidden = encoder.part(module.requires_grad_(False).bfloat16())(inputs)["hidden"]
     assert hidden.dtype == torch.bfloat16
     assert not hidden.requires_grad

@@ -48,7 +48,7 @@ def test_by_default_whispers_rows_are_the_stock_models_over_the_sound(whisper, s
     assert encoder.measure(samples) == [(50, -(-len(window) // 320)) for window in windows]
     for window, payload in zip(windows, encoder.cut(sound), strict=True):
         expected = stock(**extractor(window, sampling_rate=16_000, return_tensors="pt")).last_hidden_state
-        rows = encoder.rows(module, torch.from_numpy(payload))
+        rows = encoder.features(module, torch.from_numpy(payload))
         torch.testing.assert_close(rows, expected[0, : -(-len(window) // 320)], atol=1e-4, rtol=0)
 
 
@@ -62,7 +62,7 @@ def test_an_unpadded_whisper_window_equals_a_stock_model_with_that_many_position
     stock.load_state_dict(weights)
     item = torch.from_numpy(encoder.cut(noise(320 * tokens))[0])
     torch.testing.assert_close(
-        encoder.rows(encoder.lazy_model(origin).filled(), item), stock(item[None]).last_hidden_state[0]
+        encoder.features(encoder.lazy_model(origin).filled(), item), stock(item[None]).last_hidden_state[0]
     )
 
 
@@ -77,7 +77,7 @@ def test_wav2vec2_in_training_equals_the_stock_model_in_evaluation(kind, normali
     expected = transformers.AutoModel.from_pretrained(tmp_path)(inputs).last_hidden_state[0]
     (payload,) = encoder.cut(sound)
     torch.testing.assert_close(
-        encoder.rows(encoder.lazy_model(origin).filled().train(), torch.from_numpy(payload)), expected
+        encoder.features(encoder.lazy_model(origin).filled().train(), torch.from_numpy(payload)), expected
     )
 
 

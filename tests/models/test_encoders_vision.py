@@ -73,7 +73,7 @@ def test_rows_are_the_whole_stock_models_patch_states(kind, tmp_path):
         inputs = dict(processor(image, return_tensors="pt"))
     expected = getattr(whole, "vision_model", whole)(**inputs).last_hidden_state[0]
     (item,) = encoder.cut(image)
-    rows = encoder.rows(encoder.lazy_model(origin).filled(), torch.from_numpy(item))
+    rows = encoder.features(encoder.lazy_model(origin).filled(), torch.from_numpy(item))
     assert len(rows) == item[0].size // 16
     torch.testing.assert_close(rows, expected[-len(rows) :], atol=1e-4, rtol=0)
 
@@ -100,5 +100,5 @@ def test_a_tile_that_the_patch_does_not_divide_loses_its_margin_as_in_the_stock_
     config.save_pretrained(tmp_path)
     encoder, origin = opened("siglip", tmp_path)
     module, item = encoder.lazy_model(origin).filled(), torch.from_numpy(encoder.cut(noise((18, 18)))[0])
-    expected = encoder.rows(module, item)
+    expected = encoder.features(module, item)
     torch.testing.assert_close(encoder.part(module)({"items": [item]})["hidden"], expected)

@@ -160,6 +160,42 @@ class PartSize:
         )
 
 
+def transformer_size(
+    layers: int,
+    hidden: int,
+    ffn: int,
+    heads: int,
+    num_kv_heads: int | None = None,
+    *,
+    gated: bool = False,
+    vocabulary: int = 0,
+    tied: bool = False,
+    head_dim: int | None = None,
+    stem_weights: int = 0,
+) -> PartSize:
+    """Size an encoder, or with a `vocabulary` a causal backbone. A `gated` MLP has three matrices."""
+    num_kv_heads, queries = num_kv_heads or heads, heads * head_dim if head_dim else hidden
+    keys, embedding = queries * num_kv_heads // heads, vocabulary * hidden
+    weights = layers * hidden * (2 * queries + 2 * keys + (3 if gated else 2) * ffn)
+    saved = 6 * hidden + 2 * keys + (3 * queries + 4 * ffn if gated else 2 * ffn)
+    return PartSize(
+        parameters=stem_weights + weights + (1 if tied else 2) * embedding,
+        stem_weights=stem_weights,
+        block_weights=weights,
+        head_weights=embedding,
+        blocks=layers,
+        width=hidden,
+        vocabulary=embedding,
+        tied=tied,
+        attention_width=layers * queries,
+        heads=heads,
+        num_kv_heads=num_kv_heads,
+        causal=bool(vocabulary),
+        activation_width=layers * saved,
+        style=None if gated == bool(vocabulary) else BlockStyle(activation="gated" if gated else "gelu"),
+    )
+
+
 def projector_size(inputs: int, outputs: int, rows_per_token: float) -> PartSize:
     """A two-layer MLP, for each token of the encoder or generator that it serves."""
     return PartSize(

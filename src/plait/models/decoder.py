@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from plait.core.parts import LLAMA_STYLE, PartSize
+from plait.core.parts import LLAMA_STYLE, PartSize, transformer_size
 from plait.kernels.attention.packed import use_packed_attention
 from plait.models.interface import Bundle, Part
 from plait.models.weights.hub import Origin
@@ -53,27 +53,20 @@ def check_backbone(
 
 def llama_size(config: Any, *, tied: bool) -> PartSize:
     hidden, ffn, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
-    head_width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    queries, keys = config.num_attention_heads * head_width, config.num_key_value_heads * head_width
-    attention, mlp, vocabulary = (
-        hidden * (2 * queries + 2 * keys),
-        3 * hidden * ffn,
-        config.vocab_size * hidden,
-    )
-    return PartSize(
-        parameters=layers * (attention + mlp + 2 * hidden) + hidden + (1 if tied else 2) * vocabulary,
-        block_weights=layers * attention + (layers - 1) * mlp,
-        head_weights=mlp + vocabulary,
-        blocks=layers,
-        width=hidden,
-        vocabulary=vocabulary,
-        tied=tied,
-        attention_width=layers * queries,
-        heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        causal=True,
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or hidden // heads
+    size = transformer_size(
+        layers, hidden, ffn, heads, config.num_key_value_heads,
+        gated=True, vocabulary=config.vocab_size, tied=tied, head_dim=head_dim,
+    )  # fmt: skip
+    # The last block's MLP runs in the head, on supervised tokens only.
+    last_mlp, norms = 3 * hidden * ffn, (2 * layers + 1) * hidden
+    return replace(
+        size,
+        parameters=size.parameters + norms,
+        block_weights=size.block_weights - last_mlp,
+        head_weights=size.head_weights + last_mlp,
         longest=config.max_position_embeddings if "dynamic" in _rope_types(config) else None,
-        activation_width=layers * (6 * hidden + 3 * queries + 2 * keys + 4 * ffn),
         style=_STYLES.get(config.model_type),
     )
 

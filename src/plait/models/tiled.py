@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plait.core.parts import PartSize
+from plait.core.parts import PartSize, transformer_size
 from plait.core.sample.preprocessor import Payload
 from plait.core.sample.video_info import VideoInfo
 from plait.models.interface import Bundle, Part
@@ -15,31 +15,14 @@ from plait.models.processing.pixels import Normalisation, PatchProduct, as_bytes
 from plait.models.processing.placeholders import SpellingPreprocessor
 
 
-def tower_size(
-    width: int, ffn: int, layers: int, heads: int, patch_numbers: int, gated: bool = False
-) -> PartSize:
-    stem, blocks = patch_numbers * width, layers * width * (4 * width + (2 + gated) * ffn)
-    return PartSize(
-        parameters=stem + blocks,
-        stem_weights=stem,
-        block_weights=blocks,
-        blocks=layers,
-        width=width,
-        attention_width=layers * width,
-        heads=heads,
-        num_kv_heads=heads,
-        activation_width=layers * (8 * width + (4 if gated else 2) * ffn),
-    )
-
-
 def tile_tower_size(config: Any, layers: int | None = None) -> PartSize:
     """From a config with SigLIP's keys. `layers` is for a model that runs only the first of them."""
-    return tower_size(
+    return transformer_size(
+        layers or config.num_hidden_layers,
         config.hidden_size,
         config.intermediate_size,
-        layers or config.num_hidden_layers,
         config.num_attention_heads,
-        config.num_channels * side_of(config.patch_size) ** 2,
+        stem_weights=config.num_channels * side_of(config.patch_size) ** 2 * config.hidden_size,
     )
 
 

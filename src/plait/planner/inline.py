@@ -1,18 +1,15 @@
 """The sizes of the pieces that a recipe gives by their dimensions."""
 
-from dataclasses import replace
-
-from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of, projector_size
-from plait.cost.dimensions import GENERATORS_LIKE, transformer
+from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of, projector_size, transformer_size
+from plait.cost.dimensions import GENERATORS_LIKE
 from plait.recipe import BackboneSettings, ImageGeneratorSettings, PieceSettings, TransformerSettings
 
 _VOCABULARY, _TOKENS_JOINED, _QUERIES = 32_000, 4, 64
 
 
 def backbone_size(piece: BackboneSettings) -> PartSize:
-    size = _transformer(piece, gated=piece.gated_mlp is not False, vocabulary=piece.vocab or _VOCABULARY)
-    tied = bool(piece.tied)
-    return replace(size, tied=tied, parameters=size.parameters - size.vocabulary * tied)
+    gated, vocabulary = piece.gated_mlp is not False, piece.vocab or _VOCABULARY
+    return _transformer(piece, gated=gated, vocabulary=vocabulary, tied=bool(piece.tied))
 
 
 def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartSize]:
@@ -32,9 +29,16 @@ def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartS
     return {phase: size, projector_of(phase): projector_size(size.width * joined, width, 1 / joined)}
 
 
-def _transformer(piece: TransformerSettings, *, gated: bool, vocabulary: int) -> PartSize:
+def _transformer(piece: TransformerSettings, *, gated: bool, vocabulary: int, tied: bool = False) -> PartSize:
     assert piece.layers and piece.hidden
     ffn = piece.ffn or 4 * piece.hidden
-    return transformer(
-        piece.layers, piece.hidden, ffn, piece.query_heads, piece.kv_heads, gated=gated, vocabulary=vocabulary
+    return transformer_size(
+        piece.layers,
+        piece.hidden,
+        ffn,
+        piece.query_heads,
+        piece.kv_heads,
+        gated=gated,
+        vocabulary=vocabulary,
+        tied=tied,
     )

@@ -37,7 +37,7 @@ class ComposedOutput(ModelOutput):
 def make_projectors(config: ComposedConfig) -> dict[str, Projector]:
     width = config.language_model["hidden_size"]
     encoders, generators = config.open_encoders(), config.open_generators()
-    return {phase: Projector(encoder.row_width, width) for phase, encoder in encoders.items()} | {
+    return {phase: Projector(encoder.feature_width, width) for phase, encoder in encoders.items()} | {
         phase: ConditionProjector(width, generator.condition_width) for phase, generator in generators.items()
     }
 
@@ -200,7 +200,9 @@ class ComposedModel(transformers.PreTrainedModel):
             slots, rows = self._slots(input_ids, phase), embeddings.new_empty(0)
             if len(items) and phase in self.encoders:
                 module, projector = self._modules_of(phase)
-                encoded = [self.encoders[phase].rows(module, item.to(embeddings.device)) for item in items]
+                encoded = [
+                    self.encoders[phase].features(module, item.to(embeddings.device)) for item in items
+                ]
                 rows = projector(torch.cat(encoded))
             if len(rows) != slots.sum() or len(items) > len(rows):
                 raise PlaitError(

@@ -7,7 +7,6 @@ from plait.core.parts import AUDIO, VISION
 from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.configs import read_preprocessor_config, tower_config
 from plait.models.encoders.naflex import NaFlex
-from plait.models.encoders.stock import StockEncoder
 from plait.models.encoders.tile_towers import Clip, Dinov2, Dinov2WithRegisters, Siglip, Vit
 from plait.models.encoders.wav2vec2 import Wav2Vec2
 from plait.models.encoders.whisper import Whisper
@@ -16,7 +15,7 @@ from plait.models.weights.hub import Origin
 __all__ = ["Encoder", "Spec", "describe_encoder", "open_encoder"]
 
 # By the model type of the tower's own config.
-_ARCHITECTURES: Mapping[str, type[StockEncoder]] = {
+_ARCHITECTURES: Mapping[str, type[Encoder]] = {
     "siglip_vision_model": Siglip,
     "siglip2_vision_model": NaFlex,
     "clip_vision_model": Clip,

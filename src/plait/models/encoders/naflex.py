@@ -85,7 +85,7 @@ class NaFlex(PictureEncoder):
     def blank(self, tokens: int) -> Payload:
         return np.zeros((3, self.square, tokens // self.merged * self.square), dtype=np.uint8)
 
-    def rows(self, module: Any, item: Tensor) -> Tensor:
+    def features(self, module: Any, item: Tensor) -> Tensor:
         patches, grid = self.patches(module, [item])[None], self.grid_of(item)
         hidden = module(
             pixel_values=patches,

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from plait.core.parts import VISION
 from plait.kernels.host_to_device import to_device
-from plait.models.encoders.base import Spec
+from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.configs import Json
-from plait.models.encoders.stock import StockEncoder
 
 
-class PictureEncoder(StockEncoder):
+class PictureEncoder(Encoder):
     phase = VISION
     usual_mean: ClassVar[Any] = 0.5
     usual_deviation: ClassVar[Any] = 0.5
@@ -30,7 +29,7 @@ class PictureEncoder(StockEncoder):
         self.patch = side_of(self.config["patch_size"])
         self.merge = self.settings["merge"]
         self.merged = self.merge**2
-        self.row_width = self.merged * self.config["hidden_size"]
+        self.feature_width = self.merged * self.config["hidden_size"]
 
     @classmethod
     def preprocessing(cls, saved: Json) -> Json:

@@ -101,7 +101,7 @@ class TileEncoder(PictureEncoder):
     def blank(self, tokens: int) -> Payload:
         return np.zeros((3, self.tile, self.tile), dtype=np.uint8)
 
-    def rows(self, module: Any, item: Tensor) -> Tensor:
+    def features(self, module: Any, item: Tensor) -> Tensor:
         pixels = self.normalised(item[None], self.patch_convolution(module).weight.dtype)
         return self.joined(module(pixel_values=pixels).last_hidden_state)
 

@@ -95,7 +95,7 @@ class Wav2Vec2(WindowEncoder):
     def last_norm(self, module: Any) -> nn.Module:
         return module.encoder.layer_norm if self.config["do_stable_layer_norm"] else nn.Identity()
 
-    def rows(self, module: Any, item: Tensor) -> Tensor:
+    def features(self, module: Any, item: Tensor) -> Tensor:
         return join_runs(module(item[None].to(module.dtype)).last_hidden_state[0], self.merged)
 
     def _embed_window(self, module: Any, item: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class Whisper(WindowEncoder):
     def last_norm(self, module: Any) -> nn.Module:
         return module.layer_norm
 
-    def rows(self, module: Any, item: Tensor) -> Tensor:
+    def features(self, module: Any, item: Tensor) -> Tensor:
         heard, item = (item.shape[1] - self.tail) // _FRAMES_PER_TOKEN, self._padded(item)
         if item.shape[1] == self.frames:
             # The class freezes its positions, but loading or unfreezing a whole model undoes that.

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from plait.core.parts import AUDIO
 from plait.core.sample.preprocessor import Sound
 from plait.kernels.attention.packed import Packing, use_packed_attention
-from plait.models.encoders.base import Spec
+from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.joining import groups, join_runs
-from plait.models.encoders.stock import StockEncoder
 from plait.models.interface import Bundle, Part
 
 
-class WindowEncoder(StockEncoder):
+class WindowEncoder(Encoder):
     """An item is one window: full ones from the clip's start, then what is left."""
 
     phase = AUDIO
@@ -29,7 +28,7 @@ class WindowEncoder(StockEncoder):
         self.window = window
         """In samples."""
         self.merged = self.settings["merge"]
-        self.row_width = self.merged * width
+        self.feature_width = self.merged * width
         if self.merged > (tokens := self.tokens_of(window)):
             raise self.bad_setting(
                 "merge", f"is {self.merged}, but a window has only {tokens} tokens; lower it"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import dropout, gelu, pad
 
 from plait.core.errors import PlaitError, RowError
-from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of
+from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of, transformer_size
 from plait.core.sample.preprocessor import Payload, Sample, Sound
 from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.decoder import LlamaBackbone, llama_size
@@ -19,7 +19,7 @@ from plait.models.interface import Bundle, Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
 from plait.models.processing.processor_files import ProcessorFiles
-from plait.models.tiled import PlainProjector, tower_size
+from plait.models.tiled import PlainProjector
 
 _OPENING, _FILLER, _CLOSING = "<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"
 
@@ -38,8 +38,11 @@ class Qwen2Audio(Family):
     def sizes(self) -> Mapping[str, PartSize]:
         audio, text = self.config.audio_config, self.config.text_config
         width, heads = audio.d_model, audio.encoder_attention_heads
-        tower = tower_size(width, audio.encoder_ffn_dim, audio.encoder_layers, heads, 6 * audio.num_mel_bins)
-        second, matrix = 3 * width**2, width * text.hidden_size
+        # The weights per token of the stem's two convolutions, and of the projector.
+        first, second, matrix = 6 * audio.num_mel_bins * width, 3 * width**2, width * text.hidden_size
+        tower = transformer_size(
+            audio.encoder_layers, width, audio.encoder_ffn_dim, heads, stem_weights=first
+        )
         return {
             AUDIO: replace(
                 tower, parameters=tower.parameters + second, block_weights=tower.block_weights + second

@@ -15,6 +15,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import VISION
 from plait.core.sample.boxes import BoxConvention
+from plait.core.sample.conversation import Turn
 from plait.core.sample.preprocessor import Payload, Sample
 from plait.core.sample.sizing import UNSIZED, FinalSize, Sizing
 from plait.core.sample.video_info import VideoInfo
@@ -53,8 +54,7 @@ class QwenPreprocessor(SpellingPreprocessor):
                 f"model.processor.do_resize must be true: sides must be multiples of {self.step} pixels"
             )
 
-    def tokenize(self, *arguments: Any, **options: Any) -> Sample:
-        sample = super().tokenize(*arguments, **options)
+    def finish(self, sample: Sample, turns: Sequence[Turn], supervise_all: bool) -> Sample:
         return replace(sample, positions=self._positions(sample)) if sample.media else sample
 
     def spell_medium(self, extent: tuple[int, int], alone: bool) -> Spelled:

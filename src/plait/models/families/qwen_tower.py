@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, linear
 
-from plait.core.parts import BlockStyle, PartSize
+from plait.core.parts import BlockStyle, PartSize, transformer_size
 from plait.core.shapes import Ints
 from plait.kernels.attention.packed import Packing, attend_at_once
 from plait.kernels.host_to_device import to_device
 from plait.models.interface import Bundle, Part
 from plait.models.processing.pixels import Normalisation
-from plait.models.tiled import tower_size
 
 
 def taps_of(config: Any) -> list[int]:
@@ -37,7 +36,9 @@ def tower_sizes(config: Any, backbone_width: int) -> tuple[PartSize, PartSize]:
     ffn = int(width * config.mlp_ratio) if hasattr(config, "mlp_ratio") else config.intermediate_size
     patch = config.in_channels * config.temporal_patch_size * config.patch_size**2
     tower = replace(
-        tower_size(width, ffn, config.depth, config.num_heads, patch, gated=windowed),
+        transformer_size(
+            config.depth, width, ffn, config.num_heads, gated=windowed, stem_weights=patch * width
+        ),
         deepstack=tuple(range(tap + 2, config.depth) for tap in taps_of(config)),
         style=BlockStyle(
             "rms_norm" if windowed else "layer_norm",
@@ -48,7 +49,10 @@ def tower_sizes(config: Any, backbone_width: int) -> tuple[PartSize, PartSize]:
     )
     if windowed:
         # A window's attention is small, and does not grow with the square of an image.
-        tower = replace(tower, attention_width=len(config.fullatt_block_indexes) * width)
+        attention = len(config.fullatt_block_indexes) * width
+        tower = replace(
+            tower, attention_width=attention, activation_width=config.depth * (8 * width + 4 * ffn)
+        )
     count, inner = 1 + len(tower.deepstack), merged * width
     return tower, PartSize(
         parameters=count * inner * (inner + backbone_width),

@@ -18,10 +18,9 @@ from plait.data.samples import SampleReader
 from plait.models.chat.audit import REWRITTEN_ANSWER, require_nothing_lost
 from plait.models.chat.escaping import any_of
 from plait.models.chat.tokenizer import ChatTokenizer
-from plait.models.composed.preprocessor import ComposedPreprocessor
 from plait.models.families.idefics3 import GridPreprocessor
 from plait.models.families.qwen_pictures import QwenPreprocessor
-from plait.models.processing.placeholders import SpellingPreprocessor
+from plait.models.processing.placeholders import PlaceholderPreprocessor
 from plait.models.processing.processor_files import bounds_whole_videos
 from plait.models.processing.video import VideoTilePreprocessor
 
@@ -59,7 +58,7 @@ def _was_undecodable(clip: Stored) -> bool:
 
 
 def template_change(conversation: Conversation, preprocessor: Preprocessor) -> str | None:
-    if not isinstance(preprocessor, SpellingPreprocessor | ComposedPreprocessor):
+    if not isinstance(preprocessor, PlaceholderPreprocessor):
         return None
     # Tools and calls were text, and the template was told nothing else of a turn.
     earlier = [
@@ -104,10 +103,9 @@ def _answer_change(chat: ChatTokenizer, conversation: Conversation, text: str) -
 
 
 @lru_cache(1)
-def _reclassified_tokens(preprocessor: SpellingPreprocessor | ComposedPreprocessor) -> re.Pattern[str]:
+def _reclassified_tokens(preprocessor: PlaceholderPreprocessor) -> re.Pattern[str]:
     """Matches the added tokens that a row's text could produce in 0.1.0 and cannot today, or the reverse."""
-    owner = preprocessor if isinstance(preprocessor, ComposedPreprocessor) else preprocessor.processor
-    added, chat = owner.tokenizer.added_tokens_decoder.values(), preprocessor.chat
+    added, chat = preprocessor.tokenizer.added_tokens_decoder.values(), preprocessor.chat
     changed = {each.content for each in added if each.special != (each.content in chat.controls)}
     return any_of(each for each in changed - {chat.end_token} if each.strip())
 
