@@ -20,7 +20,7 @@ def projector_of(phase: str) -> str:
 
 
 def parts_of(phase: str) -> tuple[str, ...]:
-    """In the order in which they run."""
+    """A phase's parts, in the order in which they run."""
     if phase == BACKBONE:
         return (BACKBONE,)
     return (projector_of(phase), phase) if phase in GENERATORS else (phase, projector_of(phase))
@@ -37,13 +37,13 @@ def phase_of(part: str) -> str:
 
 
 PART_NAMES = tuple(part for phase in PHASE_NAMES for part in parts_of(phase))
-# Linears in a transformer's block. A decoder's MLP has a gate besides.
+# The Linears in an encoder's block. A decoder's MLP also has a gate.
 _MATRICES = 6
 
 
 @dataclass(frozen=True)
 class BlockStyle:
-    """The operators between a transformer block's products. By default a plain ViT's."""
+    """The operators between a transformer block's matmuls. The defaults are a plain ViT's."""
 
     norm: Literal["layer_norm", "rms_norm"] = "layer_norm"
     activation: Literal["gelu", "quick_gelu", "gated"] = "gelu"
@@ -60,49 +60,49 @@ LLAMA_STYLE = BlockStyle("rms_norm", "gated", "rotary", biases=False)
 
 @dataclass(frozen=True)
 class PartSize:
-    """What decides a part's cost. Weights are those of matrices that each token is multiplied by."""
+    """What decides a part's cost. "Weights" count the matrix elements that multiply each token."""
 
     parameters: int
-    """Numbers stored, which decide memory where the weights below decide time."""
+    """The parameter count, which decides memory. The weights below decide time."""
     block_weights: int
     stem_weights: int = 0
     head_weights: int = 0
-    """Those that only supervised tokens pass through, such as the vocabulary projection."""
+    """The weights that only supervised tokens pass through, such as the LM head."""
     fixed_weights: int = 0
-    """Those that no gradient ever reaches or passes through, such as a generator's VAE."""
+    """The weights that no gradient ever reaches or passes through, such as a generator's VAE."""
     blocks: int = 1
-    """The most stages that it can be cut into."""
+    """The number of blocks, which bounds the number of pipeline stages."""
     matrices: int = 4
-    """The products and convolutions in a block."""
+    """The number of matmuls and convolutions in a block."""
     width: int = 0
-    """Numbers per token between blocks."""
+    """The hidden size."""
     deepstack: tuple[range, ...] = ()
-    """For each further tensor of that width, the blocks that it must be carried to.
+    """For each deepstack feature, which has the hidden size too, the blocks that it must be carried to.
 
-    The backbone's come from an encoder, whose rows are wider by as many.
+    A backbone's deepstack features come from an encoder, whose output is wider by as many.
     """
     vocabulary: int = 0
-    """Numbers in the embedding, and again in the head."""
+    """The number of parameters in the embedding, and again in the LM head."""
     tied: bool = False
-    """Whether those two are one matrix."""
+    """Whether the embedding and the LM head are one matrix."""
     attention_width: int = 0
-    """Query width, summed over blocks."""
+    """The width of all query heads, summed over blocks."""
     heads: int = 1
     num_kv_heads: int = 1
-    """In each block. With one of each, the part cannot be split over a tensor group."""
+    """The KV heads in each block. A part with a single head has no tensor parallelism."""
     causal: bool = False
     fused_attention: bool = True
-    """Otherwise each head's scores pass through memory, masked ones too."""
+    """Whether attention is one kernel. If not, all scores pass through memory, masked ones too."""
     activation_width: int = 0
-    """Numbers that a token leaves behind for the backward pass, summed over blocks."""
+    """The elements per token that are saved for the backward pass, summed over blocks."""
     longest: int | None = None
     """The most tokens in a sample, where more would change what its neighbours compute."""
     adapted: float = 0.0
-    """The share of the blocks' weights that are adapters'. With any, nothing else learns."""
+    """The share of the blocks' weights that are adapters'. With any, nothing else is trainable."""
     new_rows: int = 0
-    """Numbers in the rows of new tokens, in a backbone where nothing else can learn."""
+    """The number of parameters in new tokens' embeddings, in a backbone that is otherwise frozen."""
     style: BlockStyle | None = None
-    """None is Llama's in a causal part, and a plain ViT's in any other."""
+    """None means Llama's style in a causal part, and a plain ViT's in any other."""
 
     @property
     def block_style(self) -> BlockStyle:
@@ -110,19 +110,22 @@ class PartSize:
 
     @property
     def trainable_parameters(self) -> float:
-        """If the part is not frozen."""
+        """The number of parameters that get a gradient, unless the part is frozen."""
         if not self.adapted:
             return self.new_rows or self.parameters
         return self.adapted * (self.block_weights if self.width else self.parameters)
 
     def trainable_shares(self, trainable: bool) -> tuple[float, float]:
         """The shares that get a gradient: of the blocks' weights, and of the stem's and the head's."""
-        return (trainable * self.adapted, 0.0) if self.adapted or self.new_rows else (trainable, trainable)
+        if not trainable:
+            return 0.0, 0.0
+        return (self.adapted, 0.0) if self.adapted or self.new_rows else (1.0, 1.0)
 
     def with_adapters(self, rank: int, kinds: int | None) -> Self:
-        """On so many of a block's matrices, or on all. An estimate, from one side of each being the width."""
+        """Estimate the size with LoRA on `kinds` of a block's matrices, or on all of them."""
         if self.width:
-            count = _MATRICES + self.causal
+            count = _MATRICES + 1 if self.causal else _MATRICES
+            # One side of each matrix is the hidden size.
             sides = count * self.blocks * self.width + self.block_weights / self.width
             growth = rank * sides / max(1, self.block_weights) * min(1.0, (kinds or count) / count)
         else:
@@ -136,24 +139,24 @@ class PartSize:
         )
 
     def splits_over(self, tp: int) -> bool:
-        """Each rank takes whole heads. Where there are fewer key heads than ranks, neighbours share one."""
+        """Each rank takes whole heads. Where there are fewer KV heads than ranks, neighbours share one."""
         return self.heads % tp == 0 and (self.num_kv_heads % tp == 0 or tp % self.num_kv_heads == 0)
 
     def of_blocks(self, blocks: range) -> Self:
-        """The size of one stage."""
+        """The size of the pipeline stage that has these blocks."""
         first, last = blocks.start == 0, blocks.stop == self.blocks
 
         def share(total: int) -> int:
             return total * blocks.stop // self.blocks - total * blocks.start // self.blocks
 
-        matrices = (first or last) if self.tied else first + last
+        embeddings = int(first or last) if self.tied else int(first) + int(last)
+        in_embeddings = self.vocabulary if self.tied else 2 * self.vocabulary
         return replace(
             self,
-            parameters=share(self.parameters - self.vocabulary * (2 - self.tied))
-            + self.vocabulary * matrices,
-            stem_weights=self.stem_weights * first,
+            parameters=share(self.parameters - in_embeddings) + self.vocabulary * embeddings,
+            stem_weights=self.stem_weights if first else 0,
             block_weights=share(self.block_weights),
-            head_weights=self.head_weights * last,
+            head_weights=self.head_weights if last else 0,
             blocks=len(blocks),
             attention_width=share(self.attention_width),
             activation_width=share(self.activation_width),
@@ -197,7 +200,7 @@ def transformer_size(
 
 
 def projector_size(inputs: int, outputs: int, rows_per_token: float) -> PartSize:
-    """A two-layer MLP, for each token of the encoder or generator that it serves."""
+    """Size a two-layer MLP that runs `rows_per_token` times for each token of its encoder or generator."""
     return PartSize(
         parameters=(inputs + outputs + 2) * outputs,
         stem_weights=round(rows_per_token * inputs * outputs),

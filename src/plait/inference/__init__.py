@@ -1,1 +1,1 @@
-"""Using a trained model: loading it, and asking it."""
+"""Loads a trained model, and generates from it."""

@@ -1,4 +1,4 @@
-"""One question to a trained model, answered in words or with a picture."""
+"""Asks a trained model one question, which it answers with text or a generated image."""
 
 import io
 import os
@@ -21,9 +21,9 @@ from plait.models.composed.vocabulary import DRAW
 from plait.models.weights.hub import quiet_transformers
 
 File = str | os.PathLike[str]
-# In an answer, where a picture would be. Rows of training data write it so too.
-_PICTURE = "<image>"
-# In a drawing's EXIF, which tells it from a picture that must not be replaced.
+# Marks where an answer has an image, as in rows of training data.
+_IMAGE = "<image>"
+# Goes into a generated image's EXIF data, to tell it from a file that must not be replaced.
 _SOFTWARE = "plait"
 
 
@@ -31,7 +31,7 @@ _SOFTWARE = "plait"
 class _Reply:
     text: str
     ids: Tensor
-    """The prompt's and then its own."""
+    """The prompt's tokens, followed by the reply's."""
     wants_to_draw: bool
 
 
@@ -52,8 +52,8 @@ def ask(
         _check_destination(model, Path(draw))
     reply = _reply(model, asked, max_new_tokens)
     if draw is not None:
-        _save(_picture(model, asked, reply, **sampling), Path(draw))
-    return f"{reply.text} {_PICTURE}".strip() if reply.wants_to_draw and draw is None else reply.text
+        _save(_generate_image(model, asked, reply, **sampling), Path(draw))
+    return f"{reply.text} {_IMAGE}".strip() if reply.wants_to_draw and draw is None else reply.text
 
 
 def _can_draw(model: Any) -> bool:
@@ -74,15 +74,15 @@ def _reply(model: Any, asked: Conversation, max_new_tokens: int) -> _Reply:
     return _Reply(text.strip(), ids, _can_draw(model) and int(ids[0, -1]) in model.config.token_ids[DRAW])
 
 
-def _picture(model: Any, asked: Conversation, reply: _Reply, **sampling: Any) -> Image.Image:
-    """What the model chose to draw after its words, or else its answer if that were a picture alone."""
+def _generate_image(model: Any, asked: Conversation, reply: _Reply, **sampling: Any) -> Image.Image:
+    """Generate the image that follows the reply, or if none does, an image as the whole answer."""
     ids = reply.ids
     if not reply.wants_to_draw:
-        stand_in = io.BytesIO()
-        Image.new("RGB", (1, 1)).save(stand_in, "PNG")
+        dummy = io.BytesIO()
+        Image.new("RGB", (1, 1)).save(dummy, "PNG")
         turns, images = (
             (*asked.turns, Turn("assistant", (ImageSlot(),))),
-            (*asked.images, stand_in.getvalue()),
+            (*asked.images, dummy.getvalue()),
         )
         ids = _on_device(model, replace(asked, turns=turns, images=images))["input_ids"]
         ids = ids[:, : ids[0].tolist().index(*model.config.token_ids[DRAW]) + 1]
@@ -90,7 +90,7 @@ def _picture(model: Any, asked: Conversation, reply: _Reply, **sampling: Any) ->
 
 
 def _check_destination(model: Any, file: Path) -> None:
-    """Before the work of drawing, rather than after it."""
+    """Refuse a bad output file before the time to generate the image is spent."""
     if not _can_draw(model):
         raise PlaitError("this model cannot draw; train one with model.generators.image")
     if Image.registered_extensions().get(file.suffix.lower()) not in Image.SAVE:
@@ -114,7 +114,7 @@ def _save(image: Image.Image, file: Path) -> None:
 
 
 def _listed(files: object) -> list[object]:
-    """One file or several. Reading the row refuses whatever is not a file."""
+    """Accept one file or several. Reading the row refuses whatever is not a file."""
     return (
         list(files) if isinstance(files, Iterable) and not isinstance(files, str | bytes | dict) else [files]
     )

@@ -16,6 +16,7 @@ from plait.data.formats.context import Context
 from plait.data.media.opening import MEDIA_ROOT_ADVICE
 from plait.data.samples import lay_out, payloads
 from plait.models.interface import ModelSource
+from plait.models.reference import stock_arguments
 from plait.models.registry import open_model
 from plait.models.weights.generation_config import with_ends
 from plait.recipe import ModelSettings, VideoSettings
@@ -41,7 +42,7 @@ def load_model(folder: str | os.PathLike[str], dtype: str | torch.dtype = "float
 
 
 class Preparer:
-    """Lays rows out by the very code that training used."""
+    """Preprocesses rows with the same code as training."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source, self.preprocessor = source, source.preprocessor()
@@ -53,9 +54,9 @@ class Preparer:
         *,
         video: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A row of training data as the model's arguments, a batch of one.
+        """Turn a row of training data into the model's arguments, as a batch of one.
 
-        One that ends with an answer gets `labels`. Any other is a prompt for `generate`.
+        A row that ends with an answer gets `labels`. Any other is a prompt for `generate`.
         `video` has keys of a recipe's `data.video`.
         """
         settings = parse(from_python(video or {}, "video"), VideoSettings)
@@ -65,7 +66,7 @@ class Preparer:
         as_prompt = conversation.turns[-1].role not in ("assistant", "document")
         try:
             sample = lay_out(conversation, self.preprocessor, as_prompt=as_prompt, video=video)
-            # A prompt's earlier drawings are history, with nothing to learn from.
+            # A prompt's earlier generated images are only context, so they need no targets.
             phases = [phase for phase in sample.items if not (as_prompt and phase in GENERATORS)]
             decoded = {
                 phase: payloads(
@@ -76,15 +77,8 @@ class Preparer:
         except RowError as error:
             # There is no recipe here to set it in.
             raise PlaitError(str(error).removesuffix(MEDIA_ROOT_ADVICE)) from error
-        items = {phase: list(map(torch.from_numpy, listed)) for phase, listed in decoded.items()}
-        input_ids = torch.from_numpy(sample.input_ids)[None]
         labels = {} if as_prompt else {"labels": torch.from_numpy(sample.labels)[None]}
-        return {
-            "input_ids": input_ids,
-            "attention_mask": torch.ones_like(input_ids),
-            **labels,
-            **self.source.forward_arguments(sample, items),
-        }
+        return stock_arguments(self.source, sample, decoded) | labels
 
 
 def read_row(row: Mapping[str, Any], media_root: Path) -> Conversation:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
 _VIEWS = aten.view.default, aten._unsafe_view.default, aten.reshape.default
-_PRODUCTS = aten.mm.default, aten.addmm.default
+_MATMULS = aten.mm.default, aten.addmm.default
 
 
 class BlockPasses(CustomGraphPass):
@@ -23,11 +23,11 @@ class BlockPasses(CustomGraphPass):
 
 
 def _save_residual_sums(graph: fx.Graph) -> None:
-    """The partitioner would save the product instead, and a norm's backward pass would read both terms."""
+    """The partitioner would save the matmul's output, and a norm's backward pass would read both terms."""
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms = node.all_input_nodes
         alike = len(terms) == 2 and all(_same_shape(_shape(each), _shape(node)) for each in terms)
-        if alike and any(_viewed(each).target in _PRODUCTS for each in terms):
+        if alike and any(_viewed(each).target in _MATMULS for each in terms):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

@@ -16,7 +16,7 @@ _OWNERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def ordered_operator(shapes: Callable[..., Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Each call has an effect, so the compiler neither drops, merges, repeats nor reorders any.
+    """Define an operator with a side effect, so the compiler keeps each call, once and in order.
 
     `shapes` gives empty results for the same arguments. The compiler reuses the arguments' memory afterwards.
     """
@@ -34,7 +34,7 @@ def ordered_operator(shapes: Callable[..., Any]) -> Callable[[Callable[..., T]],
 
 
 def handle_for(owner: object) -> Tensor:
-    """What an operator takes in an object's place. As a tensor, it lets all blocks share one graph."""
+    """Return a tensor that operators take in place of an object, so that all blocks share one graph."""
     _OWNERS[id(owner)] = owner
     return torch.tensor([id(owner)], device="cpu")
 

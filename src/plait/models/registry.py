@@ -18,9 +18,9 @@ def open_model(settings: ModelSettings, key: str = "model.pretrained") -> ModelS
     base = _open_base(settings, key)
     if settings.lora is None:
         return base
-    from plait.models.lora.adapters import Adapted  # peft takes a while to import.
+    from plait.models.lora.adapters import LoraSource  # peft takes a while to import.
 
-    return Adapted(base, settings)
+    return LoraSource(base, settings)
 
 
 def _open_base(settings: ModelSettings, key: str) -> ModelSource:

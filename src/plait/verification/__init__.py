@@ -1,1 +1,1 @@
-"""`plait verify`: a layout beside one process, before any GPU is booked."""
+"""`plait verify`: compares a layout with one process, before any GPU is booked."""

@@ -10,7 +10,7 @@ _SEEDS = 50
 
 
 def with_telling_batch(recipe: Recipe, reader: SampleReader, longest: int) -> Recipe:
-    """The seed whose last step reaches most phases. Rows may be `longest` only if that reaches more."""
+    """Choose the seed whose last step reaches most phases. Rows get `longest` only if that reaches more."""
     # Each seed would fetch other shards.
     seeds = 1 if any(source.blocks.need_windows for source in reader.dataset.sources) else _SEEDS
     best, most, reason = None, 0, ""

@@ -1,4 +1,4 @@
-"""A layout on fewer devices, with fewer replicas and all else the same."""
+"""Scales a layout down to fewer devices, by changing only its data parallelism."""
 
 import math
 from dataclasses import replace

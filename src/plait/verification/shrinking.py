@@ -27,7 +27,7 @@ _HEADS = ("num_attention_heads", "num_heads", "encoder_attention_heads")
 _DEPTHS = ("num_hidden_layers", "depth", "encoder_layers")
 _TOWERS = {VISION: "vision_config", AUDIO: "audio_config"}
 _BLOCKS = {"unet": (32, 8), "vae": (8, 4)}
-"""Channels, and groups of them."""
+"""The channels and the GroupNorm groups in the generator's blocks."""
 
 
 def save_shrunken(settings: ModelSettings, stages: Mapping[str, int], folder: Path) -> ModelSettings:
@@ -53,7 +53,7 @@ def save_shrunken(settings: ModelSettings, stages: Mapping[str, int], folder: Pa
         folder.mkdir()
         source.save_processor(folder)
         if isinstance(source, Composition):
-            # Without the new tokens, so that they are new to the trial too.
+            # The new tokens are left out, so that they are new to the trial too.
             load_tokenizer(source.base, settings.chat_template).save_pretrained(folder)
         module.save_pretrained(folder)
     return shrunken
@@ -63,7 +63,7 @@ def _released(config: Any, stages: Mapping[str, int]) -> Any:
     values = config.to_dict()
     text = values["text_config"] = _transformer(values["text_config"], stages[BACKBONE])
     for phase in _TOWERS.keys() & stages.keys():
-        # One more, since some take their features before the last block.
+        # It gets one more block, since some take their features before the last block.
         tower = values[_TOWERS[phase]] = _transformer(values[_TOWERS[phase]], stages[phase] + 1)
         # Qwen's towers end in their projectors.
         output = "hidden_size" if "embed_dim" in tower else "out_hidden_size"

@@ -14,6 +14,7 @@ from plait.data.discovery.splits import EVERY
 from plait.data.samples import Rejection, SampleReader
 from plait.distributed.events import Event, Started, Stepped
 from plait.launch import launcher
+from plait.models.reference import gradient_floor
 from plait.models.registry import open_model
 from plait.models.weights.hub import quiet_transformers
 from plait.planner.layouts import Layouts
@@ -31,12 +32,12 @@ _LEAST_ROWS, _MOST_ROWS = 6, 16
 @dataclass(frozen=True)
 class Comparison:
     parallel: ParallelSettings
-    """As it ran."""
+    """The settings that the trial ran with."""
     samples: int
     unchecked: list[str]
     """The phases that no sample reached."""
     errors: dict[str, float]
-    """Of the loss, and of each learning tensor's gradient, relative to one process's."""
+    """The relative error of the loss and of each trainable tensor's gradient, against one process."""
 
 
 def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
@@ -54,7 +55,7 @@ def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
         return (checkpoint.over(lazy_model) if step else lazy_model).filled().eval(), list(checkpoint.weights)
 
     metrics = [each.metrics for each in events if isinstance(each, Stepped)][-1]
-    (module, learning), (trained, _) = after(metrics.step - 1), after(metrics.step)
+    (module, trainable), (trained, _) = after(metrics.step - 1), after(metrics.step)
     with quiet_transformers():
         rows = batches.indices(metrics.step - 1)
         loss, samples = backpropagate(module.requires_grad_(), source, reader, rows, seed, metrics.step - 1)
@@ -62,21 +63,19 @@ def compare(recipe: Recipe, layouts: Layouts, scratch: Path) -> Comparison:
         first = next(each for each in events if isinstance(each, Rejection))
         raise PlaitError(f"no row that was tried can be checked: {first}")
     errors = {"the loss": abs((metrics.loss or 0.0) / loss - 1)} | _errors(
-        module, trained, learning, metrics.lr
+        module, trained, trainable, metrics.lr
     )
     ran = next(each for each in events if isinstance(each, Started)).recipe.parallel
     return Comparison(ran, len(samples), sorted(set(reader.preprocessor.phases).difference(*samples)), errors)
 
 
 @torch.no_grad()
-def _errors(module: Any, trained: Any, learning: list[str], rate: float) -> dict[str, float]:
-    weights = {name: module.get_parameter(name) for name in learning}
+def _errors(module: Any, trained: Any, trainable: list[str], rate: float) -> dict[str, float]:
+    weights = {name: module.get_parameter(name) for name in trainable}
     true = {
         name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in weights.items()
     }
-    # Some, such as those of key biases, are zero but for rounding.
-    floor = 1e-3 * max(float(each.norm()) for each in true.values()) or 1.0
-    errors = {}
+    floor, errors = gradient_floor(true.values()), {}
     for name, weight in weights.items():
         rounding = torch.finfo(weight.dtype).eps * weight.abs()
         missed = ((weight - trained.get_parameter(name) - rate * true[name]).abs() - rounding).clamp(min=0)
@@ -86,7 +85,7 @@ def _errors(module: Any, trained: Any, learning: list[str], rate: float) -> dict
     return errors
 
 
-def _without_doubt(source: SourceSettings) -> SourceSettings:
+def _with_any_split(source: SourceSettings) -> SourceSettings:
     """Without `data.validation`, a folder's names may not show what to train on. Any rows serve a trial."""
     return replace(source, split=source.split or EVERY) if isinstance(source.path, Path) else source
 
@@ -113,7 +112,7 @@ def _shrunken(recipe: Recipe, layouts: Layouts, scratch: Path) -> Recipe:
                 max_pixels=min(data.video.max_pixels or _MOST_PIXELS, _MOST_PIXELS),
             ),
             max_rejected=1.0,
-            path=tuple(map(_without_doubt, data.sources)) if data.validation else data.path,
+            path=tuple(map(_with_any_split, data.sources)) if data.validation else data.path,
             validation=None,
             shapes=None,
             workers=0,

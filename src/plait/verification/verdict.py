@@ -39,8 +39,9 @@ def verify(recipe: Recipe, cluster: str | os.PathLike[str] | None) -> dict[str, 
     devices = parallel.devices
     if devices == "auto":
         devices = least_devices(parallel, sizes)
-        # Two replicas, where their number is left open.
-        devices *= 1 + (not any(each.dp for each in parallel.layout.given.values()))
+        # Try two replicas where dp is left open.
+        if not any(each.dp for each in parallel.layout.given.values()):
+            devices *= 2
     parallel = replace(parallel, devices=devices)
     layouts = complete_layouts(parallel, sizes, devices)
     if parallel.settled_strategy.placement == "separate":  # Devices without a part have nothing to check.
@@ -113,9 +114,9 @@ def _by_the_verifier(
 
 
 def _ranks(parallel: ParallelSettings, devices: int) -> str:
-    scaling = f", scaled down in dp alone from {devices:,}" * (parallel.devices != devices)
+    scaling = f", scaled down in dp alone from {devices:,}" if parallel.devices != devices else ""
     layout = describe(parallel.strategy, parallel.layout.given, parallel.microbatch_tokens)
-    return f"{parallel.devices} rank{'s' * (parallel.devices != 1)}{scaling} ({layout})"
+    return f"{parallel.devices} {'rank' if parallel.devices == 1 else 'ranks'}{scaling} ({layout})"
 
 
 def _verdict(passed: bool, method: str, parallel: ParallelSettings, explanation: str) -> dict[str, Any]:

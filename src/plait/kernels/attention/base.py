@@ -1,4 +1,4 @@
-"""What every attention kernel is given, and gives."""
+"""The interface of an attention kernel."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,28 +16,28 @@ NOT_INSTALLED = "is not installed"
 
 
 class Call(NamedTuple):
-    """All but the queries, keys and values."""
+    """The arguments of an attention call other than its queries, keys and values."""
 
     lengths: Sequence[int]
     cu_seqlens: Tensor
-    """Their running sum from 0, as int32 on the device."""
+    """The cumulative sum of the lengths from 0, as int32 on the device."""
     causal: bool
     window: int | None
-    """A token sees itself and the `window - 1` before it. Only where causal."""
+    """In causal attention, a token sees itself and the `window - 1` before it."""
     scale: float
     dropout: float = 0.0
     seed: int = 0
-    """Of dropout's masks, which the backward pass draws again."""
+    """The seed of dropout's masks, which the backward pass draws again."""
 
 
 class Kind(NamedTuple):
-    """What decides which kernel is best."""
+    """The properties of an attention call that decide which kernel is best."""
 
     dtype: torch.dtype
     width: int
-    """Of a head."""
+    """The head dimension."""
     grouped: bool
-    """Whether query heads share key heads."""
+    """Whether query heads share KV heads."""
     causal: bool
     windowed: bool = False
     dropout: bool = False
@@ -51,7 +51,7 @@ class Kind(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """One of a model's attention modules."""
+    """The head counts and options of one of a model's attention modules."""
 
     queries: int
     keys: int
@@ -66,7 +66,7 @@ class Heads(NamedTuple):
 
 
 class Kernel(ABC):
-    """Tensors are (tokens, heads, width), and may be strided except within a head.
+    """An attention kernel. Tensors are (tokens, heads, width), and may be strided except within a head.
 
     The log-sum-exp of each query's scaled scores is (heads, tokens), in at least fp32.
     """
@@ -74,16 +74,16 @@ class Kernel(ABC):
     name: ClassVar[str]
 
     def version(self) -> str:
-        """Of what it uses besides PyTorch. Asked only where it is not refused."""
+        """The version of the library that it uses besides PyTorch. Only a usable kernel is asked."""
         return ""
 
     @abstractmethod
     def refusal(self, kind: Kind, device: Description) -> str | None:
-        """Why it cannot be used, if that is known without trying."""
+        """The reason that it cannot be used, if that is known without trying."""
 
     @abstractmethod
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp."""
+        """Return the output and the log-sum-exp."""
 
     @abstractmethod
     def backward(
@@ -126,6 +126,6 @@ def import_fault(module: str) -> str | None:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == module:
             return NOT_INSTALLED
-        # As when it was built for another PyTorch.
+        # This happens when it was built for another PyTorch.
         return f"cannot be imported ({error})"
     return None

@@ -30,14 +30,14 @@ def padded_length(length: int) -> int:
 
 
 class Cudnn(PerSample):
-    """Causal attention never sees the padding.
+    """Pads each sample, and hides the padding without a mask, which cuDNN would read for each score.
 
-    Otherwise heads get one more number, which is 1 in queries, and in keys 0 or, for padding, far below. That
-    hides those keys without a mask, which cuDNN would read for each score.
+    Causal attention never sees the padding. Otherwise each head gets one more element: 1 in queries, 0 in
+    real keys, and very negative in padded keys.
     """
 
     name = "cudnn"
-    takes_groups = True
+    supports_gqa = True
     LEAST_MEAN_LENGTH = 1024
     """Shorter samples, such as a vision tower's windows, would not fill the GPU one at a time."""
     for_short = Flash2()
@@ -58,7 +58,7 @@ class Cudnn(PerSample):
         padding = _padding(tuple(call.lengths), call.causal, query.device)
         inputs = padding.inputs(query, key, value, call.scale)
         output, lse = super().forward(*inputs, call._replace(lengths=padding.lengths))
-        return padding.removed(output), lse.index_select(1, padding.rows)
+        return padding.removed(output), lse.index_select(1, padding.positions)
 
     def backward(
         self,
@@ -77,7 +77,7 @@ class Cudnn(PerSample):
             padding.added(gradient),
             *padding.inputs(query, key, value, call.scale),
             padding.added(output),
-            lse.new_zeros((len(lse), sum(padding.lengths))).index_copy_(1, padding.rows, lse),
+            lse.new_zeros((len(lse), sum(padding.lengths))).index_copy_(1, padding.positions, lse),
             call._replace(lengths=padding.lengths),
         )
         of_query, of_key, of_value = map(padding.removed, found)
@@ -111,24 +111,24 @@ class Cudnn(PerSample):
 
 
 def _alone(sample: Tensor) -> Tensor:
-    """With a batch stride that does not depend on its neighbours, since plans are kept by strides too."""
+    """Make the batch stride independent of the neighbours, since cuDNN caches plans by strides too."""
     return sample.as_strided(sample.shape, (sample.numel(), *sample.stride()[1:]))
 
 
 class _Padding(NamedTuple):
     lengths: list[int]
-    rows: Tensor
-    """Where the real tokens go."""
+    positions: Tensor
+    """The positions of the real tokens in the padded sequence."""
     more_width: int
 
     def added(self, tensor: Tensor) -> Tensor:
         _, heads, width = tensor.shape
         padded = tensor.new_zeros((sum(self.lengths), heads, width + self.more_width))
-        padded[..., :width].index_copy_(0, self.rows, tensor)
+        padded[..., :width].index_copy_(0, self.positions, tensor)
         return padded
 
     def removed(self, padded: Tensor) -> Tensor:
-        return padded[..., : padded.shape[2] - self.more_width].index_select(0, self.rows)
+        return padded[..., : padded.shape[2] - self.more_width].index_select(0, self.positions)
 
     def inputs(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float
@@ -136,16 +136,16 @@ class _Padding(NamedTuple):
         query, key, value = map(self.added, (query, key, value))
         if self.more_width:
             query[..., -1].fill_(1)
-            key[..., -1].fill_(_HIDDEN_SCORE / scale).index_fill_(0, self.rows, 0)
+            key[..., -1].fill_(_HIDDEN_SCORE / scale).index_fill_(0, self.positions, 0)
         return query, key, value
 
 
-# Every block of a pass asks for the same.
+# Every block of a pass asks for the same padding.
 @lru_cache(maxsize=32)
 def _padding(lengths: tuple[int, ...], causal: bool, device: torch.device) -> _Padding:
     padded = [padded_length(each) for each in lengths]
     starts = accumulate(padded, initial=0)
-    rows = torch.cat(
+    positions = torch.cat(
         [torch.arange(start, start + each) for each, start in zip(lengths, starts, strict=False)]
     )
-    return _Padding(padded, to_device(rows, device), 0 if causal else _WIDTH_MULTIPLE)
+    return _Padding(padded, to_device(positions, device), 0 if causal else _WIDTH_MULTIPLE)

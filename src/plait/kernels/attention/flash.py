@@ -23,14 +23,14 @@ from plait.kernels.attention.base import (
 aten = torch.ops.aten
 
 
-def _reach(call: Call) -> dict[str, int]:
-    """Tokens seen to the left and to the right, where -1 is all."""
+def _window_options(call: Call) -> dict[str, int]:
+    """The sliding window to the left and to the right, where -1 is unbounded."""
     left = -1 if call.window is None else call.window - 1
     return {"window_size_left": left, "window_size_right": 0 if call.causal else -1}
 
 
 class Flash2(Kernel):
-    """PyTorch's own copy. Not through `varlen_attn`, which costs more and may turn to cuDNN unasked."""
+    """PyTorch's FlashAttention-2, called directly: `varlen_attn` costs more and may switch to cuDNN."""
 
     name = "fa2"
 
@@ -60,13 +60,13 @@ class Flash2(Kernel):
             state = self._forward(query[:1], key[:1], value[:1], single)[2]
         return aten._flash_attention_backward.default(
             gradient, query, key, value, output, lse, *self._options(call), state, unused,
-            scale=call.scale, **_reach(call),
+            scale=call.scale, **_window_options(call),
         )  # fmt: skip
 
     def _forward(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Any:
         with _seeded(query.device, call):
             return aten._flash_attention_forward.default(
-                query, key, value, *self._options(call), False, scale=call.scale, **_reach(call)
+                query, key, value, *self._options(call), False, scale=call.scale, **_window_options(call)
             )
 
     @staticmethod
@@ -76,7 +76,7 @@ class Flash2(Kernel):
 
 
 class Flash3(Kernel):
-    """By its own operators. PyTorch's hook would put it in FlashAttention-2's place for the whole process."""
+    """FlashAttention-3, by its own operators: PyTorch's hook would replace version 2 process-wide."""
 
     name = "fa3"
     MODULE = "flash_attn_interface"
@@ -104,7 +104,7 @@ class Flash3(Kernel):
         lse: Tensor,
         call: Call,
     ) -> Gradients:
-        # Only some releases return them.
+        # Only some releases return the gradients.
         found = query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
         torch.ops.flash_attn_3.bwd(
             gradient, query, key, value, output, lse, *found,
@@ -122,7 +122,7 @@ class Flash3(Kernel):
             "max_seqlen_k": longest,
             "softmax_scale": call.scale,
             "is_causal": call.causal,
-            **_reach(call),
+            **_window_options(call),
         }
 
 

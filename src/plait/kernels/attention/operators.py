@@ -18,7 +18,7 @@ from plait.kernels.attention.table import kernel_for
 
 
 def write_layout(lengths: Sequence[int], spans: Sequence[tuple[int, int]]) -> Tensor:
-    """It begins with two counts, since the compiler would make a graph for a tensor of one number."""
+    """Encode lengths and spans. Two counts lead, since the compiler specializes on one-element tensors."""
     ends = [end for start, stop in spans if stop - start > 1 for end in (start, stop)]
     return torch.tensor([len(lengths), len(ends), *lengths, *ends], device="cpu")
 
@@ -61,7 +61,7 @@ def _backward(
 
 
 def _seed(like: Tensor) -> Tensor:
-    """From the state of the device's generator, which the host knows. Drawing a number moves that on."""
+    """Derive a seed from the device's generator, whose state the host knows, and advance that state."""
     state = describe(like.device).generator.get_state()
     like.new_empty(1).uniform_()
     return torch.tensor(zlib.crc32(state.numpy().tobytes()), device="cpu")

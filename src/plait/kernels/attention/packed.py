@@ -21,16 +21,16 @@ _NAME, _NAME_AS_FLASH = "plait_packed", "plait_packed_flash"
 # Not frozen, or the compiler of PyTorch 2.11 would make a graph for each value of every field.
 @dataclass
 class Packing:
-    """Lengths stay on the host, so that using them never waits for the device."""
+    """The samples in a packed sequence. Lengths stay on the host, so using them never synchronizes."""
 
     lengths: list[int]
     cu_seqlens: Tensor
-    """Their running sum from 0, as int32 on the device."""
+    """The cumulative sum of the lengths from 0, as int32 on the device."""
     causal: bool
     bidirectional_spans: Sequence[tuple[int, int]] = ()
-    """The start and stop of each run of tokens that also see the later ones of their run."""
+    """The start and stop of each span whose tokens all see each other, even in causal attention."""
     layout: Tensor = field(init=False)
-    """The lengths and runs again, since the compiler would make a graph for each length of a list."""
+    """The lengths and spans as a tensor, since the compiler would make a graph for each length of a list."""
 
     def __post_init__(self) -> None:
         self.layout = write_layout(self.lengths, self.bidirectional_spans)
@@ -42,7 +42,7 @@ class Packing:
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
-    """From here on the model's blocks take a `Packing` as their `attention_mask`.
+    """Make the model's blocks take a `Packing` as their `attention_mask`.
 
     That is the one argument which every architecture hands on to its attention function.
     """
@@ -51,13 +51,13 @@ def use_packed_attention(model: PreTrainedModel) -> None:
 
 
 def attend_at_once(attention: Any) -> None:
-    """For a module that would call its attention function item by item, unless that has flash in its name."""
+    """Use packed attention in a module that loops over items unless its function is named "flash"."""
     AttentionInterface.register(_NAME_AS_FLASH, packed_attention)
     attention.config = SimpleNamespace(_attn_implementation=_NAME_AS_FLASH)
 
 
 def find_heads(modules: nn.Module, size: PartSize, *, training: bool) -> list[Heads]:
-    """Of each of a part's modules that uses packed attention, by the names that transformers gives all."""
+    """Describe each module that uses packed attention, from the attributes that transformers gives all."""
     found = []
     for module in modules.modules():
         config, width = getattr(module, "config", None), getattr(module, "head_dim", None)

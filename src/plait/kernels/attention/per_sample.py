@@ -16,11 +16,11 @@ aten = torch.ops.aten
 
 
 class PerSample(Kernel):
-    takes_groups = False
+    supports_gqa = False
 
     @abstractmethod
     def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Sequence[Tensor]:
-        """Begins with the output, and the log-sum-exp as (1, heads, tokens)."""
+        """The result begins with the output, and the log-sum-exp as (1, heads, tokens)."""
 
     @abstractmethod
     def differentiate(
@@ -33,7 +33,7 @@ class PerSample(Kernel):
         lse: Tensor,
         call: Call,
     ) -> Sequence[Tensor]:
-        """Begins with the gradients of the query, the key and the value."""
+        """The result begins with the gradients of the query, the key and the value."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         samples = _samples(call, *map(_heads_first, (query, *self._for_each_head(query, key, value))))
@@ -60,7 +60,7 @@ class PerSample(Kernel):
 
     def _for_each_head(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         group = query.shape[1] // key.shape[1]
-        if self.takes_groups or group == 1:
+        if self.supports_gqa or group == 1:
             return key, value
         return key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
 
@@ -78,7 +78,7 @@ def _samples(call: Call, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
 
 
 def _joined(samples: Sequence[Tensor]) -> Tensor:
-    """As (tokens, heads, width)."""
+    """Concatenate samples into (tokens, heads, width)."""
     return _concatenated([each.transpose(1, 2) for each in samples], 1)[0]
 
 
@@ -87,7 +87,7 @@ def _concatenated(pieces: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def _bias(like: Tensor, queries: range, keys: int, window: int | None) -> Tensor:
-    """Added to causal scores, it hides those of later keys and of those beyond the window."""
+    """The additive mask that hides later keys, and keys beyond the sliding window."""
     seen = like.new_ones((len(queries), keys), dtype=torch.bool).tril_(queries.start)
     if window is not None:
         seen.triu_(queries.start + 1 - window)
@@ -95,7 +95,7 @@ def _bias(like: Tensor, queries: range, keys: int, window: int | None) -> Tensor
 
 
 def _window_bias(query: Tensor, call: Call, row_multiple: int = 1) -> Tensor | None:
-    """None where the window hides nothing."""
+    """The sliding window's additive mask, or None where the window hides nothing."""
     length = query.shape[2]
     if call.window is None or length <= call.window:
         return None
@@ -104,7 +104,7 @@ def _window_bias(query: Tensor, call: Call, row_multiple: int = 1) -> Tensor | N
 
 class CpuFlash(PerSample):
     name = "cpu"
-    takes_groups = True
+    supports_gqa = True
 
     def refusal(self, kind: Kind, device: Description) -> str | None:
         return "needs a CPU" if device.is_gpu else "has no dropout" if kind.dropout else None
@@ -161,7 +161,7 @@ class Efficient(PerSample):
         call: Call,
     ) -> Sequence[Tensor]:
         bias, unused = self._bias(query, call), query.new_empty((), dtype=torch.int64)
-        # As its forward pass pads it.
+        # The kernel expects it padded as its forward pass does.
         lse = pad(lse, (0, -lse.shape[2] % self._LSE_MULTIPLE), value=math.inf).contiguous()
         return aten._scaled_dot_product_efficient_attention_backward.default(
             gradient, query, key, value, bias, output, lse, unused, unused, 0.0, [True, True, True, False],
@@ -174,7 +174,7 @@ class Efficient(PerSample):
 
 
 class Plain(PerSample):
-    """Products and a softmax in at least fp32, for some queries at a time. It takes everything."""
+    """Matmuls and a softmax in at least fp32, a chunk of queries at a time. It supports every kind."""
 
     name = "plain"
     SCORES_AT_ONCE = 2**25
@@ -204,28 +204,28 @@ class Plain(PerSample):
         gradient, query, key, value = (each.to(lse.dtype) for each in (gradient, query, key, value))
         means = (gradient * output).sum(3, keepdim=True)
         of_query, of_key, of_value = map(torch.zeros_like, (query, key, value))
-        for rows, scores, kept in self._scores(query, key, call):
-            weights = scores.sub_(lse[:, :, rows, None]).exp_()
-            of_value += (weights * kept).mT @ gradient[:, :, rows]
-            slopes = (gradient[:, :, rows] @ value.mT).mul_(kept).sub_(means[:, :, rows]).mul_(weights)
-            of_query[:, :, rows] = slopes @ key * call.scale
-            of_key += slopes.mT @ query[:, :, rows] * call.scale
+        for chunk, scores, kept in self._scores(query, key, call):
+            weights = scores.sub_(lse[:, :, chunk, None]).exp_()
+            of_value += (weights * kept).mT @ gradient[:, :, chunk]
+            slopes = (gradient[:, :, chunk] @ value.mT).mul_(kept).sub_(means[:, :, chunk]).mul_(weights)
+            of_query[:, :, chunk] = slopes @ key * call.scale
+            of_key += slopes.mT @ query[:, :, chunk] * call.scale
         return [each.to(dtype) for each in (of_query, of_key, of_value)]
 
     def _scores(
         self, query: Tensor, key: Tensor, call: Call
     ) -> Iterator[tuple[slice, Tensor, Tensor | float]]:
-        """Some queries, their scores, and what dropout multiplies their weights by."""
+        """Yield each chunk of queries, with its scores and its scaled dropout mask."""
         _, heads, length, _ = query.shape
         generator = torch.Generator(query.device).manual_seed(call.seed) if call.dropout else None
         step = max(1, self.SCORES_AT_ONCE // (heads * length))
         for start in range(0, length, step):
-            rows = slice(start, start + step)
-            scores = (query[:, :, rows] * call.scale) @ key.mT
+            chunk = slice(start, start + step)
+            scores = (query[:, :, chunk] * call.scale) @ key.mT
             if call.causal:
-                scores += _bias(scores, range(length)[rows], length, call.window)
+                scores += _bias(scores, range(length)[chunk], length, call.window)
             kept: Tensor | float = 1.0
             if call.dropout:
                 share = 1 - call.dropout
                 kept = scores.new_empty(scores.shape).bernoulli_(share, generator=generator).div_(share or 1)
-            yield rows, scores, kept
+            yield chunk, scores, kept

@@ -20,7 +20,7 @@ Spans = tuple[tuple[int, int], ...]
 def add_later_keys(
     kernel: Kernel, inputs: Sequence[Tensor], output: Tensor, lse: Tensor, call: Call, spans: Spans
 ) -> None:
-    """To the causal `output` and `lse`."""
+    """Merge attention to each span's later keys into the causal `output` and `lse`, in place."""
     queries, _, gathered, call = _reversed(inputs, call, spans)
     later, later_lse = kernel.forward(*gathered, call)
     earlier_lse = lse.index_select(1, queries)
@@ -37,15 +37,15 @@ def add_later_gradients(
     queries, keys, gathered, call = _reversed(inputs, call, spans)
     gradient, output = gradient.index_select(0, queries), output.index_select(0, queries)
     found = kernel.backward(gradient, *gathered, output, lse.index_select(1, queries), call)
-    for total, rows, part in zip(totals, (queries, keys, keys), found, strict=True):
-        total.index_add_(0, rows, part)
+    for total, indices, part in zip(totals, (queries, keys, keys), found, strict=True):
+        total.index_add_(0, indices, part)
 
 
 def _reversed(
     inputs: Sequence[Tensor], call: Call, spans: Spans
 ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor], Call]:
     query, key, value = inputs
-    queries, keys, lengths, cu_seqlens = _rows(spans, query.device)
+    queries, keys, lengths, cu_seqlens = _indices(spans, query.device)
     gathered = query.index_select(0, queries), key.index_select(0, keys), value.index_select(0, keys)
     seed = call.seed + len(call.lengths)
     return (
@@ -56,10 +56,10 @@ def _reversed(
     )
 
 
-# Every block of a microbatch asks for the same.
+# Every block of a microbatch asks for the same indices.
 @lru_cache(maxsize=32)
-def _rows(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, list[int], Tensor]:
-    """Each query stands beside the key after it, since it has already seen its own."""
+def _indices(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, list[int], Tensor]:
+    """Each query is paired with the key after it, since it has already seen its own."""
     keys = torch.cat([torch.arange(stop - 1, start, -1) for start, stop in spans])
     lengths = [stop - start - 1 for start, stop in spans]
     cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

@@ -12,10 +12,10 @@ from plait.kernels.attention.per_sample import CpuFlash, Efficient, Plain
 from plait.kernels.attention.triton_kernel import Triton
 
 CONTENDERS: tuple[Kernel, ...] = (Flash2(), Flash3(), Cudnn(), Triton())
-"""Those that are timed, and that `parallel.attention` can name. The first is the one to beat."""
+"""The kernels that are timed, and that `parallel.attention` can name. The first is the one to beat."""
 
 BUILT_IN: tuple[Kernel, ...] = (CpuFlash(), Flash2(), Efficient(), Plain())
-"""For a kind that nothing was chosen for, the first that takes it."""
+"""A kind for which no kernel was chosen gets the first of these that supports it."""
 
 CHOSEN: dict[Kind, Kernel] = {}
 """Compiled graphs hold only tensors and constants, so their operators look the kernel up here."""

@@ -40,9 +40,9 @@ class Case(NamedTuple):
 
 class Verdict(NamedTuple):
     error: float = 0.0
-    """The largest of any token's output, log-sum-exp or gradients, relative to their size."""
+    """The largest relative error in any token's output, log-sum-exp or gradients."""
     seconds: float = 0.0
-    """Of all the timed calls, forward and backward."""
+    """The total time of the timed calls, forward and backward."""
     failure: str | None = None
     """Why there are no figures."""
 
@@ -87,7 +87,7 @@ def try_here(kernel: Kernel, cases: Sequence[Case], device: torch.device) -> Ite
 
 
 def _inputs(case: Case, lengths: Sequence[int], device: torch.device) -> tuple[list[Tensor], Call]:
-    """The output's gradient, and the query, key and value as views of one product."""
+    """The output's gradient, and the query, key and value as views of one fused projection."""
     heads, generator = case.heads, torch.Generator(device).manual_seed(0)
     counts = [heads.queries, heads.keys, heads.keys]
     gradient, fused = (
@@ -114,7 +114,7 @@ def _error(kernel: Kernel, case: Case, device: torch.device) -> float:
         call = call._replace(window=call.window and min(call.window, _CHECKED_WINDOW))
         expected = _both_passes(Plain(), [each.float() for each in tensors], call)
         for ours, plain in zip(_both_passes(kernel, tensors, call), expected, strict=True):
-            # By token, or a wrong sample would be lost among right ones. Some tokens' gradients are zero.
+            # Errors are per token, or right samples would hide a wrong one. Some tokens' gradients are zero.
             sizes = plain.flatten(1).norm(dim=1)
             errors.append(((ours - plain).flatten(1).norm(dim=1) / (sizes + sizes.mean() + 1e-3)).max())
     # Unlike Python's, this maximum keeps a NaN.
@@ -122,7 +122,7 @@ def _error(kernel: Kernel, case: Case, device: torch.device) -> float:
 
 
 def _seconds(kernel: Kernel, case: Case, device: torch.device) -> float:
-    """By the host's clock, since a kernel that launches slowly holds up a step too."""
+    """Time on the host's clock, since a kernel that launches slowly holds up a step too."""
     calls, rounds = [_inputs(case, lengths, device) for lengths in case.timed], []
     for _ in range(1 + _ROUNDS):
         describe(device).synchronize()
@@ -135,7 +135,7 @@ def _seconds(kernel: Kernel, case: Case, device: torch.device) -> float:
 
 
 def serve() -> None:
-    """The other end of `try_apart`."""
+    """Run the trials in the subprocess that `try_apart` starts."""
     results, (kernel, cases, device) = Path(sys.argv[1]), pickle.load(sys.stdin.buffer)
     if describe(device).is_gpu:
         torch.cuda.set_device(device)

@@ -1,7 +1,7 @@
 """Triton kernels for packed attention in which each token sees all of its own item, as in an encoder.
 
 Unlike FlashAttention-2 they use Hopper's matrix instructions. Triton wants powers of two, so a head is a low
-and a high part: 80 numbers are 64 and 16, not 128.
+and a high part: 80 elements are 64 and 16, not 128.
 """
 
 import math
@@ -148,7 +148,7 @@ def _keys(
     heads: tl.constexpr, width: tl.constexpr, low: tl.constexpr, high: tl.constexpr, own: tl.constexpr,
     step: tl.constexpr,
 ) -> None:  # fmt: skip
-    """And the values. Queries past the end, and their gradients, are read as zeros and add nothing."""
+    """Compute the gradients of keys and values. Queries past the end are read as zeros, and add nothing."""
     first, length = _item(cu_seqlens)
     if tl.program_id(0) * own >= length:
         return

@@ -1,8 +1,9 @@
-"""Where the answers lie in a rendered chat, each from its generation prompt through its end token.
+"""Finds the answers in a rendered chat, each from its generation prompt through its end token.
 
-A served model writes an answer after the rendering of the turns before it. So an answer is learned in a
-longer chat only if that chat begins with the same text. Otherwise it is postponed to a sample that ends with
-it. That happens where a template strips earlier reasoning, or moves the system prompt to the last question.
+A served model writes an answer after the rendering of the turns before it. So an answer is supervised in
+a longer chat only if that chat begins with the same text. Otherwise it is postponed to a sample that ends
+with it. That happens where a template strips earlier reasoning, or moves the system prompt to the last
+question.
 """
 
 import re
@@ -28,12 +29,12 @@ from plait.models.chat.template import (
 
 Span = tuple[int, int]
 
-_TRIALS = (
+_PROBES = (
     (QUESTION, ANSWER, QUESTION, REASONED),
     (SYSTEM, QUESTION, ANSWER, QUESTION, ANSWER),
     (replace(TOOLS, content=()), QUESTION, CALL, RESULT, ANSWER, QUESTION, CALL),
 )
-_SAID = str(ANSWER.content[0])
+_ANSWER_TEXT = str(ANSWER.content[0])
 
 
 class AnswerFinder:
@@ -41,7 +42,7 @@ class AnswerFinder:
         """`added_token` matches any of the tokenizer's added tokens, of which one may end an answer."""
         self._template = template
         try:
-            before, _, after = template.render([QUESTION, ANSWER]).rpartition(_SAID)
+            before, _, after = template.render([QUESTION, ANSWER]).rpartition(_ANSWER_TEXT)
             asked, prompted = (template.render([QUESTION], as_prompt) for as_prompt in (False, True))
         except RowError as error:
             raise unusable(error) from None
@@ -55,13 +56,13 @@ class AnswerFinder:
         self._trailer = after[found.end() :] if found else after
         self.end_of_calls = self._end_of_calls(added_token) if found else None
         """The token that ends an answer of tool calls, which in some templates is another."""
-        self._only_appends = all(map(self._headers_suffice, _TRIALS))
+        self._only_appends = all(map(self._headers_suffice, _PROBES))
 
     def find(self, turns: Sequence[Turn], text: str, wanted: Collection[int]) -> dict[int, Span]:
-        """Those of the `wanted` answers that stand in the turns' `text` as they would be generated."""
+        """Locate the `wanted` answers that appear in the turns' `text` as they would be generated."""
         # Rendering every answer's prompt takes quadratic time, which most templates do not need.
-        is_like_trials = not (turns[0].template_variables or any(map(has_reasoning, turns[:-1])))
-        if self._only_appends and is_like_trials and (spans := self._by_headers(turns, text)):
+        is_like_probes = not (turns[0].template_variables or any(map(has_reasoning, turns[:-1])))
+        if self._only_appends and is_like_probes and (spans := self._by_headers(turns, text)):
             return {at: spans[at] for at in wanted}
         return {at: span for at in wanted if (span := self._by_prompt(turns, text, at))}
 
@@ -73,7 +74,7 @@ class AnswerFinder:
         return None
 
     def _by_headers(self, turns: Sequence[Turn], text: str) -> dict[int, Span] | None:
-        """None unless the text holds a header and an end token for each answer, and no further header."""
+        """Locate all answers, if the text has exactly one header and an end token for each."""
         answers = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
         if not (self.header and self.end_token) or text.count(self.header) != len(answers):
             return None
@@ -104,7 +105,7 @@ class AnswerFinder:
             with suppress(RowError):
                 if answered.startswith(prompt := self._template.render(asked, as_prompt=True)):
                     return prompt
-        lead = self._template.render([*before, ANSWER]).rpartition(_SAID)[0]
+        lead = self._template.render([*before, ANSWER]).rpartition(_ANSWER_TEXT)[0]
         # What follows the header, such as an empty <think> block, is the model's to write.
         header = lead.rfind(self.header, max(0, len(lead) - self._from_header))
         if answered.startswith(
@@ -119,8 +120,8 @@ class AnswerFinder:
             return 0
         return found + len(self.end_token)
 
-    def _headers_suffice(self, trial: Sequence[Turn]) -> bool:
-        turns = list(map(self._template.adapted, trial))
+    def _headers_suffice(self, probe: Sequence[Turn]) -> bool:
+        turns = list(map(self._template.adapted, probe))
         try:
             text = self._template.render(turns)
         except RowError:
@@ -141,6 +142,6 @@ def _with_thinking(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def shared_length(left: str, right: str) -> int:
-    """Of the start that both texts have."""
+    """The length of the longest common prefix."""
     shorter = min(len(left), len(right))
     return bisect_left(range(shorter), True, key=lambda index: not right.startswith(left[: index + 1]))

@@ -25,7 +25,7 @@ _ROLES = {
     "assistant": "an answer",
     "tool": "a tool's result",
 }
-_BESIDE_TEXT = {
+_OTHER_KINDS = {
     "reasoning": "an answer's reasoning",
     "tool": "a tool",
     "parameter": "a tool's parameters",
@@ -34,15 +34,15 @@ _BESIDE_TEXT = {
 
 
 def require_nothing_lost(
-    template: ChatTemplate, turns: Sequence[Turn], text: str, learned: Collection[int], as_prompt: bool
+    template: ChatTemplate, turns: Sequence[Turn], text: str, supervised: Collection[int], as_prompt: bool
 ) -> None:
-    """Of the turns' `text`. Only the reasoning of answers that are not `learned` in it may be left out."""
+    """Refuse a rendered `text` that drops anything but the reasoning of answers not in `supervised`."""
     if not _is_plainly_whole(template, turns, text, as_prompt):
-        _audit(template, turns, learned, as_prompt)
+        _audit(template, turns, supervised, as_prompt)
 
 
 def _is_plainly_whole(template: ChatTemplate, turns: Sequence[Turn], text: str, as_prompt: bool) -> bool:
-    """Spares most rows the second rendering: their texts all stand in order, and their outline passes."""
+    """Spare most rows a second rendering: their texts appear in order, and their outline passes."""
     outline, done = [], 0
     for turn in turns:
         if turn.calls or turn.tools or turn.template_variables or has_reasoning(turn):
@@ -69,14 +69,16 @@ def _keeps_outline(
     return True
 
 
-def _audit(template: ChatTemplate, turns: Sequence[Turn], learned: Collection[int], as_prompt: bool) -> None:
+def _audit(
+    template: ChatTemplate, turns: Sequence[Turn], supervised: Collection[int], as_prompt: bool
+) -> None:
     markers = _Markers()
     marked = [markers.put_in(turn, at) for at, turn in enumerate(turns)]
     text, found = template.render(marked, as_prompt), defaultdict(list)
     for marker in _MARKER.finditer(text):
         found[int(marker[1])].append(marker)
     for number, (at, kind, words) in enumerate(markers.owners):
-        if kind == "reasoning" and at not in learned:
+        if kind == "reasoning" and at not in supervised:
             continue
         ends = found[number]
         if kind == "text" and turns[at].role == "assistant" and len(ends) != 2:
@@ -86,7 +88,7 @@ def _audit(template: ChatTemplate, turns: Sequence[Turn], learned: Collection[in
 
 
 def _holds(written: str, words: str) -> bool:
-    """Whether it has their letters and digits in order. A template may change spaces, and quote or escape."""
+    """Whether the letters and digits of `words` appear in order. A template may respace or escape them."""
     if words in written:
         return True
     compared, letters = _NOT_COMPARED.sub("", words), iter(written)
@@ -96,7 +98,7 @@ def _holds(written: str, words: str) -> bool:
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """JSON with each of its keys and strings changed."""
+    """Apply `change` to each key and string of a JSON value."""
     if isinstance(value, Mapping):
         return {map_strings(key, change): map_strings(inner, change) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -106,7 +108,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 def _describe(turns: Sequence[Turn], at: int, kind: Kind) -> str:
     if kind != "text":
-        return _BESIDE_TEXT[kind]
+        return _OTHER_KINDS[kind]
     if turns[at].role == "system" and at:
         return "a system turn that is not the first turn; move its text into the first turn or a question"
     return f"text of {_ROLES[turns[at].role]}"
@@ -115,7 +117,7 @@ def _describe(turns: Sequence[Turn], at: int, kind: Kind) -> str:
 class _Markers:
     def __init__(self) -> None:
         self.owners: list[tuple[int, Kind, str]] = []
-        """For each marker, the turn, the kind of text and the text that it stands around."""
+        """Each marker's turn, kind of text, and the text that it surrounds."""
 
     def put_in(self, turn: Turn, at: int) -> Turn:
         content = list(turn.content)

@@ -1,6 +1,6 @@
-"""Which of a tokenizer's added tokens frame turns or stand for media, so that a row's text cannot be them.
+"""Finds the added tokens that frame turns or stand for media, which a row's text must never produce.
 
-The others, such as those around boxes and references, are content: a row that spells one means it.
+The others, such as those around boxes and references, are content: a row that writes one means it.
 """
 
 import re
@@ -34,14 +34,12 @@ def control_tokens(
     frames = template.attempt([QUESTION, ANSWER]) + template.attempt([SYSTEM, QUESTION], as_prompt=True)
     controls, roles = set(reserved), set(map(str, named.values()))
     for token in added:
-        spelling = token.content
+        text = token.content
         if token.special:
-            by_name = _FRAME.search(spelling) or _MEDIA.search(spelling)
-            is_control = (
-                bool(by_name) or spelling in roles or spelling in frames or spelling in template.source
-            )
+            by_name = _FRAME.search(text) or _MEDIA.search(text)
+            is_control = bool(by_name) or text in roles or text in frames or text in template.source
         else:  # DeepSeek's roles are such tokens, but so are the plain words that a user has added.
-            is_control = spelling[0] in "<[" and spelling in frames
-        if is_control and not _CONTENT.search(spelling):
-            controls.add(spelling)
+            is_control = text[0] in "<[" and text in frames
+        if is_control and not _CONTENT.search(text):
+            controls.add(text)
     return controls

@@ -1,4 +1,4 @@
-"""Tokenizing a rendered chat in which some spellings of control tokens are only text."""
+"""Tokenizes a rendered chat in which some occurrences of control tokens are plain text."""
 
 import json
 import uuid
@@ -41,10 +41,10 @@ class ChatEncoder:
         refuse_if_far_too_long(self._backend, text)
 
     def encode(self, text: str, literals: Sequence[int], *, close: bool) -> tuple[Ints, Ints]:
-        """Ids, and the (start, stop) of each in `text`. No control token covers a position in `literals`."""
+        """Return ids and their offsets in `text`. No control token covers a position in `literals`."""
         ids, spans = tokenize(self._backend, text)
         if literals:
-            ids, spans = self._spell_out(text, ids, spans, literals)
+            ids, spans = self._retokenize_literals(text, ids, spans, literals)
         # What the tokenizer puts around a text is added unless the template has written it.
         if ids[: len(self.opening)].tolist() != self.opening:
             ids, spans = np.append(self.opening, ids), np.vstack([[(0, 0)] * len(self.opening), spans])
@@ -53,7 +53,9 @@ class ChatEncoder:
             ids, spans = np.append(ids, self._closing), np.vstack([spans, ends])
         return ids, spans
 
-    def _spell_out(self, text: str, ids: Ints, spans: Ints, literals: Sequence[int]) -> tuple[Ints, Ints]:
+    def _retokenize_literals(
+        self, text: str, ids: Ints, spans: Ints, literals: Sequence[int]
+    ) -> tuple[Ints, Ints]:
         """Tokenize again each stretch between true control tokens that holds a literal one."""
         is_literal = np.zeros(len(text), bool)
         is_literal[literals] = True
@@ -76,7 +78,7 @@ class ChatEncoder:
 
     def _encode_literally(self, text: str, start: int, stop: int) -> tuple[Ints, Ints]:
         backend, anchor = self._literal_backend
-        # The anchor stands in for the control token before: SentencePiece adds a space at a text's start.
+        # The anchor replaces the control token before: SentencePiece adds a space at a text's start.
         lead, skipped = (anchor, 1) if start else ("", 0)
         ids, spans = (each[skipped:] for each in tokenize(backend, lead + text[start:stop]))
         for id_ in np.unique(ids).tolist():
@@ -86,7 +88,7 @@ class ChatEncoder:
 
     @cached_property
     def _literal_backend(self) -> tuple[Tokenizer, str]:
-        """A tokenizer that is blind to control tokens, and an added token of it that no text holds."""
+        """A tokenizer that ignores control tokens, and an added token of it that no text holds."""
         saved = json.loads(self._backend.to_str())
         for token in saved["added_tokens"]:
             token["special"] = token["id"] in self._controls

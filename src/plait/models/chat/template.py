@@ -1,4 +1,4 @@
-"""A model's chat template, and what trial conversations reveal of the form in which it takes turns."""
+"""A model's chat template, and what probe conversations reveal of the form in which it takes turns."""
 
 import json
 import re
@@ -60,16 +60,17 @@ class ChatTemplate:
         if strings_only or self._fault([*asked, RESULT, ANSWER], self._string_roles):
             self._string_roles += ("tool",)
         self._knows_results = self._has_tool_role(asked)
-        beside, inline = (
+        as_field, inline = (
             self.attempt([QUESTION, turn]) for turn in (REASONED, _with_inline_reasoning(REASONED))
         )
-        self._knows_reasoning = REASONED.reasoning in beside
+        self._knows_reasoning = REASONED.reasoning in as_field
         self._knows_think_tags = not self._knows_reasoning or (
-            REASONED.reasoning in inline and inline.count(END_OF_REASONING) == beside.count(END_OF_REASONING)
+            REASONED.reasoning in inline
+            and inline.count(END_OF_REASONING) == as_field.count(END_OF_REASONING)
         )
 
     def adapted(self, turn: Turn) -> Turn:
-        """With its tools, calls and reasoning where this template takes them."""
+        """Move a turn's tools, calls and reasoning to where this template takes them."""
         if functions := turn.calls or turn.tools:
             if not (self._knows_calls if turn.calls else self._knows_tools):
                 turn = turn.with_functions_as_text()
@@ -82,11 +83,11 @@ class ChatTemplate:
         if turn.reasoning:
             return turn if self._knows_reasoning else _with_inline_reasoning(turn)
         if turn.role == "assistant" and not self._knows_think_tags:
-            return _with_reasoning_beside(turn)
+            return _with_reasoning_field(turn)
         return turn
 
     def render(self, turns: Sequence[Turn], as_prompt: bool = False) -> str:
-        """The turns must have been `adapted`."""
+        """Render turns that have been `adapted`."""
         return self._render(turns if self._knows_results else _as_users(turns), self._string_roles, as_prompt)
 
     def _render(self, turns: Sequence[Turn], string_roles: Collection[Role], prompt: bool = False) -> str:
@@ -112,7 +113,7 @@ class ChatTemplate:
         return result[0][0]
 
     def attempt(self, turns: Sequence[Turn], as_prompt: bool = False) -> str:
-        """The rendering, which is empty if the template refuses these turns."""
+        """Render the turns, or return an empty string if the template refuses them."""
         try:
             return self._render(turns, self._string_roles, as_prompt)
         except RowError:
@@ -170,7 +171,7 @@ class ChatTemplate:
         return False
 
     def _has_tool_role(self, asked: Sequence[Turn]) -> bool:
-        """Not so if it fails on a result, leaves it out, or writes it as the assistant's own words."""
+        """Whether the template writes a tool's result, and not as the assistant's own words."""
         if self._fault(turns := [*asked, RESULT, ANSWER], self._string_roles):
             return False
         return self.attempt([*asked, replace(RESULT, role="assistant"), ANSWER]) != self.attempt(turns)
@@ -188,7 +189,7 @@ class ChatTemplate:
 
 
 def one_template(saved: str | Mapping[str, str] | None) -> str | None:
-    """Of a model's named templates, transformers takes `tool_use` for a chat with tools. So does this one."""
+    """Merge a model's named templates into one that, like transformers, uses `tool_use` given tools."""
     if not isinstance(saved, Mapping):
         return saved
     if not saved.keys() >= {"default", "tool_use"}:
@@ -218,7 +219,7 @@ def _with_inline_reasoning(turn: Turn) -> Turn:
     return replace(turn, content=(thought, *content), reasoning="")
 
 
-def _with_reasoning_beside(turn: Turn) -> Turn:
+def _with_reasoning_field(turn: Turn) -> Turn:
     first = turn.content[0] if turn.content else ""
     if not (isinstance(first, str) and END_OF_REASONING in first):
         return turn
@@ -238,7 +239,7 @@ def _number_calls(messages: Sequence[dict[str, Any]]) -> None:
 
 
 def _as_users(turns: Sequence[Turn]) -> list[Turn]:
-    """Tools' results as the user's words. Neighbours are joined, as templates may insist on alternation."""
+    """Rewrite tool results as user turns. Neighbours are joined, as templates may demand alternation."""
     written: list[Turn] = []
     for before, turn in zip([None, *turns], turns, strict=False):
         joins = before and {before.role, turn.role} in ({"tool"}, {"tool", "user"})

@@ -1,4 +1,4 @@
-"""The loss weights that a row gives its turns, as a weight for each token of the rendered chat."""
+"""Converts the loss weights that a row gives its turns into a weight for each token."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -42,21 +42,21 @@ def weigh_tokens(
 
 
 def _stretches(marks: Marks, usual: float, text: str, turn: Span) -> Iterator[tuple[Span, float]]:
-    """Characters with their weights. Where two share a token, the later one decides."""
+    """Yield character spans with their weights. Where two share a token, the later one decides."""
     yield turn, usual if marks.weight is None else marks.weight
     passages = [passage for passage, _ in marks.passages]
     weights = [usual if weight is None else weight for _, weight in marks.passages]
     places = _find(passages, text, turn)
     for at in range(1, len(places)):
-        # What lies between two passages is whitespace or a medium.
+        # What lies between two passages is whitespace or a media placeholder.
         opens_later = passages[at][0].isspace() and not passages[at - 1][-1].isspace()
         yield (places[at - 1][1], places[at][0]), weights[at if opens_later else at - 1]
-    # A token with letters of two passages has the lower weight, so that nothing masked is learned.
+    # A token with letters of two passages has the lower weight, so that nothing masked gets a loss.
     yield from sorted(zip(places, weights, strict=True), key=lambda each: -each[1])
 
 
 def _find(passages: Sequence[str], text: str, turn: Span) -> list[Span]:
-    """Where the template wrote each passage. It may have changed the whitespace."""
+    """Find where the template wrote each passage. It may have changed the whitespace."""
     places, (done, stop) = [], turn
     patterns = list(map(_pattern, passages))
     # A short passage may also occur in what the template writes before the text.
@@ -71,7 +71,7 @@ def _find(passages: Sequence[str], text: str, turn: Span) -> list[Span]:
 
 
 def _pattern(passage: str) -> str:
-    """A template may also write the tags around reasoning itself, or in the generation prompt."""
+    """Match a passage with its <think> tags optional, since a template may write those elsewhere."""
     words = re.sub(_THINK_TAG, r" \g<0> ", passage).split()
     return r"\s*".join(
         f"(?:{word})?" if re.fullmatch(_THINK_TAG, word) else re.escape(word) for word in words

@@ -1,7 +1,7 @@
-"""Turns as token ids, with labels on exactly the answers and their end tokens.
+"""Turns a conversation into token ids, with labels on exactly the answers and their end tokens.
 
-Before the template is rendered, each control token that a row spells out is broken by a character that the
-row does not use. Taking those out again gives the template's own text, and the places that must stay text.
+Before the template is rendered, each control token in a row's text is escaped with a separator that the row
+does not use. Removing the separators gives the template's own text, and the positions that must stay text.
 A document takes no template, and is labelled throughout.
 """
 
@@ -25,7 +25,7 @@ from plait.models.chat.answers import AnswerFinder, Span, shared_length
 from plait.models.chat.audit import require_nothing_lost
 from plait.models.chat.control_tokens import control_tokens
 from plait.models.chat.encoder import ChatEncoder
-from plait.models.chat.escaping import Spellings, any_of, unused_fence
+from plait.models.chat.escaping import TokenEscaper, any_of, unused_separator
 from plait.models.chat.template import ChatTemplate
 from plait.models.chat.token_weights import tokens_touching, weigh_tokens
 from plait.models.chat.tool_tags import ToolTags
@@ -35,12 +35,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """A rendered chat, and places in it by character."""
+class _Rendered:
+    """A rendered chat, with character positions in it."""
 
     text: str
     turns: list[tuple[Turn, Span]]
-    """The answers that are learned and the turns that are marked, each through its end token."""
+    """The supervised answers and the weighted turns, each through its end token."""
     media: list[Span]
     literals: list[int]
     postponed: tuple[int, ...] = ()
@@ -49,12 +49,12 @@ class _Layout:
 class Encoded(NamedTuple):
     input_ids: Ints
     labels: Ints
-    """Unshifted."""
+    """The labels are not shifted."""
     media: list[Span]
-    """The tokens of each slot."""
+    """The token span of each image, video and audio clip."""
     weights: Weights | None = None
     postponed: tuple[int, ...] = ()
-    """As in `Sample`."""
+    """The turns whose answers must be supervised in a sample of their own."""
 
 
 class ChatTokenizer:
@@ -70,9 +70,9 @@ class ChatTokenizer:
         video_token: str | None = None,
         media_tokens: Collection[str] = (),
     ) -> None:
-        """`slot_token` is what stands for a medium in the template's output, unless `video_token` does.
+        """`slot_token` is the template's placeholder for media, and `video_token` its own one for videos.
 
-        `media_tokens` are those that stand for media in the end, if their names do not show it.
+        `media_tokens` are the tokens that placeholders expand to, whose names may not show it.
         """
         self._tokens: dict[type, str] = {ImageSlot: slot_token, AudioSlot: slot_token}
         self._tokens[VideoSlot] = video_token or slot_token
@@ -88,7 +88,7 @@ class ChatTokenizer:
         self._ending = re.compile(rf"\s*(?:{any_of(ends).pattern})")
         reserved = [*self._tokens.values(), *filter(None, media_tokens), *ends]
         self.controls = control_tokens(added, tokenizer.special_tokens_map, self.template, reserved)
-        self._control = Spellings(self.controls)
+        self._control = TokenEscaper(self.controls)
         self.tool_tags = ToolTags(self.template, {token.content for token in added} - self.controls)
         self._encoder = ChatEncoder(backend, self.controls | self.tool_tags.tokens)
         self._bos: int | None = next(iter(self._encoder.opening), tokenizer.bos_token_id)
@@ -107,14 +107,14 @@ class ChatTokenizer:
         as_prompt: bool = False,
         supervise_all: bool = False,
     ) -> Encoded:
-        """With the n-th slot written as the n-th of `media_prompts`."""
+        """Tokenize the turns, with the n-th media slot written as the n-th of `media_prompts`."""
         if document := [turn.role for turn in turns] == ["document"]:
-            layout = self._lay_out_document(turns[0].content, media_prompts)
-            input_ids, spans = self._encode_document(layout, close=not as_prompt)
+            chat = self._render_document(turns[0].content, media_prompts)
+            input_ids, spans = self._encode_document(chat, close=not as_prompt)
         else:
-            layout = self._lay_out(turns, media_prompts, as_prompt, supervise_all)
-            input_ids, spans = self._encoder.encode(layout.text, layout.literals, close=not as_prompt)
-        framed = list(self._framed(layout, spans))
+            chat = self._render(turns, media_prompts, as_prompt, supervise_all)
+            input_ids, spans = self._encoder.encode(chat.text, chat.literals, close=not as_prompt)
+        framed = list(self._framed(chat, spans))
         if document or supervise_all:
             labels = input_ids.copy()
             labels[: int(input_ids[:1].tolist() == [self._bos])] = UNSUPERVISED
@@ -126,14 +126,14 @@ class ChatTokenizer:
                 labels[first:last] = input_ids[first:last]
         marked = [(turn.marks, at) for turn, at in framed if turn.marks]
         if document and turns[0].marks:
-            marked = [(turns[0].marks, (0, len(layout.text) + 1))]
-        weights = weigh_tokens(marked, layout.text, spans, input_ids, labels)
-        media = [tokens_touching(spans, medium) for medium in layout.media]
+            marked = [(turns[0].marks, (0, len(chat.text) + 1))]
+        weights = weigh_tokens(marked, chat.text, spans, input_ids, labels)
+        media = [tokens_touching(spans, span) for span in chat.media]
         for start, stop in media:
             labels[start:stop] = UNSUPERVISED
-        return Encoded(input_ids, labels, media, weights, layout.postponed)
+        return Encoded(input_ids, labels, media, weights, chat.postponed)
 
-    def _lay_out_document(self, content: Sequence[str | Slot], media_prompts: Sequence[str]) -> _Layout:
+    def _render_document(self, content: Sequence[str | Slot], media_prompts: Sequence[str]) -> _Rendered:
         _require_unicode(typed := "".join(part for part in content if isinstance(part, str)))
         self._encoder.refuse_if_far_too_long(typed)
         pieces, media, literals = [], [], []
@@ -146,36 +146,36 @@ class ChatTokenizer:
                     media.append((length, length + len(piece)))
                 pieces.append(piece)
                 length += len(piece)
-        return _Layout("".join(pieces), [], media, literals)
+        return _Rendered("".join(pieces), [], media, literals)
 
-    def _encode_document(self, layout: _Layout, *, close: bool) -> tuple[Ints, Ints]:
-        """Its ends are added as ids, since SentencePiece treats text after a spelled token differently."""
+    def _encode_document(self, chat: _Rendered, *, close: bool) -> tuple[Ints, Ints]:
+        """BOS and EOS are added as ids, since SentencePiece treats text after a written token differently."""
         if self._eos is None:
             raise RowError("the tokenizer has no eos_token to end a document with")
-        input_ids, spans = self._encoder.encode(layout.text, layout.literals, close=False)
+        input_ids, spans = self._encoder.encode(chat.text, chat.literals, close=False)
         if self._bos is not None and not self._encoder.opening:
             input_ids, spans = np.insert(input_ids, 0, self._bos), np.insert(spans, 0, 0, axis=0)
         if close:
-            end = len(layout.text)
+            end = len(chat.text)
             input_ids, spans = np.append(input_ids, self._eos), np.vstack([spans, (end, end + 1)])
         return input_ids, spans
 
-    def _framed(self, layout: _Layout, spans: Ints) -> Iterator[tuple[Turn, Span]]:
-        """The characters that are learned of each answer and marked turn, if it is learned."""
-        for turn, (start, stop) in layout.turns:
+    def _framed(self, chat: _Rendered, spans: Ints) -> Iterator[tuple[Turn, Span]]:
+        """Yield each supervised answer and weighted turn, with the characters that get a loss."""
+        for turn, (start, stop) in chat.turns:
             first, last = tokens_touching(spans, (start, stop))
             # A control token that ends the generation prompt may swallow the whitespace after it.
-            if first < last and self._control.pattern.search(layout.text, spans[first, 0], start):
+            if first < last and self._control.pattern.search(chat.text, spans[first, 0], start):
                 start = int(spans[first, 1])
             yield turn, (start, stop)
 
-    def _lay_out(
+    def _render(
         self, turns: Sequence[Turn], media_prompts: Sequence[str], as_prompt: bool, supervise_all: bool
-    ) -> _Layout:
-        turns, fence = self._fenced(turns)
+    ) -> _Rendered:
+        turns, separator = self._escaped(turns)
         rendered = self.template.render(turns, as_prompt)
         # Before the answers are found, which may render the chat again for each.
-        self._encoder.refuse_if_far_too_long(rendered.replace(fence, ""))
+        self._encoder.refuse_if_far_too_long(rendered.replace(separator, ""))
         slots = [
             self._tokens[type(part)] for turn in turns for part in turn.content if not isinstance(part, str)
         ]
@@ -194,32 +194,32 @@ class ChatTokenizer:
             if at in places:
                 spans.append((turn, places[at]))
             elif supervise_all and at in answers:
-                spans.append((replace(turn, marks=Marks(0.0)), self._locate(turns, at, rendered, fence)))
+                spans.append((replace(turn, marks=Marks(0.0)), self._locate(turns, at, rendered, separator)))
             elif turn.marks and turn.role != "assistant" and (supervise_all or turn.is_learned()):
-                spans.append((turn, self._locate(turns, at, rendered, fence, as_prompt)))
-        return replace(self._expand(rendered, fence, slots, media_prompts, spans), postponed=postponed)
+                spans.append((turn, self._locate(turns, at, rendered, separator, as_prompt)))
+        return replace(self._expand(rendered, separator, slots, media_prompts, spans), postponed=postponed)
 
-    def _fenced(self, given: Sequence[Turn]) -> tuple[list[Turn], str]:
-        """The turns as the template takes them, and the fence that is now in each token that stays text."""
+    def _escaped(self, given: Sequence[Turn]) -> tuple[list[Turn], str]:
+        """Return the turns as the template takes them, and the separator that escapes their tokens."""
         turns = list(map(self.template.adapted, given))
         # Stripped, since a template may trim each part before it joins them.
         _require_unicode(typed := "".join(text.strip() for turn in turns for text in _texts(turn)))
-        fence = unused_fence(self._reserved_text + typed)
+        separator = unused_separator(self._reserved_text + typed)
         if self.tool_tags.pattern.search(typed):
-            turns = list(map(self.template.adapted, self.tool_tags.fenced(given, fence)))
+            turns = list(map(self.template.adapted, self.tool_tags.escaped(given, separator)))
         if self._control.pattern.search(typed):
             turns = [
-                Turn(**{name: self._control.fenced(value, fence) for name, value in vars(turn).items()})
+                Turn(**{name: self._control.escaped(value, separator) for name, value in vars(turn).items()})
                 for turn in turns
             ]
-        return turns, fence
+        return turns, separator
 
     def _locate(
-        self, turns: Sequence[Turn], at: int, rendered: str, fence: str, prompt: bool = False
+        self, turns: Sequence[Turn], at: int, rendered: str, separator: str, prompt: bool = False
     ) -> Span:
-        """A turn's text and end token, found as what changes when that text is replaced."""
+        """Find a turn's text and end token, as what changes when that text is replaced."""
         slots = [part for part in turns[at].content if not isinstance(part, str)]
-        blank = replace(turns[at], content=(fence, *slots, fence), reasoning="", calls=None)
+        blank = replace(turns[at], content=(separator, *slots, separator), reasoning="", calls=None)
         other = self.template.render([*turns[:at], blank, *turns[at + 1 :]], prompt)
         start = shared_length(rendered, other)
         stop = max(start, len(rendered) - shared_length(rendered[::-1], other[::-1]))
@@ -229,21 +229,21 @@ class ChatTokenizer:
     def _expand(
         self,
         rendered: str,
-        fence: str,
+        separator: str,
         slots: Sequence[str],
         media_prompts: Sequence[str],
         spans: Sequence[tuple[Turn, Span]],
-    ) -> _Layout:
-        """With each slot's token replaced by its prompt, and the fences taken out."""
+    ) -> _Rendered:
+        """Replace each placeholder by its prompt, and remove the separators."""
         # A template may write a turn's images before its videos.
         waiting = {
             token: iter([at for at, each in enumerate(slots) if each == token]) for token in set(slots)
         }
         pieces, media, literals = [], [(0, 0)] * len(slots), []
         stops, shifts = [0], [0]
-        for found in re.finditer(f"{self._slot.pattern}|{fence}", rendered):
+        for found in re.finditer(f"{self._slot.pattern}|{separator}", rendered):
             start, prompt = found.start() + shifts[-1], ""
-            if found[0] == fence:
+            if found[0] == separator:
                 literals.append(start - 1)
             else:
                 prompt = media_prompts[at := next(waiting[found[0]])]
@@ -256,11 +256,11 @@ class ChatTokenizer:
             return place + shifts[bisect_right(stops, place) - 1]
 
         turns = [(turn, (moved(start), moved(stop))) for turn, (start, stop) in spans]
-        return _Layout("".join(pieces) + rendered[stops[-1] :], turns, media, literals)
+        return _Rendered("".join(pieces) + rendered[stops[-1] :], turns, media, literals)
 
 
 def _texts(turn: Turn) -> Iterator[str]:
-    """All that a row gives the template in this turn."""
+    """Yield all the text that a row gives the template in this turn."""
     yield from (part for part in turn.content if isinstance(part, str))
     yield from filter(None, (turn.reasoning, turn.call_id, turn.name))
     if functions := turn.calls or turn.tools:

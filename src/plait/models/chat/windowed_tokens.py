@@ -11,9 +11,9 @@ from plait.core.errors import RowError
 from plait.core.sample.token_limit import TOKEN_LIMIT
 from plait.core.shapes import Ints
 
-# In characters. Two windows are joined where both give the same tokens for `_AGREED` to either side.
+# Both count characters. Two windows are joined where both give the same tokens for `_AGREED` to either side.
 WINDOW, _AGREED = 2**16, 2**10
-# A text with fewer for each token of the limit may well fit, and is not worth counting twice.
+# A text with fewer characters per token of the limit may well fit, and is not worth counting twice.
 _CHARACTERS_PER_TOKEN = 8
 
 
@@ -32,7 +32,7 @@ def refuse_if_far_too_long(backend: Tokenizer, text: str) -> None:
 
 
 def tokenize(backend: Tokenizer, text: str) -> tuple[Ints, Ints]:
-    """Ids, and the (start, stop) of each in `text`."""
+    """Return the ids, and the (start, stop) of each in `text`."""
     # A unigram model's choice between equally likely tokens can depend on text that is far away.
     is_whole = len(text) <= WINDOW or isinstance(backend.model, Unigram)
     tokens = _window(backend, text, 0, len(text)) if is_whole else np.concatenate([*_pieces(backend, text)])
@@ -58,7 +58,7 @@ def _pieces(backend: Tokenizer, text: str) -> Iterator[Ints]:
 
 
 def _window(backend: Tokenizer, text: str, start: int, stop: int) -> Ints:
-    """A row of id, start and stop for each token."""
+    """Return the id, start and stop of each token."""
     encoding = backend.encode(text[start:stop], add_special_tokens=False)
     tokens = np.empty((len(encoding), 3), np.int64)
     tokens[:, 0] = encoding.ids

@@ -23,16 +23,16 @@ from plait.recipe import ModelSettings
 
 
 def adapter_names(layer: str) -> tuple[str, str]:
-    """Of its two matrices, in a model that has them."""
+    """The parameter names of a layer's two LoRA matrices."""
     return f"{layer}.lora_A.{ADAPTER}.weight", f"{layer}.lora_B.{ADAPTER}.weight"
 
 
-class Adapted:
+class LoraSource:
     """A `ModelSource` around another."""
 
     def __init__(self, base: ModelSource, model: ModelSettings) -> None:
         assert model.lora
-        self.base, self.settings, self.in_full = base, model.lora, model.fully_trained
+        self.base, self.settings, self.fully_trained = base, model.lora, model.fully_trained
 
     @property
     def tokenizer(self) -> Any:
@@ -59,7 +59,7 @@ class Adapted:
         self.base.save_processor(folder)
 
     def config(self, seed: int = 0) -> LoraConfig:
-        """With whole names, since the same short one occurs in several parts."""
+        """peft's config, with full module names, since the same short name occurs in several parts."""
         # Splitting alters a model, so this one serves only to be looked at.
         module = self.base.lazy_model(seed).module
         model, names = self.base.split(module), {each: name for name, each in module.named_modules()}
@@ -67,7 +67,7 @@ class Adapted:
             part: [names[each] for each in _linears(model.parts[part], model.vocabulary)]
             for part in self.settings.parts
         }
-        trained = (each for part in self.in_full for each in model.parts[part].modules)
+        trained = (each for part in self.fully_trained for each in model.parts[part].modules)
         whole = [names[each] for each in trained if each in names]
         tokens = {name: list(layer.new_rows.ids) for name, layer in layers_with_new_rows(module)}
         return LoraConfig(
@@ -100,13 +100,13 @@ class Adapted:
             part.fixed = [weight for weight in all_but_new_rows(part.modules) if weight not in adapters]
         # An adapter's file has no place for a weight outside the model's own modules.
         own = set(module.modules())
-        for part in (model.parts[name] for name in self.in_full):
+        for part in (model.parts[name] for name in self.fully_trained):
             part.fixed += [weight for each in part.modules if each not in own for weight in each.parameters()]
         return model
 
 
 def _linears(part: Part, vocabulary: nn.Module) -> list[nn.Module]:
-    """Those of its blocks, if it has any."""
+    """The Linears that can take adapters: those in a part's blocks, or all in a part without blocks."""
     fixed = set(part.fixed)
     return [
         each

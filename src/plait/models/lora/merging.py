@@ -1,4 +1,4 @@
-"""Trained adapters as peft's own folder, and merged into the model that they adapt."""
+"""Saves trained adapters in peft's format, and merges them into the model that they adapt."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class _Merged:
 
 
 def merged(base: LazyModel, trained: Mapping[str, Stored], config: LoraConfig) -> LazyModel:
-    """`trained` has the adapters and the parts that learnt in full, by their names in the adapted model."""
+    """`trained` has the adapters and the fully trained parts, by their names in the adapted model."""
     parameters = dict(base.module.named_parameters())
     stored = base.stored | {parameters[name]: trained[name] for name in trained.keys() & parameters}
     for layer in config.target_modules or ():
@@ -47,7 +47,7 @@ def merged(base: LazyModel, trained: Mapping[str, Stored], config: LoraConfig) -
 
 
 def save_adapter(model: LazyModel, trained: Mapping[str, Stored], config: LoraConfig, folder: Path) -> None:
-    """New tokens' rows and the parts that learnt in full are taken from the merged `model`."""
+    """New tokens' rows and the fully trained parts are taken from the merged `model`."""
     tensors = {
         f"{layer}.{matrix}.weight": trained[name][whole(trained[name].shape)]
         for layer in config.target_modules or ()

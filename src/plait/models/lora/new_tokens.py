@@ -1,4 +1,4 @@
-"""New tokens that learn while the rest of the embedding and the head is frozen.
+"""Trains new tokens while the rest of the embedding and the head is frozen.
 
 Their rows are small parameters of their own. So the old rows have no gradient, moment or weight decay.
 """
@@ -29,7 +29,7 @@ class EmbeddingWithNewRows(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         new, old = self.new_rows.ids, self.stock(ids)
         nearest = ids.clamp(new.start, new.stop - 1)
-        # In fp32, in which the backward pass then sums over a token's occurrences.
+        # fp32 makes the backward pass sum over a token's occurrences in fp32.
         rows = functional.embedding(nearest - new.start, self.new_rows.weight.float())
         return torch.where((nearest == ids).unsqueeze(-1), rows.to(old.dtype), old)
 
@@ -45,7 +45,7 @@ class HeadWithNewRows(nn.Module):
 
     @torch.no_grad()
     def refresh(self, own: range) -> tuple[slice, slice]:
-        """Copy the new rows into `weight`, which holds the ids `own`, so that one product gives all logits.
+        """Copy the new rows into `weight`, which holds the ids `own`, so that one matmul gives all logits.
 
         Returns where those rows are in `weight`, and in `new_rows`.
         """

@@ -15,7 +15,7 @@ def with_ends(eos_token_id: int | Sequence[int] | None, end_ids: Sequence[int]) 
 
 
 def save_ends(model: Path, end_ids: Sequence[int]) -> None:
-    """Add them to the generation config in a model's folder."""
+    """Add the end tokens to the generation config in a model's folder."""
     file = model / GENERATION_CONFIG_NAME
     config = json.loads(file.read_bytes()) if file.exists() else {}
     config["eos_token_id"] = with_ends(config.get("eos_token_id"), end_ids)

@@ -1,4 +1,4 @@
-"""Reading Hugging Face models by name or folder, with errors that name the recipe's key."""
+"""Reads Hugging Face models by name or folder, with errors that name the recipe's key."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _FAULTS = (OSError, ValueError, TypeError, RuntimeError, ImportError, Safetensor
 @dataclass(frozen=True)
 class Origin:
     key: str
-    """Where the user named it, such as `model.encoders.vision`."""
+    """The recipe key that names the model, such as `model.encoders.vision`."""
     name: str
 
     @cached_property
@@ -36,8 +36,8 @@ class Origin:
                 return extract_commit_hash(cached_file(self.name, index), None) or "main"
         return "main"
 
-    def error(self, complaint: str) -> PlaitError:
-        return PlaitError(f"{self.key}: {self.name} {complaint}")
+    def error(self, problem: str) -> PlaitError:
+        return PlaitError(f"{self.key}: {self.name} {problem}")
 
     @contextmanager
     def reading(
@@ -53,7 +53,7 @@ class Origin:
             ) from error
 
     def json(self, filename: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Read a JSON file of the model, or return an empty dict if there is none."""
         path = cached_file(
             self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
@@ -75,7 +75,7 @@ class Origin:
     def weights(
         self, model_class: Any, config: Any, dtype: torch.dtype = torch.float32, **options: Any
     ) -> LazyModel:
-        """A checkpoint that lacks a tensor is refused, rather than filled at random."""
+        """Open the weights lazily. A checkpoint that lacks a tensor is refused, not filled at random."""
 
         def load(name: str | None, **more: Any) -> Any:
             module, report = model_class.from_pretrained(
@@ -103,7 +103,7 @@ class Origin:
                 )
 
     def _tie(self, lazy_model: LazyModel) -> None:
-        """Some checkpoints store a tied matrix twice."""
+        """Tie the weights that a checkpoint stores twice."""
         module = lazy_model.module
         for names in module.get_expanded_tied_weights_keys(all_submodels=True).items():
             copy, original = map(module.get_parameter, names)
@@ -126,7 +126,7 @@ class Origin:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Every rank would repeat transformers' bars and notes."""
+    """Silence transformers' progress bars and warnings, which every rank would repeat."""
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,7 +1,7 @@
 """A model whose weights have not been read, so that each rank can read only its own.
 
-transformers does the loading, with its renamings and checks, but is handed stand-ins that take no memory.
-Where each stand-in ends up says which of the files' tensors a parameter is.
+transformers does the loading, with its renamings and checks, but is handed dummy tensors that take no
+memory. Where each dummy ends up says which of the files' tensors a parameter is.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from plait.models.weights.tensor_files import FileTensor, Stored, in_strips, rea
 @dataclass(frozen=True)
 class LazyModel:
     module: Any
-    """Its parameters have their shapes, but not their values."""
+    """The module's parameters have their shapes, but not their values."""
     stored: dict[nn.Parameter, Stored]
 
     @classmethod
@@ -61,12 +61,12 @@ class LazyModel:
 
 
 def dummy_tensor(shape: Sequence[int], dtype: torch.dtype, value: int = 0) -> Tensor:
-    """Its rows overlap, so it is small. Its strides differ, so no rearrangement of it can pass for it."""
+    """A tensor that overlapping strides keep small. They all differ, so no permutation can pass for it."""
     strides = range(1, len(shape) + 1)
-    numbers = 1 + sum(length * stride for length, stride in zip(shape, strides, strict=True))
-    storage = torch.zeros(numbers, dtype=dtype)
-    # Its first numbers spell the value, or transformers would find any two equal, and tie them unchecked.
-    storage[:3] = torch.tensor([value % 128, value // 128 % 128, value // 128**2])[:numbers]
+    elements = 1 + sum(length * stride for length, stride in zip(shape, strides, strict=True))
+    storage = torch.zeros(elements, dtype=dtype)
+    # Its first elements encode the value, or transformers would find any two equal, and tie them unchecked.
+    storage[:3] = torch.tensor([value % 128, value // 128 % 128, value // 128**2])[:elements]
     return storage.as_strided(tuple(shape), tuple(strides))
 
 

@@ -1,4 +1,4 @@
-"""Reading a Stable Diffusion pipeline's files through diffusers."""
+"""Reads a Stable Diffusion pipeline's files through diffusers."""
 
 import importlib
 import inspect
@@ -19,19 +19,19 @@ _EXTRA_INPUTS = ("addition_embed_type", "class_embed_type", "num_class_embeds", 
 
 
 def diffusers() -> Any:
-    """Imported on use, since that takes a second and only a generator needs it."""
+    """Import diffusers on first use, since that takes a second and only a generator needs it."""
     try:
         library = importlib.import_module("diffusers")
     except ImportError as error:
         raise PlaitError(f"an image generator needs diffusers ({error}); pip install diffusers") from error
-    # Every rank would repeat its bars and notes.
+    # Every rank would repeat its progress bars and warnings.
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
     return library
 
 
 def read_pipeline(origin: Origin) -> dict[str, dict[str, Any]]:
-    """The configs of its `unet`, `vae` and `scheduler`, with their defaults written out."""
+    """Read the configs of its `unet`, `vae` and `scheduler`, with their defaults written out."""
     library = diffusers()
     with origin.reading("pipeline", f"{_SUPPORTED}."):
         index = library.DiffusionPipeline.load_config(origin.name, revision=origin.revision)
@@ -43,12 +43,14 @@ def read_pipeline(origin: Origin) -> dict[str, dict[str, Any]]:
         library.DDPMScheduler.from_config(configs["scheduler"])
     unet, vae = configs["unet"], configs["vae"]
     extra = [name for name in _EXTRA_INPUTS if unet[name]]
-    extra += ["in_channels"] * (unet["in_channels"] != vae["latent_channels"])
-    extra += ["cross_attention_dim"] * (not isinstance(unet["cross_attention_dim"], int))
+    if unet["in_channels"] != vae["latent_channels"]:
+        extra.append("in_channels")
+    if not isinstance(unet["cross_attention_dim"], int):
+        extra.append("cross_attention_dim")
     if extra:
         raise origin.error(f"has a UNet with {extra[0]} set to {unet[extra[0]]}; {_SUPPORTED}")
     if (vae["in_channels"], vae["out_channels"]) != (3, 3):
-        raise origin.error(f"has a VAE that is not for RGB pictures; {_SUPPORTED}")
+        raise origin.error(f"has a VAE that is not for RGB images; {_SUPPORTED}")
     if (target := configs["scheduler"]["prediction_type"]) not in ("epsilon", "v_prediction", "sample"):
         raise origin.error(f"has a scheduler that predicts {target}; {_SUPPORTED}")
     return configs
@@ -61,7 +63,7 @@ def _check_components(origin: Origin, index: dict[str, Any]) -> None:
             raise origin.error(f"is a {index.get('_class_name')} without a {name}; {_SUPPORTED}")
         if found != kind:
             raise origin.error(f"has {found} as its {name}, where plait needs {kind}; {_SUPPORTED}")
-    # DDPM's defaults would otherwise stand in for a schedule that the UNet never saw.
+    # DDPM's defaults would otherwise give a schedule that the UNet never saw.
     scheduler = diffusers().DDPMScheduler.load_config(
         origin.name, revision=origin.revision, subfolder="scheduler"
     )

@@ -29,12 +29,12 @@ class ShardWriter:
             name: each for name, each in lazy_model.module.state_dict().items() if name not in aliases
         }
         self.shards = _cut({name: tensor.nbytes for name, tensor in self.state.items()})
-        """The names of each one's tensors."""
+        """The names of each shard's tensors."""
         self.files: list[str] = []
 
     def write(self) -> None:
         module = self.lazy_model.module
-        # Written apart, since transformers refuses to save some that it reads, such as a temperature alone.
+        # transformers refuses to save some generation configs that it reads, such as a temperature alone.
         if generation := getattr(module, "generation_config", None):
             module.generation_config = GenerationConfig()
         for names in self.shards:
@@ -50,7 +50,7 @@ class ShardWriter:
         self.files.append(
             f"model-{len(self.files) + 1:05}-of-{count:05}.safetensors" if count > 1 else _SINGLE_FILE
         )
-        # Apart, since it deletes the shards that it finds.
+        # `save_pretrained` deletes the shards that it finds, so it gets a folder of its own.
         with quiet_transformers():
             self.lazy_model.module.save_pretrained(scratch, state_dict=tensors, max_shard_size=2**60)
         for file in list(scratch.iterdir()):
@@ -71,7 +71,7 @@ class ShardWriter:
 
 
 def _cut(sizes: Mapping[str, int]) -> list[list[str]]:
-    """Sibling layers stay together, since transformers may join them into one tensor on disk."""
+    """Group tensors into shards. Sibling layers stay together, as transformers may fuse them on disk."""
     shards: list[list[str]] = []
     room = 0
     for _, group in groupby(sizes, key=lambda name: name.rsplit(".", 2)[0]):

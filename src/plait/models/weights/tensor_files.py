@@ -19,7 +19,7 @@ _NUMBERS_PER_READ = 2**22
 
 
 class Stored(Protocol):
-    """A tensor, or what stands for one that has not been read."""
+    """A tensor, or a reference to one that has not been read."""
 
     @property
     def shape(self) -> Sequence[int]: ...
@@ -39,7 +39,7 @@ class FileTensor:
 
 
 def find_tensors(name: str, revision: str, filename: str, subfolder: str = "") -> dict[str, FileTensor]:
-    """Those of a file, or of the shards that its index lists. Empty if there is neither."""
+    """List the tensors of a file, or of the shards that its index names. There may be neither."""
 
     def fetch(wanted: str, required: bool = False) -> str | None:
         return cached_file(
@@ -78,7 +78,7 @@ def shape_of(region: Region) -> list[int]:
 
 
 def in_strips(region: Region) -> list[Region]:
-    """Runs of its rows, each small enough to be read at once."""
+    """Split a region along its first dimension into strips that are small enough to read at once."""
     rows, *others = region
     step = max(1, _NUMBERS_PER_READ // max(1, torch.Size(shape_of(region)[1:]).numel()))
     return [(slice(at, min(at + step, rows.stop)), *others) for at in range(rows.start, rows.stop, step)]

@@ -71,7 +71,7 @@ def template_change(conversation: Conversation, preprocessor: Preprocessor) -> s
     if conversation.is_document:
         return None
     chat = preprocessor.chat
-    if chat.tool_tags.fenced(conversation.turns, " ") != list(conversation.turns):
+    if chat.tool_tags.escaped(conversation.turns, " ") != list(conversation.turns):
         return "a tag of tool calls or results in it is now text"
     before, now = (
         _rendered(chat, each) for each in (earlier, map(chat.template.adapted, conversation.turns))
