@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.rehearsed.rehearse import SHORTEST_WAIT, recipe_of
+from benchmarks.rehearsed.rehearse import SHORTEST_WAIT, inputs_of, recipe_of
 from plait.core.parts import PartSize
 from plait.core.program import Computation, Forward, Update
 from plait.core.shapes import BatchShape, SampleShape
@@ -21,6 +21,7 @@ from plait.cost.cluster import Cluster, Gpu, Link
 from plait.executor.executor import Executor
 from plait.executor.forward_backward import Passes
 from plait.loader.data_loader import PreparedStep
+from plait.models.inputs import Activations
 from plait.models.interface import Model, Part
 from plait.models.weights.lazy_model import LazyModel
 from plait.parallel import accumulating_layers
@@ -67,19 +68,19 @@ class Narrow(Part):
     """An encoder gives a row for each item, and the backbone one for its loss."""
 
     def stem(self, inputs):
-        rows = torch.ones(sum(inputs["lengths"]), WIDTH, requires_grad=True)
-        return self.resume(inputs, rows + inputs.get("features", rows).mean())
+        rows = torch.ones(sum(inputs.lengths), WIDTH, requires_grad=True)
+        return self.resume(inputs, rows + (inputs.features if len(inputs.features) else rows).mean())
 
     def resume(self, inputs, hidden):
-        return {"hidden": hidden[None], "rows": len(inputs["lengths"]), "block_arguments": {}}
+        return Activations(hidden[None])
 
-    def head(self, bundle):
-        return {"hidden": bundle["hidden"][0, : bundle["rows"]]}
+    def head(self, inputs, state):
+        return state.hidden[0, : len(inputs.lengths)]
 
 
 class Through(Part):
     def stem(self, inputs):
-        return inputs
+        return Activations(inputs.features)
 
 
 class InsideStages(ClusterTiming):
@@ -129,8 +130,8 @@ class SlowCluster:
         plan = make_plan(recipe, sizes, devices)
         world.form_groups(plan.process_groups())
         model, program = self._placed(sizes, plan, world), compile_all(batch, plan)
-        given = {"boundaries": None, "targets": torch.zeros(1).long()}
-        inputs = {action.microbatch: given for action in program[world.rank] if isinstance(action, Forward)}
+        forwards = [action.microbatch for action in program[world.rank] if isinstance(action, Forward)]
+        inputs = {each: inputs_of(each, batch) for each in forwards}
         executor = Executor(model, ShardedOptimizer(model.lots, recipe.train, world.device), plan, world)
         step = PreparedStep(CompiledStep(program[world.rank], ""), batch, batch, inputs, [])
         with self._slowing():

@@ -26,6 +26,7 @@ from plait.distributed.collectives import wait_for
 from plait.distributed.world import join
 from plait.executor.executor import Executor
 from plait.loader.data_loader import PreparedStep
+from plait.models.inputs import Activations, Inputs, TextInputs
 from plait.parallel.optimizer import ParameterGroup, ShardedOptimizer
 from plait.parallel.parallelize import PlacedModel
 from plait.parallel.stage_module import StageModule
@@ -121,11 +122,11 @@ class Sleeper(StageModule):
 
     def __call__(self, inputs, blocks, finish):
         if not self.sleeps:
-            return inputs
-        leaves = [inputs[name].sum() for name in ("carried", "features") if name in inputs]
-        rows = (self.weight + sum(leaves)).expand(inputs["row_count"], 1)
-        bundle = {"hidden": Sleep.apply(rows, self.spread.ranks, inputs["seconds"])}
-        return bundle if blocks.stop else finish(bundle)
+            return Activations(inputs.features)
+        count, seconds = inputs.lengths
+        rows = self.weight + inputs.features.sum() if len(inputs.features) else self.weight
+        hidden = Sleep.apply(rows.expand(count, 1), self.spread.ranks, seconds)
+        return Activations(hidden) if blocks.stop else finish(hidden)
 
 
 def sleepers(plan, world):
@@ -150,6 +151,15 @@ def sleepers(plan, world):
     return PlacedModel(runners, lots, head, torch.empty(0, 1), 0.0)
 
 
+def inputs_of(microbatch, batch):
+    """Has only lengths, and one target for the backbone."""
+    lengths = batch.tokens_of(microbatch.phase)[list(microbatch.members)].tolist()
+    if microbatch.phase != "backbone":
+        return Inputs(lengths=lengths)
+    unused = dict.fromkeys(("input_ids", "position_ids", "cu_seqlens", "output_positions"))
+    return TextInputs(lengths=lengths, targets=torch.zeros(1).long(), **unused)
+
+
 def prepared(batch, plan, rank, waits):
     compiled, inputs = compile_rank(batch, plan, rank), {}
     for action in compiled.actions:
@@ -167,12 +177,8 @@ def prepared(batch, plan, rank, waits):
                 (waits.computing(way, rank), sum(waits.stalls(way, rank).values()))
                 for way in (action, Backward(each))
             ]
-            inputs[each] = {
-                "row_count": rows,
-                "seconds": seconds,
-                "boundaries": None,
-                "targets": torch.zeros(1).long(),
-            }
+            # A `Sleeper` reads these in place of lengths.
+            inputs[each] = replace(inputs_of(each, batch), lengths=(rows, seconds))
     return PreparedStep(compiled, batch, batch, inputs, [])
 
 

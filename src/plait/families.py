@@ -4,14 +4,17 @@ from plait.conformance.checks import check_family
 from plait.core.parts import PartSize, projector_size
 from plait.core.sample.boxes import BoxConvention
 from plait.models.decoder import LlamaBackbone, llama_size
+from plait.models.inputs import Activations, ItemInputs, TextInputs
 from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
 from plait.models.tiled import PlainProjector, TilePreprocessor, TileTower, pixel_values, tile_tower_size
 
 __all__ = [
+    "Activations",
     "BoxConvention",
     "Family",
+    "ItemInputs",
     "LlamaBackbone",
     "Model",
     "Part",
@@ -20,6 +23,7 @@ __all__ = [
     "PlainProjector",
     "Spelled",
     "SpellingPreprocessor",
+    "TextInputs",
     "TilePreprocessor",
     "TileTower",
     "check_family",

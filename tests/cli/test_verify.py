@@ -16,11 +16,12 @@ from tests.support.tiny import read_lines, recipe
 SPOILT = """
 import os
 if "RANK" in os.environ:
+    from dataclasses import replace
     from plait.models.tiled import PlainProjector
     stem = PlainProjector.stem
     def wrong(self, inputs):
-        hidden = inputs["hidden"]
-        return stem(self, {"hidden": hidden + 0.01 * (hidden - hidden.detach())})
+        hidden = inputs.features
+        return stem(self, replace(inputs, features=hidden + 0.01 * (hidden - hidden.detach())))
     PlainProjector.stem = wrong
 """
 

@@ -10,7 +10,8 @@ import torch
 from plait.core.program import Backward, Forward, Microbatch, Recompute, Slices
 from plait.devices import Description
 from plait.loader import host_to_device
-from plait.loader.collate import as_tensors
+from plait.models.inputs import TextInputs
+from tests.support.models.backbones import item_inputs
 
 FIRST, SECOND, SLICED = (
     Microbatch(*key) for key in [("backbone", (0,)), ("backbone", (1,)), ("vision", (2,))]
@@ -47,7 +48,7 @@ def test_each_pass_waits_for_its_own_copy_and_starts_the_next(monkeypatch):
         Backward(SLICED),
     ]
     inputs = {
-        each: {"items": [torch.ones(each.members[0], dtype=torch.uint8)], "notes": ()}
+        each: item_inputs([torch.ones(each.members[0], dtype=torch.uint8)])
         for each in (FIRST, SECOND, SLICED)
     }
     uploading = host_to_device.Uploads(inputs, actions, torch.device("meta"))
@@ -62,37 +63,40 @@ def test_each_pass_waits_for_its_own_copy_and_starts_the_next(monkeypatch):
         (SLICED, ["main waits"]),
     ]:
         log.clear()
-        (item,) = uploading.take(microbatch)["items"]
+        (item,) = uploading.take(microbatch).items
         assert log == expected and item.is_meta and item.shape == microbatch.members
     assert not uploading.copied and not uploading.upcoming
 
 
 def test_a_pass_goes_in_one_copy_and_arrives_unchanged(monkeypatch):
     rng = np.random.default_rng(0)
-    arrays = {
-        "items": [
+    arrays = TextInputs(
+        lengths=[2**63, 1],
+        input_ids=[
             rng.integers(256, size=(5, 7, 3), dtype=np.uint8).transpose(2, 0, 1),
             rng.random(9, np.float32),
         ],
-        "positions": rng.integers(99, size=(3, 11)),
-        "targets": np.zeros(0, np.int64),
-        "boundaries": np.array([0, 11], np.int32),
-        "counted": np.array([True, False]),
-        "seeds": [2**63, 1],
-    }
+        position_ids=rng.integers(99, size=(3, 11)),
+        targets=np.zeros(0, np.int64),
+        cu_seqlens=np.array([0, 11], np.int32),
+        output_positions=np.arange(3),
+        loss_weights=np.array([True, False]),
+    )
     device, stream = torch.device("cpu"), mock.MagicMock()
     monkeypatch.setattr(Description, "is_gpu", True)
     monkeypatch.setattr(host_to_device, "_streams", lambda _: (stream, stream))
     inputs = {
-        FIRST: host_to_device.staged(arrays, device),
-        SLICED: host_to_device.staged(host_to_device.outline(arrays), device),
+        FIRST: host_to_device.pin(arrays, device),
+        SLICED: host_to_device.as_meta(arrays),
     }
     uploading = host_to_device.Uploads(inputs, [Forward(each, keep=True) for each in inputs], device)
     with torch.profiler.profile() as profile:
-        whole, outlined = uploading.take(FIRST), uploading.take(SLICED)
+        whole, meta = uploading.take(FIRST), uploading.take(SLICED)
     assert [event.name for event in profile.events()].count("aten::copy_") == 1
-    assert whole["positions"].data_ptr() != inputs[FIRST]["positions"].data_ptr()
-    torch.testing.assert_close(whole, as_tensors(arrays), rtol=0, atol=0)
-    assert [(each.is_meta, each.shape, each.dtype) for each in outlined["items"]] == [
-        (True, each.shape, each.dtype) for each in whole["items"]
+    assert whole.position_ids.data_ptr() != inputs[FIRST].position_ids.data_ptr()
+    expected = arrays.map(np.ndarray, torch.from_numpy)
+    for name in vars(arrays).keys() - {"features"}:
+        torch.testing.assert_close(getattr(whole, name), getattr(expected, name), rtol=0, atol=0)
+    assert [(each.is_meta, each.shape, each.dtype) for each in meta.input_ids] == [
+        (True, each.shape, each.dtype) for each in whole.input_ids
     ]

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from plait.cost.flops import backward_flops, forward_flops
 from plait.models.encoders import open_encoder
 from plait.parallel.accumulating_layers import MatrixGradients, accumulate_in_place
+from tests.support.models.backbones import item_inputs
 from tests.support.models.encoders import AUDIO_KINDS, KINDS, described, items_of, noise, opened, save_encoder
 
 PICTURES = [(16, 16), (50, 31), (1, 1), (3000, 3), (9, 70), (50, 31)]
@@ -35,8 +36,7 @@ def extents(kind):
 
 
 def inputs_of(encoder, sizes):
-    rows = [count for size in sizes for _, count in encoder.measure(size)]
-    return {"items": items_of(encoder, sizes), "rows": rows}
+    return item_inputs(items_of(encoder, sizes), [each for size in sizes for each in encoder.measure(size)])
 
 
 def assert_part_equals_rows(encoder, plain, fast, sizes):
@@ -49,7 +49,7 @@ def assert_part_equals_rows(encoder, plain, fast, sizes):
     accumulate_in_place(part.modules, MatrixGradients())
     for parameter in fast.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    hidden = part(inputs_of(encoder, sizes))["hidden"]
+    hidden = part(inputs_of(encoder, sizes))
     hidden.backward(direction)
 
     assert hidden.shape == expected.shape
@@ -83,7 +83,7 @@ def assert_size_counts_flops(encoder, module, extent):
     inputs, tokens = inputs_of(encoder, [extent]), np.array(encoder.measure(extent))[:, 0]
     # The counter sees attention only as plain products.
     with sdpa_kernel(SDPBackend.MATH), flop_counter() as forward:
-        hidden = part(inputs)["hidden"]
+        hidden = part(inputs)
     with flop_counter() as backward:
         hidden.sum().backward()
     claims = forward_flops(size), backward_flops(size, trainable=True, upstream_trainable=False)
@@ -111,9 +111,9 @@ def test_an_item_does_not_see_its_neighbours(checkpoint):
     encoder, origin = opened(*checkpoint)
     part, sizes = encoder.part(encoder.lazy_model(origin).filled()), extents(checkpoint[0])
     inputs = inputs_of(encoder, sizes)
-    before, items, rows = part(inputs)["hidden"], inputs["items"], inputs["rows"]
+    before, items, rows = part(inputs), inputs.items, inputs.backbone_tokens
     items[2] = items[2] // 2
-    changed = (part(inputs)["hidden"] != before).any(dim=1)
+    changed = (part(inputs) != before).any(dim=1)
     assert [index for index, own in enumerate(changed.split(rows)) if own.any()] == [2]
 
 
@@ -131,9 +131,10 @@ def test_measure_agrees_with_cut_blank_and_the_blocks(checkpoint):
             for array in (payload, encoder.blank(tokens)):
                 assert array.dtype == (np.float32 if audio else np.uint8)
                 assert array.flags.c_contiguous and array.flags.writeable
-                bundle = part.stem({"items": [torch.from_numpy(array)], "rows": [rows]})
-                assert bundle["hidden"].shape[1] == tokens, size
-                hidden = part.head(bundle)["hidden"]
+                inputs = item_inputs([torch.from_numpy(array)], [(tokens, rows)])
+                state = part.stem(inputs)
+                assert state.hidden.shape[1] == tokens, size
+                hidden = part.head(inputs, state)
                 assert hidden.shape == (rows, encoder.feature_width), size
                 assert hidden.isfinite().all()
 
@@ -157,8 +158,8 @@ def test_the_part_reads_no_values_so_it_never_waits_for_the_device(checkpoint):
         module = encoder.build()
     assert all(parameter.is_meta for parameter in module.parameters())
     inputs = inputs_of(encoder, extents(checkpoint[0]))
-    inputs["items"] = [item.to("meta") for item in inputs["items"]]
-    assert encoder.part(module)(inputs)["hidden"].is_meta
+    inputs = inputs.map(torch.Tensor, lambda item: item.to("meta"))
+    assert encoder.part(module)(inputs).is_meta
 
 
 def test_a_frozen_part_in_bf16_builds_no_graph(checkpoint):
@@ -167,8 +168,8 @@ def test_a_frozen_part_in_bf16_builds_no_graph(checkpoint):
         encoder.lazy_model(origin).filled().train(),
         inputs_of(encoder, extents(checkpoint[0])[:2]),
     )
-    expected = torch.cat([encoder.features(module, item) for item in inputs["items"]])
-    hidden = encoder.part(module.requires_grad_(False).bfloat16())(inputs)["hidden"]
+    expected = torch.cat([encoder.features(module, item) for item in inputs.items])
+    hidden = encoder.part(module.requires_grad_(False).bfloat16())(inputs)
     assert hidden.dtype == torch.bfloat16
     assert not hidden.requires_grad
     assert (hidden - expected).norm() < 0.05 * expected.norm()

@@ -9,6 +9,7 @@ from PIL import Image
 from plait.models.encoders.joining import join_squares
 from plait.models.encoders.naflex import native_grid
 from plait.models.encoders.tiles import tile_grid
+from tests.support.models.backbones import item_inputs
 from tests.support.models.encoders import VISION_KINDS, noise, opened, save_encoder
 
 PROCESSORS = {"siglip": "Siglip", "siglip2": "Siglip2", "clip": "CLIP", "vit": "ViT"}
@@ -101,4 +102,4 @@ def test_a_tile_that_the_patch_does_not_divide_loses_its_margin_as_in_the_stock_
     encoder, origin = opened("siglip", tmp_path)
     module, item = encoder.lazy_model(origin).filled(), torch.from_numpy(encoder.cut(noise((18, 18)))[0])
     expected = encoder.features(module, item)
-    torch.testing.assert_close(encoder.part(module)({"items": [item]})["hidden"], expected)
+    torch.testing.assert_close(encoder.part(module)(item_inputs([item])), expected)

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from transformers import AutoProcessor
 
 from plait.core.errors import PlaitError
 from plait.core.sample.conversation import ImageSlot, Turn
-from plait.kernels.attention.packed import Packing
 from plait.models.registry import open_model
 from plait.recipe import ModelSettings
+from tests.support.models.backbones import item_inputs, text_inputs
 
 TURNS = [Turn("user", (ImageSlot(), "goat")), Turn("assistant", ("kite",))]
 PROMPT = "<|start|>User:<image>goat<end_of_utterance>\nAssistant: kite<end_of_utterance>\n"
@@ -57,8 +58,7 @@ def test_a_packed_sample_does_not_see_its_neighbours(tiny):
 
     def hidden(ids):
         positions = torch.tensor([0, 1, 2, 0, 1, 0, 1])
-        inputs = {"input_ids": torch.tensor(ids), "positions": positions, "read": torch.arange(7)}
-        return backbone({**inputs, "packing": Packing.of([3, 2, 2], positions.device, causal=True)})["hidden"]
+        return backbone(text_inputs(torch.tensor(ids), positions, [3, 2, 2]))
 
     changed = (hidden([50, 51, 52, 53, 54, 55, 56]) != hidden([50, 51, 52, 99, 54, 55, 56])).any(dim=1)
     assert changed.tolist() == [False, False, False, True, True, False, False]
@@ -68,9 +68,10 @@ def test_a_frozen_encoder_builds_no_graph(tiny):
     pretrained = opened(tiny)
     parts = pretrained.split(pretrained.lazy_model().filled()).parts
     parts["vision"].modules.requires_grad_(False)
-    encoded = parts["vision"]({"items": [torch.zeros(3, 16, 16, dtype=torch.uint8)]})
-    assert encoded["hidden"].grad_fn is None
-    assert parts["vision_projector"](encoded)["hidden"].requires_grad
+    inputs = item_inputs([torch.zeros(3, 16, 16, dtype=torch.uint8)])
+    encoded = parts["vision"](inputs)
+    assert encoded.grad_fn is None
+    assert parts["vision_projector"](replace(inputs, features=encoded)).requires_grad
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from transformers.video_utils import VideoMetadata, load_video
 
 from plait.core.errors import PlaitError, RowError
 from plait.core.sample.video_info import USUAL_SAMPLING
+from plait.loader.collate import collate_items
+from plait.loader.host_to_device import pin
 from plait.models.processing.processor_files import save_sampling
 from plait.recipe import VideoSettings, load_recipe
 from tests.models.test_families import OTHER_RESIZER, assert_same_arguments, prompt, stock_processor
@@ -113,9 +115,8 @@ def test_frames_have_the_video_processors_own_statistics(released, tmp_path, nam
     expected = served_stills(stock_processor(model), tmp_path, names, 2)
     assert_same_arguments(source, sample, payloads, expected, OTHER_RESIZER)
     tower = source.split(source.lazy_model().filled()).parts["vision"]
-    items, rows = list(map(torch.from_numpy, payloads)), sample.items["vision"]
-    given = {"items": items, "lengths": [item.tokens for item in rows], "notes": [item.note for item in rows]}
-    assert tower(given)["hidden"].isfinite().all()
+    given = pin(collate_items(sample.items["vision"], payloads), torch.device("cpu"))
+    assert tower(given).isfinite().all()
 
 
 @pytest.mark.parametrize("name", WATCHING)

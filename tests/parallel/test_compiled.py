@@ -22,7 +22,7 @@ from plait.parallel.fused_projections import fuse_projections
 from tests.parallel.test_layers import flat
 from tests.support.cases import Case
 from tests.support.compiling import without_kernels
-from tests.support.models.backbones import backbone, stem_of
+from tests.support.models.backbones import backbone, item_inputs, stem_of
 from tests.support.runs import train_here
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -49,8 +49,8 @@ def test_blocks_and_lengths_share_their_graphs_and_nothing_is_compiled_late(bloc
 
     def graphs_after(lengths, count):
         blocks.begin_step()
-        bundle = stem_of(part, lengths)
-        hidden, options = bundle["hidden"], bundle["block_arguments"][0]
+        state = stem_of(part, lengths)
+        hidden, options = state.hidden, state.arguments_of(0)
         for block in part.blocks[:count]:
             expected, hidden = block(hidden, **options), blocks(block.forward, hidden, **options)
             torch.testing.assert_close(hidden, expected)
@@ -71,8 +71,8 @@ def test_the_loss_does_not_use_up_the_warm_up_of_a_late_validation(blocks):
         for _ in range(compiled_blocks.WARM_UP_STEPS):
             blocks(_softmax_, torch.randn(5, 8), torch.zeros(5, 1, dtype=torch.long), None)
             blocks.begin_step()
-        before, bundle = counters["stats"]["unique_graphs"], stem_of(part, [7])
-        blocks(part.blocks[0].forward, bundle["hidden"], **bundle["block_arguments"][0])
+        before, state = counters["stats"]["unique_graphs"], stem_of(part, [7])
+        blocks(part.blocks[0].forward, state.hidden, **state.arguments_of(0))
     assert counters["stats"]["unique_graphs"] > before
 
 
@@ -82,8 +82,8 @@ def test_passes_that_drop_their_activations_do_not_use_up_the_warm_up_of_validat
         for training in [True] * compiled_blocks.WARM_UP_STEPS + [False]:
             part.modules.train(training)
             blocks.begin_step()
-            bundle = stem_of(part, [7])
-            blocks(part.blocks[0].forward, bundle["hidden"], **bundle["block_arguments"][0])
+            state = stem_of(part, [7])
+            blocks(part.blocks[0].forward, state.hidden, **state.arguments_of(0))
     assert blocks.eager_calls == 0
 
 
@@ -93,9 +93,9 @@ def test_a_qwen_towers_block_is_one_graph(blocks):
         Qwen2VisionTransformerPretrainedModel(config), transformers.Qwen2VLImageProcessorPil()
     )
     for count in (1, 2, 3):
-        bundle = tower.stem({"items": [torch.zeros(1, 3, 28 * count, 84)] * count})
+        state = tower.stem(item_inputs([torch.zeros(1, 3, 28 * count, 84)] * count))
         for number, block in enumerate(tower.blocks):
-            bundle = tower.run_block(number, partial(blocks, block.forward), bundle)
+            state = tower.run_block(number, partial(blocks, block.forward), state)
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
@@ -108,10 +108,10 @@ def test_a_bf16_block_is_one_graph_that_adds_to_its_own_fp32_gradients(blocks):
         store.gradients.zero_()
         for lengths in ([5, 7], [3, 9, 2], [6], [4, 4], [2, 8, 3, 5]):
             blocks.begin_step()
-            bundle = stem_of(part, lengths)
+            state = stem_of(part, lengths)
             for number, block in enumerate(part.blocks):
-                bundle = part.run_block(number, call(block), bundle)
-            bundle["hidden"].square().sum().backward()
+                state = part.run_block(number, call(block), state)
+            state.hidden.square().sum().backward()
         return store.views(store.gradients.clone())
 
     expected = gradients(lambda block: block)

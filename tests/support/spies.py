@@ -54,7 +54,7 @@ def outlined():
         for step in steps
         for each, inputs in step.inputs.items()
         if each.phase != BACKBONE
-        for item in inputs["items"]
+        for item in inputs.items
     ]
     assert all(item.is_meta == bool(stage) for stage, item in items)
     assert sum(len(call.args[2]) for call in decode.call_args_list) == sum(not stage for stage, _ in items)

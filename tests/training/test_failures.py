@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from plait.core.errors import PlaitError, RankError
 from plait.distributed.stalls import Status, verdict
+from plait.models.inputs import TextInputs
 from plait.parallel import parallelize
 from plait.parallel.optimizer import ShardedOptimizer
 from plait.parallel.stage_module import StageModule
@@ -122,7 +123,8 @@ def test_running_out_of_memory_names_the_part_the_item_and_the_setting(
     run = StageModule.__call__
 
     def greedy(runner, inputs, *rest):
-        return too_much() if ("packing" in inputs) == (part == "Backbone") else run(runner, inputs, *rest)
+        is_backbone = isinstance(inputs, TextInputs)
+        return too_much() if is_backbone == (part == "Backbone") else run(runner, inputs, *rest)
 
     monkeypatch.setattr(StageModule, "__call__", greedy)
     with pytest.raises(RankError, match=f"rank 0 ran out of memory in {pattern}"):

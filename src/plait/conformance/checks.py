@@ -15,9 +15,10 @@ from torch.nn.functional import cross_entropy
 from plait.conformance.trials import Trial, trials
 from plait.core.parts import BACKBONE, PartSize, projector_of
 from plait.core.sample.preprocessor import UNSUPERVISED
-from plait.kernels.attention.packed import Packing
 from plait.loader.collate import collate_items, collate_samples
-from plait.models.interface import Bundle, Model, ModelSource
+from plait.loader.host_to_device import pin
+from plait.models.inputs import Inputs
+from plait.models.interface import Model, ModelSource
 from plait.models.registry import open_model
 from plait.models.sublayers import find_sublayers
 from plait.models.weights.saving import ShardWriter
@@ -26,6 +27,7 @@ from plait.parallel.stage_module import StageModule
 from plait.recipe import ModelSettings
 
 _TOLERANCE = 1e-4
+_CPU = torch.device("cpu")
 
 
 def check_family(folder: str | os.PathLike[str], **processor: Any) -> None:
@@ -75,17 +77,17 @@ def _check_sizes(sizes: Mapping[str, PartSize], model: Model) -> None:
                 ) from None
 
 
-def _in_stages(name: str, size: PartSize, model: Model, inputs: Bundle) -> Bundle:
+def _in_stages(name: str, size: PartSize, model: Model, inputs: Inputs) -> Tensor:
     """With a stage for each block."""
-    runner, carried = StageModule(model.parts[name], width=size.width), dict[str, Tensor]()
+    runner = StageModule(model.parts[name], width=size.width)
     for block in range(size.blocks - 1):
-        rows = runner(inputs | carried, slice(block, block + 1))["hidden"]
-        shape = sum(inputs["lengths"]), size.width * (1 + sum(block + 1 in each for each in size.deepstack))
+        rows = runner(inputs, slice(block, block + 1)).hidden
+        shape = sum(inputs.lengths), size.width * (1 + sum(block + 1 in each for each in size.deepstack))
         _require(
             rows.shape == shape, f"block {block} of {name} gives {tuple(rows.shape)}, but {shape} is promised"
         )
-        carried = {"carried": rows}
-    return runner(inputs | carried, slice(size.blocks - 1, None))
+        inputs = replace(inputs, features=rows)
+    return runner(inputs, slice(size.blocks - 1, None)).hidden
 
 
 def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Trial]) -> Tensor:
@@ -93,18 +95,15 @@ def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[T
     samples = [row.sample for row in rows]
     (phase,) = samples[0].items
     items = [item for sample in samples for item in sample.items[phase]]
-    inputs = collate_items([each for row in rows for each in row.payloads], [item.note for item in items])
-    inputs |= {"lengths": [item.tokens for item in items], "rows": [item.backbone_tokens for item in items]}
-    features = model.parts[projector_of(phase)](_in_stages(phase, sizes[phase], model, inputs))["hidden"]
-    _require(len(features) == sum(inputs["rows"]), "the projector gives other rows than the pieces promise")
-    lengths = [len(sample.input_ids) for sample in samples]
-    inputs = collate_samples(samples, [phase], [])
-    inputs |= {
-        "lengths": lengths,
-        "features": features,
-        "packing": Packing(lengths, inputs["boundaries"], True),
-    }
-    return model.vocabulary(_in_stages(BACKBONE, sizes[BACKBONE], model, inputs)["hidden"])
+    inputs = pin(collate_items(items, [each for row in rows for each in row.payloads]), _CPU)
+    encoded = _in_stages(phase, sizes[phase], model, inputs)
+    features = model.parts[projector_of(phase)](replace(inputs, features=encoded))
+    _require(
+        len(features) == sum(item.backbone_tokens for item in items),
+        "the projector gives other rows than the pieces promise",
+    )
+    inputs = replace(pin(collate_samples(samples, [phase], []), _CPU), features=features)
+    return model.vocabulary(_in_stages(BACKBONE, sizes[BACKBONE], model, inputs))
 
 
 def _check_gradients(

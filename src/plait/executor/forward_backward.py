@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,10 +16,10 @@ from plait.distributed.collectives import Pending, wait_for
 from plait.executor.comm import Boundary
 from plait.executor.loss import summed_cross_entropy
 from plait.executor.nonfinite import LossTrail
-from plait.kernels.attention.packed import Packing
 from plait.loader.data_loader import PreparedStep
 from plait.loader.host_to_device import Uploads
-from plait.models.interface import Bundle
+from plait.models.inputs import Activations, Inputs, TextInputs
+from plait.parallel.fsdp import Step
 from plait.parallel.parallelize import PlacedModel, parts_at
 from plait.parallel.slices import SlicedPass
 
@@ -26,6 +27,15 @@ Leaf = tuple[Tensor, Callable[[Tensor], None]]
 """Rows that a pass takes, and what hands their gradient back."""
 Graph = tuple[Tensor, Callable[[], Tensor]]
 """A pass's output, and what fetches its gradient."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scored(Activations):
+    """The backbone's output, with the text loss and its gradient at the supervised positions."""
+
+    loss: Tensor
+    gradient: Tensor | None
+    supervised: int
 
 
 class Passes:
@@ -66,7 +76,7 @@ class Passes:
             sliced = self._opened(microbatch, again)
             while sliced.slices:
                 sliced.forward_slice()
-            graph = self._deliver(microbatch, {}, sliced.bundle, again)
+            graph = self._deliver(microbatch, sliced.state, again)
         else:
             graph = self._compute(microbatch, again)
         if torch.is_grad_enabled():
@@ -111,46 +121,49 @@ class Passes:
         if output.requires_grad:
             output.backward(gradient())
 
-    def _inputs(self, microbatch: Microbatch, again: bool) -> Bundle:
+    def _inputs(self, microbatch: Microbatch, again: bool) -> Inputs:
+        """Returns the loader's inputs, with what was computed elsewhere as their `features`."""
         if not again:
             self.leaves[microbatch] = self._take_leaves(microbatch)
-        inputs = self.uploads.take(microbatch)
-        return inputs | self._receive(microbatch, inputs)
+        inputs, leaves = self.uploads.take(microbatch), [leaf for leaf, _ in self.leaves[microbatch]]
+        if not leaves:
+            return inputs
+        return replace(inputs, features=leaves[0] if len(leaves) == 1 else torch.cat(leaves))
 
     def _compute(self, microbatch: Microbatch, again: bool) -> Graph:
         self._seed_dropout(microbatch)
-        bundle = inputs = self._inputs(microbatch, again)
+        inputs = self._inputs(microbatch, again)
+        state = Activations(inputs.features)
         for part, blocks in self.stages[microbatch.phase, microbatch.stage].items():
-            finish = partial(self._text_loss, inputs) if part == BACKBONE else dict
             with self._graph_for(part, microbatch):
-                bundle = self.model.runners[part](bundle, blocks, finish)
-        return self._deliver(microbatch, inputs, bundle, again)
+                state = self._run_part(part, blocks, inputs, state)
+        return self._deliver(microbatch, state, again, inputs.loss_weights)
+
+    def _run_part(self, part: str, blocks: slice, inputs: Inputs, previous: Activations) -> Activations:
+        finish = partial(self._text_loss, inputs) if isinstance(inputs, TextInputs) else Activations
+        return self.model.runners[part](replace(inputs, features=previous.hidden), blocks, finish)
 
     def _opened(self, microbatch: Microbatch, again: bool) -> SlicedPass:
         if microbatch not in self.open:
             (encoder, blocks), *projectors = self.stages[microbatch.phase, microbatch.stage].items()
+            inputs = self._inputs(microbatch, again)
             slices = [
-                [(encoder, step) for step in steps] for steps in self.model.runners[encoder].slices(blocks)
+                [(encoder, step) for step in steps]
+                for steps in self.model.runners[encoder].slices(inputs, blocks)
             ]
-            slices[-1] += [
-                (part, partial(self.model.runners[part], blocks=whole)) for part, whole in projectors
-            ]
+            slices[-1] += [(part, partial(self._run_part, part, whole, inputs)) for part, whole in projectors]
             calls = [partial(self._slice, microbatch, number, steps) for number, steps in enumerate(slices)]
-            self.open[microbatch] = SlicedPass(calls, self._inputs(microbatch, again))
+            self.open[microbatch] = SlicedPass(calls, Activations(inputs.features))
         return self.open[microbatch]
 
     def _slice(
-        self,
-        microbatch: Microbatch,
-        number: int,
-        steps: Sequence[tuple[str, Callable[[Bundle], Bundle]]],
-        bundle: Bundle,
-    ) -> Bundle:
+        self, microbatch: Microbatch, number: int, steps: Sequence[tuple[str, Step]], state: Activations
+    ) -> Activations:
         self._seed_dropout(microbatch, number)
         for part, step in steps:
             with self._graph_for(part, microbatch):
-                bundle = step(bundle)
-        return bundle
+                state = step(state)
+        return state
 
     def _keep_step(self, microbatch: Microbatch) -> Graph:
         phase = microbatch.phase
@@ -163,20 +176,6 @@ class Passes:
         """No gradient passes through a frozen encoder, though its projector may learn."""
         learning = self.plan.phases[microbatch.phase].stages[microbatch.stage].trainable
         return torch.set_grad_enabled(torch.is_grad_enabled() and (part in learning or part not in ENCODERS))
-
-    def _receive(self, microbatch: Microbatch, inputs: Bundle) -> Bundle:
-        """The inputs that were computed elsewhere."""
-        leaves, phase = [leaf for leaf, _ in self.leaves[microbatch]], microbatch.phase
-        lengths = self.batch.tokens_of(phase)[list(microbatch.members)].tolist()
-        received: Bundle = {"lengths": lengths}
-        if phase == BACKBONE:
-            received["packing"] = Packing(lengths, inputs["boundaries"], causal=True)
-        else:
-            received["rows"] = self.outputs.sizes(phase, microbatch.members)
-        if leaves:
-            name = "carried" if microbatch.stage else "features" if phase == BACKBONE else "hidden"
-            received[name] = leaves[0] if len(leaves) == 1 else torch.cat(leaves)
-        return received
 
     def _take_leaves(self, microbatch: Microbatch) -> list[Leaf]:
         phase, members, stage = microbatch.phase, microbatch.members, microbatch.stage
@@ -197,43 +196,45 @@ class Passes:
             for name, items in taken.items()
         ]
 
-    def _deliver(self, microbatch: Microbatch, inputs: Bundle, bundle: Bundle, again: bool) -> Graph:
-        phase, members = microbatch.phase, microbatch.members
+    def _deliver(
+        self, microbatch: Microbatch, output: Activations, again: bool, loss_weights: Tensor | None = None
+    ) -> Graph:
+        phase, members, hidden = microbatch.phase, microbatch.members, output.hidden
         if microbatch.stage + 1 < len(self.plan.phases[phase].stages):
             following = microbatch.at(microbatch.stage + 1)
-            self.carried[following, False] = bundle["hidden"].detach()
-            return bundle["hidden"], lambda: self.carried.pop((following, True))
-        if phase == BACKBONE:
-            return self._finish_backbone(members, len(inputs["targets"]), bundle, again)
+            self.carried[following, False] = hidden.detach()
+            return hidden, lambda: self.carried.pop((following, True))
+        if isinstance(output, _Scored):
+            return self._finish_backbone(members, output, again)
         if phase in GENERATORS:
-            loss = (bundle["hidden"] * inputs["counted"]).sum()
+            loss = (hidden if loss_weights is None else hidden * loss_weights).sum()
             self.generator_loss += loss.detach()
             samples = [self.step.sample_of(phase, member) for member in members]
-            self.trail.add(samples, [1] * len(samples), bundle["hidden"].detach(), loss.detach())
+            self.trail.add(samples, [1] * len(samples), hidden.detach(), loss.detach())
             return loss, lambda: torch.full_like(loss, self.generator_scale)
         if not again:
-            self.outputs.put(phase, members, bundle["hidden"].detach())
-        return bundle["hidden"], lambda: self._term(self.gradients.take(phase, members), phase)
+            self.outputs.put(phase, members, hidden.detach())
+        return hidden, lambda: self._term(self.gradients.take(phase, members), phase)
 
-    def _text_loss(self, inputs: Bundle, bundle: Bundle) -> Bundle:
-        hidden, targets, runner = bundle["hidden"], inputs["targets"], self.model.runners[BACKBONE]
+    def _text_loss(self, inputs: TextInputs, hidden: Tensor) -> _Scored:
+        targets, runner = inputs.targets, self.model.runners[BACKBONE]
         loss, gradient = summed_cross_entropy(
             hidden[: len(targets)],
             self.model.vocabulary,
             targets,
             runner.spread.ranks,
             differentiate=hidden.requires_grad,
-            weights=inputs.get("loss_weights"),
+            weights=inputs.loss_weights,
             compiled=runner.compiled,
         )
-        return {"hidden": hidden, "loss": loss, "gradient": gradient}
+        return _Scored(hidden, loss=loss, gradient=gradient, supervised=len(targets))
 
-    def _finish_backbone(self, samples: Sequence[int], supervised: int, bundle: Bundle, again: bool) -> Graph:
-        hidden, from_text = bundle["hidden"], bundle["gradient"]
+    def _finish_backbone(self, samples: Sequence[int], output: _Scored, again: bool) -> Graph:
+        hidden, from_text, supervised = output.hidden, output.gradient, output.supervised
         generated = self.batch.items_of(samples, self.batch.generators)
         if not again:
-            self.text_loss += bundle["loss"]
-            self._mark_trail(samples, hidden.detach()[:supervised], bundle["loss"])
+            self.text_loss += output.loss
+            self._mark_trail(samples, hidden.detach()[:supervised], output.loss)
             counts = [sum(self.outputs.sizes(phase, items)) for phase, items in generated.items()]
             for (phase, items), rows in zip(
                 generated.items(), hidden.detach()[supervised:].split(counts), strict=False
@@ -241,6 +242,7 @@ class Passes:
                 self.outputs.put(phase, items, rows)
 
         def gradient() -> Tensor:
+            assert from_text is not None
             returned = [self._returned(phase, item) for phase, items in generated.items() for item in items]
             return torch.cat([from_text, *returned]) if returned else from_text
 

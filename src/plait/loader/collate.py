@@ -1,20 +1,21 @@
 """Decoded samples and items as the tensors of a microbatch."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from plait.core.parts import BACKBONE, GENERATORS
 from plait.core.program import Microbatch
 from plait.core.sample.preprocessor import UNSUPERVISED, Item, Payload, Sample, Weights
 from plait.core.shape_table import ShapeTable
 from plait.core.shapes import Ints, SampleShape
-from plait.models.interface import Bundle
+from plait.models.inputs import Inputs, ItemInputs, TextInputs
 
-Arrays = dict[str, Any]
-"""A bundle with arrays for its tensors, which a worker would send through a shared file each."""
+Arrays = Inputs[NDArray[Any]]
+"""Inputs as NumPy arrays, since a worker would send each tensor through a shared file of its own."""
 
 
 def collate_step(
@@ -33,10 +34,11 @@ def collate_step(
 
     def collate(phase: str, members: Sequence[int]) -> Arrays:
         if phase == BACKBONE:
-            return _pack(list(map(sample, members)), batch.encoders, batch.generators)
-        places = map(batch.items[phase].locate, members)
+            return collate_samples(list(map(sample, members)), batch.encoders, batch.generators)
+        places = list(map(batch.items[phase].locate, members))
+        inputs = collate_items([sample(at).items[phase][place] for at, place in places], [])
         if phase not in GENERATORS:
-            return {"notes": tuple(sample(at).items[phase][place].note for at, place in places)}
+            return inputs
         # By the row and the image's place in it, so that neither the layout nor other rows change the noise.
         keys = [[column.item(member) for column in numbers[phase]] for member in members]
         seeds = [int(np.random.SeedSequence([*noise, *key]).generate_state(1, np.uint64)[0]) for key in keys]
@@ -44,16 +46,14 @@ def collate_step(
             0.0 if census.rows[at] in failed else samples[at].weight_of(samples[at].items[phase][place])
             for at, place in places
         ]
-        return _targets(seeds, weights)
+        return replace(inputs, seeds=seeds, loss_weights=np.array(weights, np.float32))
 
     return {each: collate(each.phase, each.members) for each in microbatches}
 
 
-def collate_samples(samples: Sequence[Sample], encoders: Sequence[str], generators: Sequence[str]) -> Bundle:
-    return as_tensors(_pack(samples, encoders, generators))
-
-
-def _pack(samples: Sequence[Sample], encoders: Sequence[str], generators: Sequence[str]) -> Arrays:
+def collate_samples(
+    samples: Sequence[Sample], encoders: Sequence[str], generators: Sequence[str]
+) -> TextInputs[NDArray[Any]]:
     """One packed sequence. Items' positions are listed phase by phase, as their rows are joined."""
     lengths = [len(sample.input_ids) for sample in samples]
     boundaries = np.cumsum([0, *lengths])
@@ -76,54 +76,34 @@ def _pack(samples: Sequence[Sample], encoders: Sequence[str], generators: Sequen
             np.tile(plain, (axes, 1)) if sample.positions is None else sample.positions
             for sample, plain in zip(samples, counted, strict=True)
         ]
-    arrays = {
-        "input_ids": np.concatenate([sample.input_ids for sample in samples]),
-        "positions": np.concatenate(counted, axis=-1),
-        "boundaries": boundaries.astype(np.int32),
-        "read": np.concatenate([supervised, *positions(generators)]),
-        "targets": targets[supervised],
-        **({"slots": np.concatenate(slots)} if slots else {}),
-    }
+    weights = None
     if any(sample.weights is not None for sample in samples):
         weights = np.concatenate([_shifted_weights(sample) for sample in samples])[supervised]
+    return TextInputs(
+        lengths=lengths,
+        input_ids=np.concatenate([sample.input_ids for sample in samples]),
+        position_ids=np.concatenate(counted, axis=-1),
+        cu_seqlens=boundaries.astype(np.int32),
+        output_positions=np.concatenate([supervised, *positions(generators)]),
+        targets=targets[supervised],
+        feature_positions=np.concatenate(slots) if slots else None,
+        item_spans=tuple((int(each[0]), int(each[-1]) + 1) for each in slots if len(each)),
         # Masks alone are in the labels already.
-        if (weights != 1).any():
-            arrays["loss_weights"] = weights
-    spans = tuple((int(each[0]), int(each[-1]) + 1) for each in slots if len(each))
-    return {"spans": spans, **arrays}
+        loss_weights=weights if weights is not None and (weights != 1).any() else None,
+    )
 
 
 def _shifted_weights(sample: Sample) -> Weights:
     return np.ones(len(sample.labels), np.float32) if sample.weights is None else np.roll(sample.weights, -1)
 
 
-def collate_items(payloads: Sequence[Payload], notes: Sequence[tuple[int, ...]] = ()) -> Bundle:
-    """A blank has no note."""
-    return {"items": list(map(torch.from_numpy, payloads)), "notes": tuple(notes) or ((),) * len(payloads)}
-
-
-def collate_targets(payloads: Sequence[Payload], seeds: Sequence[int], counted: Sequence[bool]) -> Bundle:
-    return as_tensors({"items": list(payloads), **_targets(seeds, counted)})
-
-
-def _targets(seeds: Sequence[int], counted: Sequence[float]) -> Arrays:
-    """`counted` has the weight of each image's loss."""
-    return {"notes": ((),) * len(seeds), "seeds": list(seeds), "counted": np.array(counted, np.float32)}
-
-
-def as_tensors(arrays: Arrays) -> Bundle:
-    return map_values(arrays, np.ndarray, torch.from_numpy)
-
-
-def map_values(bundle: Mapping[str, Any], kind: type, change: Callable[[Any], Any]) -> Bundle:
-    """Changes those of a `kind`, also in lists."""
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(changed, value))
-        return change(value) if isinstance(value, kind) else value
-
-    return {name: changed(value) for name, value in bundle.items()}
+def collate_items(items: Sequence[Item], payloads: Sequence[Payload]) -> ItemInputs[NDArray[Any]]:
+    return ItemInputs(
+        items=list(payloads),
+        lengths=tuple(item.tokens for item in items),
+        backbone_tokens=tuple(item.backbone_tokens for item in items),
+        notes=tuple(item.note for item in items),
+    )
 
 
 def weightless_sample(shape: SampleShape) -> Sample:

@@ -3,7 +3,7 @@
 import pickle
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,11 +21,11 @@ from plait.distributed.world import World
 from plait.loader import tasks
 from plait.loader.collate import Arrays
 from plait.loader.data_watch import DataWatch, Vanished
-from plait.loader.host_to_device import outline, staged
+from plait.loader.host_to_device import as_meta, pin
 from plait.loader.shapes import begin_census, share_of
 from plait.loader.tasks import Wanted
 from plait.loader.workers import Workers
-from plait.models.interface import Bundle
+from plait.models.inputs import Inputs, ItemInputs
 from plait.schedule.compiler import CompiledStep
 
 # Verifying compiles every rank's program on one, while all the others wait.
@@ -39,7 +39,7 @@ class PreparedStep:
     """What the program was compiled from."""
     counted: BatchShape
     """The same, less the rows that then failed to decode, and so have no weight."""
-    inputs: Mapping[Microbatch, Bundle]
+    inputs: Mapping[Microbatch, Inputs]
     rejections: Sequence[Rejection]
     """Those of all ranks."""
     accepted_rows: int = 0
@@ -108,15 +108,15 @@ class DataLoader:
         failed = dict(ChainMap(*self.world.gather_nonempty(failed_here)))
         noise = self.batches.seed, 0 if self.fixed_noise else step
         collated = self.workers.submit(tasks.collate, read, census, samples, set(failed), noise).result()
-        for each in read:
-            if each.phase != BACKBONE:
-                collated[each]["items"] = [payloads[each.phase, member] for member in each.members]
-        outlines = self._share_outlines(collated, batch)
-        bundles = {each: staged(arrays, self.world.device) for each, arrays in collated.items()}
+        for each, arrays in collated.items():
+            if isinstance(arrays, ItemInputs):
+                collated[each] = replace(arrays, items=[payloads[each.phase, at] for at in each.members])
+        metas = self._share_metas(collated, batch)
+        pinned = {each: pin(arrays, self.world.device) for each, arrays in collated.items()}
         inputs = {
-            each: bundles[each.at(0)]
+            each: pinned[each.at(0)]
             if _reads_rows(each)
-            else staged(pickle.loads(outlines[each.phase, each.members[0]]), self.world.device)
+            else pickle.loads(metas[each.phase, each.members[0]])
             for each in microbatches
         }
         measured = set(census.rows.tolist()) if rejections else ()
@@ -133,9 +133,7 @@ class DataLoader:
             compiled, batch, counted, inputs, rejections, accepted, place_of, vanished, census.has_video_file
         )
 
-    def _share_outlines(
-        self, collated: Mapping[Microbatch, Arrays], batch: BatchShape
-    ) -> dict[ItemKey, bytes]:
+    def _share_metas(self, collated: Mapping[Microbatch, Arrays], batch: BatchShape) -> dict[ItemKey, bytes]:
         """What later stages get in place of the media, by each microbatch's first item."""
         cut = {name: phase for name in batch.items if len((phase := self.plan.phases[name]).stages) > 1}
         if not cut:
@@ -143,7 +141,7 @@ class DataLoader:
         rank = self.world.rank
         # Pickled apart, so that a rank unpacks only its own.
         own = {
-            (each.phase, each.members[0]): pickle.dumps(outline(arrays))
+            (each.phase, each.members[0]): pickle.dumps(as_meta(arrays))
             for each, arrays in collated.items()
             if each.phase in cut and cut[each.phase].tp_group(rank)[0] == rank
         }

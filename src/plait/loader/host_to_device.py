@@ -4,41 +4,35 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from plait.core.arithmetic import ceil_div
 from plait.core.program import Forward, Microbatch, RankProgram, Recompute, Slices
 from plait.devices import describe
-from plait.loader.collate import Arrays, as_tensors, map_values
-from plait.models.interface import Bundle
+from plait.loader.collate import Arrays
+from plait.models.inputs import Inputs
 
 # In bytes, as the device's allocator would align each tensor.
 _ALIGNMENT = 512
 
 
-class Outline(NamedTuple):
-    """An array without its numbers. A pass gets a meta tensor for it."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-def outline(arrays: Arrays) -> Arrays:
-    return map_values(arrays, np.ndarray, lambda array: Outline(array.shape, _dtype_of(array.dtype)))
-
-
-def staged(arrays: Arrays, device: torch.device) -> Bundle:
-    """As tensors on the host. For a GPU they share one pinned buffer."""
-    arrays = map_values(
-        arrays, Outline, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta")
+def as_meta(arrays: Arrays) -> Inputs:
+    """Keeps only the shapes, which are all that a later pipeline stage needs of the media."""
+    return arrays.map(
+        np.ndarray, lambda array: torch.empty(array.shape, dtype=_dtype_of(array.dtype), device="meta")
     )
+
+
+def pin(arrays: Arrays, device: torch.device) -> Inputs:
+    """Turns the arrays into tensors on the host. For a GPU they share one pinned buffer."""
     sizes: list[int] = []
-    map_values(arrays, np.ndarray, lambda array: sizes.append(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT))
+    arrays.map(np.ndarray, lambda array: sizes.append(ceil_div(array.nbytes, _ALIGNMENT) * _ALIGNMENT))
     if not (describe(device).is_gpu and sizes):
-        return as_tensors(arrays)
+        return arrays.map(np.ndarray, torch.from_numpy)
     buffer, starts = describe(device).pinned_bytes(sum(sizes)), accumulate(sizes, initial=0)
 
     def placed(array: np.ndarray) -> Tensor:
@@ -47,22 +41,22 @@ def staged(arrays: Arrays, device: torch.device) -> Bundle:
         np.copyto(tensor.numpy(), array)  # Without the GIL, and on this thread alone.
         return tensor
 
-    return map_values(arrays, np.ndarray, placed)
+    return arrays.map(np.ndarray, placed)
 
 
 class Uploads:
     """Memory is taken and freed on the computing stream, so the allocator need not know of the other."""
 
     def __init__(
-        self, inputs: Mapping[Microbatch, Bundle], actions: RankProgram, device: torch.device
+        self, inputs: Mapping[Microbatch, Inputs], actions: RankProgram, device: torch.device
     ) -> None:
         self.inputs, self.device = inputs, device
         self.upcoming = deque(each for each in _beginning(actions) if each.members)
-        self.copied: dict[Microbatch, Bundle] = {}
+        self.copied: dict[Microbatch, Inputs] = {}
 
-    def take(self, microbatch: Microbatch) -> Bundle:
+    def take(self, microbatch: Microbatch) -> Inputs:
         if not describe(self.device).is_gpu:
-            return dict(self.inputs[microbatch])
+            return self.inputs[microbatch]
         # Not always the first: slices in a pass's gaps are listed before it, and begin after it.
         self.upcoming.remove(microbatch)
         self._start(microbatch)
@@ -86,7 +80,7 @@ class Uploads:
             place = int(source.storage_offset()), source.shape, source.stride()
             return _tensor_on(copies[storage].untyped_storage(), source.dtype, *place)
 
-        self.copied[microbatch] = map_values(self.inputs[microbatch], Tensor, make_room)
+        self.copied[microbatch] = self.inputs[microbatch].map(Tensor, make_room)
         streams, side = _streams(self.device)
         # Work that is still queued may use the memory that was just handed out again.
         side.wait_stream(streams.current_stream())

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from plait.core.parts import LLAMA_STYLE, PartSize, transformer_size
 from plait.kernels.attention.packed import use_packed_attention
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, TextInputs
+from plait.models.interface import Part
 from plait.models.weights.hub import Origin
 
 BACKBONE_TYPES = ("llama", "qwen2", "qwen3", "mistral")
@@ -71,7 +72,7 @@ def llama_size(config: Any, *, tied: bool) -> PartSize:
     )
 
 
-class LlamaBackbone(Part):
+class LlamaBackbone(Part[TextInputs]):
     def __init__(self, decoder: Any, lm_head: Any) -> None:
         super().__init__(
             [decoder, lm_head], decoder.layers[:-1], head_modules=[decoder.layers[-1], decoder.norm, lm_head]
@@ -86,30 +87,29 @@ class LlamaBackbone(Part):
     def embed(self, input_ids: Tensor) -> Tensor:
         return self.decoder.embed_tokens(input_ids)
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        hidden = self.embed(inputs["input_ids"])
-        if "features" in inputs:
-            hidden = hidden.index_copy(0, inputs["slots"], inputs["features"])
+    def stem(self, inputs: TextInputs) -> Activations:
+        hidden = self.embed(inputs.input_ids)
+        if inputs.feature_positions is not None:
+            hidden = hidden.index_copy(0, inputs.feature_positions, inputs.features)
         return self.resume(inputs, hidden)
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        arguments = self.block_arguments(inputs, hidden[None])
-        return {"hidden": hidden[None], "read": inputs["read"], "block_arguments": arguments}
+    def resume(self, inputs: TextInputs, hidden: Tensor) -> Activations:
+        return Activations(hidden[None], self.block_arguments(inputs, hidden[None]))
 
     def rotation(self, hidden: Tensor, positions: Tensor) -> Any:
         return self.decoder.rotary_emb(hidden, positions[None])
 
-    def block_arguments(self, inputs: Bundle, hidden: Tensor) -> list[dict[str, Any]]:
-        rotation = self.rotation(hidden, inputs["positions"])
-        return [{"position_embeddings": rotation, "attention_mask": inputs["packing"]}] * len(self.layers)
+    def block_arguments(self, inputs: TextInputs, hidden: Tensor) -> list[dict[str, Any]]:
+        rotation = self.rotation(hidden, inputs.position_ids)
+        return [{"position_embeddings": rotation, "attention_mask": inputs.packing()}] * len(self.layers)
 
-    def head(self, bundle: Bundle) -> Bundle:
-        return {"hidden": self.decoder.norm(self.last_block(bundle))}
+    def head(self, inputs: TextInputs, state: Activations) -> Tensor:
+        return self.decoder.norm(self.last_block(inputs, state))
 
-    def last_block(self, bundle: Bundle) -> Tensor:
+    def last_block(self, inputs: TextInputs, state: Activations) -> Tensor:
         """In the head, since after its attention only the positions read matter."""
-        last, arguments = self.decoder.layers[-1], bundle["block_arguments"][-1]
-        return self.compiled(self._at_positions, last, bundle["hidden"], bundle["read"], **arguments)
+        last, arguments = self.decoder.layers[-1], state.arguments_of(-1)
+        return self.compiled(self._at_positions, last, state.hidden, inputs.output_positions, **arguments)
 
     def _at_positions(self, block: Any, hidden: Tensor, read: Tensor, **arguments: Any) -> Tensor:
         attended, _ = block.self_attn(block.input_layernorm(hidden), **arguments)

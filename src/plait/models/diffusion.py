@@ -17,7 +17,8 @@ from plait.core.parts import IMAGE_GENERATOR, PartSize
 from plait.core.sample.preprocessor import Payload
 from plait.kernels.host_to_device import to_device
 from plait.models.encoders import Spec
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 from plait.models.weights.hub import Origin
 from plait.models.weights.lazy_model import LazyModel
 from plait.models.weights.pipeline_files import CLASSES, diffusers, open_component, read_pipeline
@@ -192,7 +193,7 @@ class Diffusion:
         return timestep, dropped, *rng.standard_normal((2, *self.latent_shape), dtype=np.float32)
 
 
-class _Denoiser(Part):
+class _Denoiser(Part[ItemInputs]):
     """The UNet's skip connections join its first block to its last, so it is run whole."""
 
     def __init__(self, diffusion: Diffusion, module: Any) -> None:
@@ -206,6 +207,8 @@ class _Denoiser(Part):
         layers = (*self.module.vae.encoder.modules(), *self.module.unet.modules())
         return [layer for layer in layers if isinstance(layer, kinds)]
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        arguments = (inputs[name] for name in ("hidden", "unconditional", "items", "seeds"))
-        return {"hidden": self.diffusion.losses(self.module, *arguments)}
+    def stem(self, inputs: ItemInputs) -> Activations:
+        conditions, unconditional = inputs.features[:-1], inputs.features[-1]
+        return Activations(
+            self.diffusion.losses(self.module, conditions, unconditional, inputs.items, inputs.seeds)
+        )

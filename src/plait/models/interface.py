@@ -3,37 +3,33 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Preprocessor, Sample
+from plait.models.inputs import Activations, Inputs
 from plait.models.weights.lazy_model import LazyModel
 from plait.recipe import ModelSettings
 
-# Named tensors, and the few plain values that describe them.
-Bundle = dict[str, Any]
+PartInputs = TypeVar("PartInputs", bound=Inputs, default=Any)
 
 
-class Part(ABC):
+class Part(ABC, Generic[PartInputs]):
     """A stem, a list of blocks and a head, over the modules of an unmodified Hugging Face model.
 
-    An encoder is given `items`, a list of their payloads as tensors, with their `lengths`, `notes` and
-    backbone `rows`, and gives `hidden`. Its projector turns that into `hidden` with one row per backbone
-    token, item after item.
+    An encoder takes `ItemInputs`. Its projector takes the same, with the encoder's output as `features`, and
+    returns one hidden state for each backbone token, item after item.
 
-    The backbone is given one packed sequence: `input_ids`, `positions`, `packing`, `read` (the positions
-    whose state is needed), and, where it has encoded items, `features` with their `slots`. `spans` has each
-    item's start and stop. It gives `hidden` for the positions read.
+    The backbone takes `TextInputs`, and returns the hidden states at their `output_positions`.
 
-    Between blocks, a list of tensors of `hidden`'s shape may go `beside` it, as `PartSize.deepstack` says.
-
-    A generator's projector is given `hidden`, the backbone's rows at its items' queries, with `items` and
-    their `seeds`. The generator turns its result into a `hidden` that is each item's loss.
+    A generator's projector takes `ItemInputs` whose `features` are the backbone's hidden states at the items'
+    queries. The generator turns the projector's output into each item's loss.
     """
 
     def __init__(
@@ -58,31 +54,28 @@ class Part(ABC):
         return self.blocks
 
     @abstractmethod
-    def stem(self, inputs: Bundle) -> Bundle: ...
+    def stem(self, inputs: PartInputs) -> Activations: ...
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        """At a later stage: what the stem would give, around the (tokens, width) of the stage before."""
+    def resume(self, inputs: PartInputs, hidden: Tensor) -> Activations:
+        """Replaces the stem at a later pipeline stage, which receives `hidden` as (tokens, width)."""
         raise NotImplementedError(f"{type(self).__name__} has no blocks")
 
-    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
-        """`block_arguments` are the same for all blocks, or a list of each one's."""
-        arguments = bundle["block_arguments"]
-        arguments = arguments[number] if isinstance(arguments, list) else arguments
-        return {**bundle, "hidden": block(bundle["hidden"], **arguments)}
+    def run_block(self, number: int, block: Callable[..., Tensor], state: Activations) -> Activations:
+        return replace(state, hidden=block(state.hidden, **state.arguments_of(number)))
 
-    def head(self, bundle: Bundle) -> Bundle:
-        return bundle
+    def head(self, inputs: PartInputs, state: Activations) -> Tensor:
+        return state.hidden
 
     @property
     def inner_layers(self) -> Sequence[nn.Module]:
         """For a part without blocks: what is recomputed and compiled in their place."""
         return ()
 
-    def __call__(self, inputs: Bundle) -> Bundle:
-        bundle = self.stem(inputs)
+    def __call__(self, inputs: PartInputs) -> Tensor:
+        state = self.stem(inputs)
         for number, block in enumerate(self.blocks):
-            bundle = self.run_block(number, block, bundle)
-        return self.head(bundle)
+            state = self.run_block(number, block, state)
+        return self.head(inputs, state)
 
     def stem_modules(self) -> list[nn.Module]:
         """The largest that hold nothing of the blocks or the head."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from plait.core.parts import PartSize, transformer_size
 from plait.core.sample.preprocessor import Payload
 from plait.core.sample.video_info import VideoInfo
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 from plait.models.processing.pixels import Normalisation, PatchProduct, as_bytes, processed
 from plait.models.processing.placeholders import SpellingPreprocessor
 
@@ -30,7 +31,7 @@ def side_of(square: int | Sequence[int]) -> int:
     return square if isinstance(square, int) else square[0]
 
 
-class TileTower(Part):
+class TileTower(Part[ItemInputs]):
     """Runs `stem_layers`, `blocks` and `head_layers` in turn. What the tower has besides is never loaded.
 
     Its `hidden` is (tiles, tokens, width), and an item may have several tiles.
@@ -58,19 +59,18 @@ class TileTower(Part):
             pixels = layer(pixels)
         return pixels
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        return self.resume(inputs, self.embed(self.normalised(as_tiles(inputs["items"]))).contiguous())
+    def stem(self, inputs: ItemInputs) -> Activations:
+        return self.resume(inputs, self.embed(self.normalised(as_tiles(inputs.items))).contiguous())
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        tiles = sum(item.shape[:-3].numel() for item in inputs["items"])
-        hidden = hidden.view(tiles, -1, hidden.shape[-1])
-        return {**inputs, "hidden": hidden, "block_arguments": self.block_arguments}
+    def resume(self, inputs: ItemInputs, hidden: Tensor) -> Activations:
+        tiles = sum(item.shape[:-3].numel() for item in inputs.items)
+        return Activations(hidden.view(tiles, -1, hidden.shape[-1]), self.block_arguments)
 
-    def head(self, bundle: Bundle) -> Bundle:
-        hidden = bundle["hidden"]
+    def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
+        hidden = state.hidden
         for layer in self.head_modules:
             hidden = layer(hidden)
-        return {**bundle, "hidden": hidden}
+        return hidden
 
 
 def as_tiles(items: Sequence[Tensor]) -> Tensor:
@@ -82,15 +82,15 @@ def pixel_values(items: Sequence[Tensor], image_processor: Any) -> dict[str, Ten
     return {"pixel_values": Normalisation.of(image_processor)(as_tiles(items))} if items else {}
 
 
-class PlainProjector(Part):
+class PlainProjector(Part[ItemInputs]):
     def __init__(self, module: nn.Module, before: Callable[[Tensor], Tensor] | None = None) -> None:
         """`before` arranges the tower's output for it."""
         super().__init__([module])
         self.module, self.before = module, before
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        hidden = self.before(inputs["hidden"]) if self.before else inputs["hidden"]
-        return {"hidden": self.module(hidden).flatten(0, -2)}
+    def stem(self, inputs: ItemInputs) -> Activations:
+        hidden = self.before(inputs.features) if self.before else inputs.features
+        return Activations(self.module(hidden).flatten(0, -2))
 
 
 class TilePreprocessor(SpellingPreprocessor):

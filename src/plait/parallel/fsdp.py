@@ -6,6 +6,7 @@ given to compute, every unit is tied into the graph and has a gradient for every
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from plait.models.interface import Bundle
+from plait.models.inputs import Activations
 from plait.parallel.zero1 import Bucket, Piece
 
 STEM, HEAD = "stem", "head"
-Step = tuple[Hashable, Callable[[Bundle], Bundle]]
-"""The unit whose weights it needs, or None, and what it computes."""
+Step = Callable[[Activations], Activations]
+UnitStep = tuple[Hashable, Step]
+"""A step, with the key of the FSDP unit whose weights it needs, or None."""
 Reader = Callable[[nn.Parameter, slice, Tensor], object]
 """Reads some rows of a parameter into a tensor."""
 
@@ -90,28 +92,30 @@ class ShardedPart:
                 replaced[original] = weight
         return replaced
 
-    def run(self, steps: Sequence[Step], bundle: Bundle) -> Bundle:
-        def through(unit: _Unit, step: Callable[[Bundle], Bundle], hidden: Tensor | None) -> None:
-            def compute(given: Tensor | None) -> Tensor:
-                nonlocal bundle
-                bundle = step(bundle if given is None else {**bundle, "hidden": given})
-                return bundle["hidden"]
-
-            output = unit(hidden, compute)
-            bundle["hidden"] = output
-
-        def all_steps(_: Bundle) -> Bundle:
-            nonlocal bundle
+    def run(self, steps: Sequence[UnitStep], state: Activations) -> Activations:
+        def all_steps(state: Activations) -> Activations:
             for key, step in steps:
                 if key is None:
-                    bundle = step(bundle)
+                    state = step(state)
                 else:
                     # The stem's inputs differ in kind among the ranks, so FSDP2 is not shown them.
-                    through(self.units[key], step, None if key == STEM else _in_graph(bundle["hidden"]))
-            return bundle
+                    hidden = None if key == STEM else _in_graph(state.hidden)
+                    state = _through(self.units[key], step, state, hidden)
+            return state
 
-        through(self.root, all_steps, None)
-        return bundle
+        return _through(self.root, all_steps, state, None)
+
+
+def _through(unit: _Unit, step: Step, state: Activations, hidden: Tensor | None) -> Activations:
+    """Runs a step inside the unit's `forward`, around which FSDP2 all-gathers and reduce-scatters."""
+
+    def compute(given: Tensor | None) -> Tensor:
+        nonlocal state
+        state = step(state if given is None else replace(state, hidden=given))
+        return state.hidden
+
+    output = unit(hidden, compute)
+    return replace(state, hidden=output)
 
 
 class ShardedParameters:

@@ -7,13 +7,14 @@ handed back. That costs one more norm, where pausing a thread would cost a threa
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from plait.devices import describe
-from plait.models.interface import Bundle
+from plait.models.inputs import Activations
 
 
 class _Paused(Exception):
@@ -63,22 +64,26 @@ def second_half(
 class SlicedPass:
     """The graph is cut after each slice, so that the backward pass can go by slices too."""
 
-    def __init__(self, slices: Sequence[Callable[[Bundle], Bundle]], inputs: Bundle) -> None:
-        self.slices, self.bundle = deque(slices), inputs
+    def __init__(self, slices: Sequence[Callable[[Activations], Activations]], state: Activations) -> None:
+        self.slices, self.state = deque(slices), state
         self.cuts: list[list[tuple[Tensor, Tensor]]] = []
         """For each slice but the last: its outputs, with the leaves that stand for them in the next."""
 
     def forward_slice(self) -> None:
-        before, self.bundle = self.bundle, dict(self.slices.popleft()(self.bundle))
+        before, state = self.state, self.slices.popleft()(self.state)
         if self.slices:
-            made = [
-                name
-                for name in ("hidden", "attended")
-                if self.bundle.get(name, before.get(name)) is not before.get(name)
-            ]
-            outputs = {name: self.bundle[name] for name in made if self.bundle[name].requires_grad}
-            self.bundle |= {name: output.detach().requires_grad_() for name, output in outputs.items()}
-            self.cuts.append([(output, self.bundle[name]) for name, output in outputs.items()])
+            cuts: list[tuple[Tensor, Tensor]] = []
+
+            def cut(output: Tensor) -> Tensor:
+                if output is before.hidden or output is before.attended or not output.requires_grad:
+                    return output
+                cuts.append((output, leaf := output.detach().requires_grad_()))
+                return leaf
+
+            attended = None if state.attended is None else cut(state.attended)
+            state = replace(state, hidden=cut(state.hidden), attended=attended)
+            self.cuts.append(cuts)
+        self.state = state
 
     def backward_slice(self) -> None:
         if used := [(output, leaf.grad) for output, leaf in self.cuts.pop() if leaf.grad is not None]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from plait.core.phases import Recomputation
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, Inputs
+from plait.models.interface import Part
 from plait.models.sublayers import find_sublayers
 from plait.parallel.compiled_blocks import CompiledBlocks
-from plait.parallel.fsdp import HEAD, STEM, ShardedPart, Step
+from plait.parallel.fsdp import HEAD, STEM, ShardedPart, Step, UnitStep
 from plait.parallel.overlap import Milestones
 from plait.parallel.slices import PausableAttention, first_half, second_half
 from plait.parallel.tensor.group import TensorParallelGroup
@@ -52,17 +53,19 @@ class StageModule:
     milestones: Milestones = field(default_factory=Milestones)
     pausable: dict[nn.Module, PausableAttention] = field(default_factory=dict)
 
-    def __call__(self, inputs: Bundle, blocks: slice, finish: Callable[[Bundle], Bundle] = dict) -> Bundle:
-        """A slice with a start takes `carried` in place of the stem. One with a stop has no head.
+    def __call__(
+        self, inputs: Inputs, blocks: slice, finish: Callable[[Tensor], Activations] = Activations
+    ) -> Activations:
+        """Runs these blocks, with the stem if the slice has no start, and the head if it has no stop.
 
-        `finish` follows the head, while its weights are at hand.
+        `finish` takes the head's output while the head's weights are still gathered.
         """
-        steps = self._steps(blocks, finish)
+        steps, state = self._steps(inputs, blocks, finish), Activations(inputs.features)
         if self.sharded:
-            return self.sharded.run(steps, inputs)
+            return self.sharded.run(steps, state)
         for _, step in steps:
-            inputs = step(inputs)
-        return inputs
+            state = step(state)
+        return state
 
     def wrap_inner_layers(self) -> None:
         for layer in self.part.inner_layers:
@@ -74,10 +77,10 @@ class StageModule:
             self.pausable[block] = PausableAttention(block.get_submodule(name))
             block.set_submodule(name, self.pausable[block])
 
-    def slices(self, blocks: slice) -> list[list[Callable[[Bundle], Bundle]]]:
+    def slices(self, inputs: Inputs, blocks: slice) -> list[list[Step]]:
         """The steps of each of a stage's slices. The first also has the stem, and the last the head."""
-        (_, opening), *_, (_, closing) = self._steps(blocks, dict)
-        slices: list[list[Callable[[Bundle], Bundle]]] = [
+        (_, opening), *_, (_, closing) = self._steps(inputs, blocks)
+        slices: list[list[Step]] = [
             [partial(half, number, block)]
             for number, block in self._numbered(blocks)
             for half in (self._attention, self._rest)
@@ -89,22 +92,21 @@ class StageModule:
     def keep_step(self, blocks: slice, no_rows: Tensor) -> Tensor:
         """A pass without work, which only takes part in the other replicas' collectives."""
         assert self.sharded
-        return self.sharded.run([(key, dict) for key, _ in self._steps(blocks, dict)], {"hidden": no_rows})[
-            "hidden"
-        ]
+        steps = [(key, lambda state: state) for key, _ in self._steps(Inputs(lengths=()), blocks)]
+        return self.sharded.run(steps, Activations(no_rows)).hidden
 
-    def _steps(self, blocks: slice, finish: Callable[[Bundle], Bundle]) -> list[Step]:
-        def head(bundle: Bundle) -> Bundle:
-            self.milestones.come_to(len(self.part.blocks), bundle.get("hidden"))
-            if self.sequence_parallel:
-                ranks, shape = self.spread.ranks, bundle["shape"]
-                bundle = _changed(
-                    bundle, lambda own: all_gather(own.squeeze(0), ranks, shape[:-1].numel()).view(shape)
-                )
-            return finish(self.part.head(bundle))
+    def _steps(
+        self, inputs: Inputs, blocks: slice, finish: Callable[[Tensor], Activations] = Activations
+    ) -> list[UnitStep]:
+        def head(state: Activations) -> Activations:
+            self.milestones.come_to(len(self.part.blocks), state.hidden)
+            if shape := state.full_shape:
+                ranks, tokens = self.spread.ranks, shape[:-1].numel()
+                state = state.map(lambda own: all_gather(own.squeeze(0), ranks, tokens).view(shape))
+            return finish(self.part.head(inputs, state))
 
         return [
-            (None, self._resume) if blocks.start else (STEM, self._stem),
+            (None, lambda _: self._resume(inputs)) if blocks.start else (STEM, lambda _: self._stem(inputs)),
             *((block, partial(self._block, number, block)) for number, block in self._numbered(blocks)),
             (HEAD, head) if blocks.stop is None else (None, self._hand_on),
         ]
@@ -112,40 +114,38 @@ class StageModule:
     def _numbered(self, blocks: slice) -> list[tuple[int, nn.Module]]:
         return list(enumerate(self.part.blocks))[blocks]
 
-    def _stem(self, inputs: Bundle) -> Bundle:
+    def _stem(self, inputs: Inputs) -> Activations:
         self.milestones.come_to(STEM_PLACE)
-        bundle = self.part.stem(inputs)
+        state = self.part.stem(inputs)
         if not self.sequence_parallel:
-            return bundle
-        bundle = {**bundle, "shape": bundle["hidden"].shape}
-        return _changed(bundle, lambda rows: self.spread.ranks.own_rows(rows.flatten(0, -2))[None])
+            return state
+        state = replace(state, full_shape=state.hidden.shape)
+        return state.map(lambda rows: self.spread.ranks.own_rows(rows.flatten(0, -2))[None])
 
-    def _resume(self, inputs: Bundle) -> Bundle:
-        rows, tokens = inputs["carried"], sum(inputs["lengths"])
+    def _resume(self, inputs: Inputs) -> Activations:
+        received, tokens = inputs.features, sum(inputs.lengths)
         if not self.sequence_parallel:
-            rows = all_gather(rows, self.spread.ranks, tokens)
-        hidden, *beside = (each.contiguous() for each in rows.split(self.width, dim=1))
+            received = all_gather(received, self.spread.ranks, tokens)
+        hidden, *deepstack = (each.contiguous() for each in received.split(self.width, dim=1))
         if not self.sequence_parallel:
-            bundle = self.part.resume(inputs, hidden)
-            return {**bundle, "beside": [each.view_as(bundle["hidden"]) for each in beside]}
-        bundle = self.part.resume(inputs, hidden.new_empty(()).expand(tokens, self.width))
-        own = {"hidden": hidden[None], "beside": [each[None] for each in beside]}
-        return {**bundle, "shape": bundle["hidden"].shape, **own}
+            state = self.part.resume(inputs, hidden)
+            return replace(state, deepstack=[each.view_as(state.hidden) for each in deepstack])
+        state = self.part.resume(inputs, hidden.new_empty(()).expand(tokens, self.width))
+        state = replace(state, full_shape=state.hidden.shape, hidden=hidden, deepstack=deepstack)
+        return state.map(lambda own: own[None])
 
-    def _block(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
-        self.milestones.come_to(number, bundle["hidden"])
-        shape = bundle["shape"] if self.sequence_parallel else None
-        return self.part.run_block(
-            number, partial(self._call, _whole_block, block, self.spread, shape), bundle
-        )
+    def _block(self, number: int, block: nn.Module, state: Activations) -> Activations:
+        self.milestones.come_to(number, state.hidden)
+        call = partial(self._call, _whole_block, block, self.spread, state.full_shape)
+        return self.part.run_block(number, call, state)
 
-    def _attention(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
+    def _attention(self, number: int, block: nn.Module, state: Activations) -> Activations:
         call = partial(self._call, first_half, block, self.pausable[block])
-        return {**bundle, "attended": self.part.run_block(number, call, bundle)["hidden"]}
+        return replace(state, attended=self.part.run_block(number, call, state).hidden)
 
-    def _rest(self, number: int, block: nn.Module, bundle: Bundle) -> Bundle:
-        call = partial(self._call, second_half, block, self.pausable[block], bundle["attended"])
-        return self.part.run_block(number, call, bundle)
+    def _rest(self, number: int, block: nn.Module, state: Activations) -> Activations:
+        call = partial(self._call, second_half, block, self.pausable[block], state.attended)
+        return self.part.run_block(number, call, state)
 
     def _call(self, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
         """Selective recomputation is the compiler's to arrange. Full recomputation calls the graph again."""
@@ -156,10 +156,10 @@ class StageModule:
             function = partial(self.compiled, function)
         return _RECOMPUTING[recompute](function, *arguments, **options)
 
-    def _hand_on(self, bundle: Bundle) -> Bundle:
-        rows, beside = bundle["hidden"], bundle.get("beside")
-        rows = (torch.cat([rows, *beside], dim=-1) if beside else rows).flatten(0, -2)
-        return {"hidden": rows if self.sequence_parallel else self.spread.ranks.own_rows(rows)}
+    def _hand_on(self, state: Activations) -> Activations:
+        sent = torch.cat([state.hidden, *state.deepstack], dim=-1) if state.deepstack else state.hidden
+        sent = sent.flatten(0, -2)
+        return Activations(sent if self.sequence_parallel else self.spread.ranks.own_rows(sent))
 
 
 def _whole_block(
@@ -171,11 +171,3 @@ def _whole_block(
         return block(hidden, **options)
     finally:
         spread.shape = None
-
-
-def _changed(bundle: Bundle, change: Callable[[Tensor], Tensor]) -> Bundle:
-    return {
-        **bundle,
-        "hidden": change(bundle["hidden"]),
-        "beside": list(map(change, bundle.get("beside", ()))),
-    }

@@ -6,18 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from plait.core.parts import BACKBONE, PartSize
-from plait.core.sample.preprocessor import Sample
+from plait.core.parts import PartSize
 from plait.core.shapes import BatchShape, SampleShape
 from plait.cost.memory import usable_bytes
 from plait.devices import describe
 from plait.executor.executor import Executor
 from plait.executor.out_of_memory import OutOfMemory
 from plait.loader import tasks
-from plait.loader.collate import collate_step, weightless_sample
 from plait.loader.data_loader import PreparedStep, computed_in
+from plait.loader.dummy_inputs import dummy_inputs
 from plait.loader.heaviest_step import Heaviest, Scales
-from plait.loader.host_to_device import outline, staged
 from plait.loader.workers import Workers
 from plait.planner.settle import is_settled
 from plait.recipe import Recipe
@@ -93,32 +91,12 @@ def _dummy_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> Pre
     """A step in which no sample counts, as if every row had failed to decode. So no part is updated."""
     table, batch, world, reader = heaviest.census, heaviest.census.batch, executor.world, workers.reader
     compiled = workers.submit(tasks.compile_step, batch, executor.plan, world.rank, False).result()
-    microbatches = computed_in(compiled.actions)
-    needed = {
-        member if each.phase == BACKBONE else batch.items[each.phase].sample.item(member)
-        for each in microbatches
-        for member in each.members
-    }
-    samples = {at: _dummy_sample(table.shape_of(at)) for at in needed}
-    inputs = {}
-    for each, arrays in collate_step(microbatches, table, samples, (), (0, 0)).items():
-        if each.phase != BACKBONE:
-            tokens = batch.tokens_of(each.phase)
-            arrays["items"] = [reader.preprocessor.blank(each.phase, tokens.item(at)) for at in each.members]
-        inputs[each] = staged(
-            outline(arrays) if each.phase != BACKBONE and each.stage else arrays, world.device
-        )
+    inputs = dummy_inputs(computed_in(compiled.actions), table, reader.preprocessor, world.device)
 
     def place_of(sample: int) -> tuple[str, int]:
         return reader.dataset.locate(table.rows.item(sample))
 
     return PreparedStep(compiled, batch, _NOTHING, inputs, [], 0, None if heaviest.step is None else place_of)
-
-
-def _dummy_sample(shape: SampleShape) -> Sample:
-    sample = weightless_sample(shape)
-    sample.labels[len(sample.labels) - shape.supervised :] = 0
-    return sample
 
 
 @contextmanager

@@ -11,21 +11,22 @@ import numpy as np
 import torch
 from scipy.optimize import nnls
 
-from plait.core.parts import BACKBONE, GENERATORS, PartSize
+from plait.core.parts import BACKBONE, PartSize
 from plait.core.phases import Cost
 from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.sample.preprocessor import Preprocessor
-from plait.core.shapes import BatchShape, Load, SampleShape
+from plait.core.shape_table import ShapeTable, tabulate
+from plait.core.shapes import Load, SampleShape
 from plait.cost.measured import MeasuredPhase, PassCosts, fingerprint
 from plait.devices import describe
 from plait.distributed import hardware
 from plait.distributed.world import World
 from plait.executor.comm import Boundary
 from plait.executor.forward_backward import Passes
-from plait.loader.collate import collate_items, collate_samples, collate_targets, weightless_sample
 from plait.loader.data_loader import PreparedStep
-from plait.models.interface import Bundle, ModelSource
+from plait.loader.dummy_inputs import dummy_inputs
+from plait.models.interface import ModelSource
 from plait.parallel.parallelize import PlacedModel, place
 from plait.planner.budgets import AMPLE_TOKENS
 from plait.planner.build import fill_in, make_plan
@@ -48,7 +49,7 @@ def measure_phases(
         lazy = source.lazy_model(recipe.train.seed)
     model = place(lazy, source.split(lazy.module), plan, recipe.model.frozen, dtype, world)
     budget, preprocessor = min(AMPLE_TOKENS[describe(world.device).kind], 8192), source.preprocessor()
-    steps = [_step(probe, plan, preprocessor) for probe in _probes(shapes, budget)]
+    steps = [_step(probe, plan, preprocessor, world.device) for probe in _probes(shapes, budget)]
     timings: Timings = defaultdict(lambda: defaultdict(list))
     began = time.perf_counter()
     # The first use of a shape allocates memory and picks kernels.
@@ -148,28 +149,18 @@ def _probes(shapes: Sequence[SampleShape], budget: int) -> list[list[SampleShape
     ]
 
 
-def _step(shapes: Sequence[SampleShape], plan: Plan, preprocessor: Preprocessor) -> PreparedStep:
-    batch, samples = BatchShape.of(shapes), list(map(weightless_sample, shapes))
-    for shape, sample in zip(shapes, samples, strict=True):
-        sample.labels[len(sample.labels) - shape.supervised :] = 0
-    passes, inputs = plan.passes_gradients(batch), {}
-    forwards = []
-    for name in (*batch.encoders, BACKBONE, *batch.generators):
-        tokens, bundle = batch.tokens_of(name).tolist(), Bundle()
-        if name == BACKBONE:
-            bundle = collate_samples(samples, batch.encoders, batch.generators)
-        else:
-            blanks = [preprocessor.blank(name, count) for count in tokens]
-            drawn = name in GENERATORS
-            bundle = (
-                collate_targets(blanks, range(len(blanks)), [True] * len(blanks))
-                if drawn
-                else collate_items(blanks)
-            )
-        for stage in range(len(plan.phases[name].stages)):
-            microbatch = Microbatch(name, tuple(range(len(tokens))), stage)
-            inputs[microbatch] = bundle
-            forwards.append(Forward(microbatch, has_backward(plan, passes, microbatch)))
+def _step(
+    shapes: Sequence[SampleShape], plan: Plan, preprocessor: Preprocessor, device: torch.device
+) -> PreparedStep:
+    table = ShapeTable.of(tabulate({row: [shape] for row, shape in enumerate(shapes)}), range(len(shapes)))
+    batch, passes = table.batch, plan.passes_gradients(table.batch)
+    microbatches = [
+        Microbatch(name, tuple(range(len(batch.tokens_of(name)))), stage)
+        for name in (*batch.encoders, BACKBONE, *batch.generators)
+        for stage in range(len(plan.phases[name].stages))
+    ]
+    inputs = dummy_inputs(microbatches, table, preprocessor, device)
+    forwards = [Forward(each, has_backward(plan, passes, each)) for each in microbatches]
     backwards = [Backward(each.microbatch) for each in reversed(forwards) if each.keep]
     return PreparedStep(CompiledStep([*forwards, *backwards], ""), batch, batch, inputs, [])
 

@@ -179,8 +179,8 @@ def test_a_block_of_a_real_width_is_compiled_once_for_all_lengths():
     torch.compiler.reset()
     counters.clear()
     for lengths in few_if_tiny([[300, 700], [3500], [3000, 2000], [4000] * 4], 2):
-        bundle = part.run_block(0, partial(blocks, part.blocks[0].forward), stem_of(part, lengths, DEVICE))
-        bundle["hidden"].sum().backward()
+        state = part.run_block(0, partial(blocks, part.blocks[0].forward), stem_of(part, lengths, DEVICE))
+        state.hidden.sum().backward()
     assert counters["stats"]["unique_graphs"] == 1
 
 

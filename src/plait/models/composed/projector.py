@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from plait.core.parts import PartSize, projector_size
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 
 
 def seeded(seed: int, name: str) -> np.random.Generator:
@@ -48,20 +49,20 @@ class ConditionProjector(Projector):
         self.unconditional = nn.Parameter(torch.zeros(outputs))
 
 
-class ProjectorPart(Part):
+class ProjectorPart(Part[ItemInputs]):
     def __init__(self, projector: Projector) -> None:
         super().__init__([projector])
         self.projector = projector
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        return {"hidden": self.projector(inputs["hidden"])}
+    def stem(self, inputs: ItemInputs) -> Activations:
+        return Activations(self.projector(inputs.features))
 
 
-class ConditionPart(Part):
+class ConditionPart(Part[ItemInputs]):
     def __init__(self, projector: ConditionProjector) -> None:
         super().__init__([projector])
         self.projector = projector
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        conditions = self.projector(inputs["hidden"])
-        return {**inputs, "hidden": conditions, "unconditional": self.projector.unconditional}
+    def stem(self, inputs: ItemInputs) -> Activations:
+        """Returns the conditions, followed by the unconditional embedding."""
+        return Activations(torch.cat([self.projector(inputs.features), self.projector.unconditional[None]]))

@@ -19,7 +19,8 @@ from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import join_squares
 from plait.models.encoders.pictures import PictureEncoder
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 
 
 def native_grid(width: int, height: int, cell: int, max_cells: int) -> tuple[int, int]:
@@ -110,30 +111,31 @@ class NaFlex(PictureEncoder):
         return self.normalised(pixels, dtype, channel_axis=-1).flatten(1)
 
 
-class NaFlexPart(Part):
+class NaFlexPart(Part[ItemInputs]):
     def __init__(self, encoder: NaFlex, tower: Any) -> None:
         super().__init__([tower], encoder.blocks(tower), head_modules=[tower.post_layernorm])
         use_packed_attention(tower)
         self.encoder, self.tower = encoder, tower
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        grids = [self.encoder.grid_of(item) for item in inputs["items"]]
-        hidden = self.tower.embeddings.patch_embedding(self.encoder.patches(self.tower, inputs["items"]))
+    def stem(self, inputs: ItemInputs) -> Activations:
+        grids = [self.encoder.grid_of(item) for item in inputs.items]
+        hidden = self.tower.embeddings.patch_embedding(self.encoder.patches(self.tower, inputs.items))
         return self.resume(inputs, hidden + self._positions(grids).to(hidden.dtype))
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        grids = [self.encoder.grid_of(item) for item in inputs["items"]]
+    def resume(self, inputs: ItemInputs, hidden: Tensor) -> Activations:
+        grids = [self.encoder.grid_of(item) for item in inputs.items]
         packing = Packing.of([math.prod(grid) for grid in grids], hidden.device, causal=False)
-        return {"hidden": hidden[None], "grids": grids, "block_arguments": {"attention_mask": packing}}
+        return Activations(hidden[None], {"attention_mask": packing})
 
-    def head(self, bundle: Bundle) -> Bundle:
-        grids, hidden = bundle["grids"], self.tower.post_layernorm(bundle["hidden"])
+    def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
+        grids = [self.encoder.grid_of(item) for item in inputs.items]
+        hidden = self.tower.post_layernorm(state.hidden)
         pictures = hidden.split([math.prod(grid) for grid in grids], dim=1)
         rows = [
             join_squares(picture.unflatten(1, grid), self.encoder.merge)
             for picture, grid in zip(pictures, grids, strict=True)
         ]
-        return {"hidden": torch.cat(rows)}
+        return torch.cat(rows)
 
     def _positions(self, grids: Sequence[tuple[int, int]]) -> Tensor:
         """The model's own resizing pads every picture to the longest, and waits for the device."""

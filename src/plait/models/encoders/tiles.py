@@ -16,7 +16,8 @@ from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
 from plait.models.encoders.joining import groups, join_squares
 from plait.models.encoders.pictures import PictureEncoder, side_of
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 
 
 def tile_grid(width: int, height: int, tile: int, max_tiles: int) -> tuple[int, int]:
@@ -112,24 +113,24 @@ class TileEncoder(PictureEncoder):
         return join_squares(hidden[:, self.leading_tokens :].unflatten(1, (self.side, self.side)), self.merge)
 
 
-class TilePart(Part):
+class TilePart(Part[ItemInputs]):
     """Tiles are batched rather than packed: they are all of one size, so nothing is padded."""
 
     def __init__(self, encoder: TileEncoder, tower: Any) -> None:
         super().__init__([tower], encoder.blocks(tower), encoder.fixed(tower), [encoder.last_norm(tower)])
         self.encoder, self.tower = encoder, tower
 
-    def stem(self, inputs: Bundle) -> Bundle:
+    def stem(self, inputs: ItemInputs) -> Activations:
         convolution, patch = self.encoder.patch_convolution(self.tower), self.encoder.patch
-        pixels = self.encoder.normalised(torch.stack(inputs["items"]), convolution.weight.dtype)
+        pixels = self.encoder.normalised(torch.stack(inputs.items), convolution.weight.dtype)
         # Patches do not overlap, so their convolution is a product: faster, and never in TF32.
         patches = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
         projected = linear(patches.flatten(3).flatten(1, 2), convolution.weight.flatten(1), convolution.bias)
         return self.resume(inputs, self.encoder.embed(self.tower, projected))
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        tiles = hidden.view(len(inputs["items"]), -1, hidden.shape[-1])
-        return {"hidden": tiles, "block_arguments": self.encoder.block_arguments}
+    def resume(self, inputs: ItemInputs, hidden: Tensor) -> Activations:
+        tiles = hidden.view(len(inputs.items), -1, hidden.shape[-1])
+        return Activations(tiles, self.encoder.block_arguments)
 
-    def head(self, bundle: Bundle) -> Bundle:
-        return {"hidden": self.encoder.joined(self.encoder.last_norm(self.tower)(bundle["hidden"]))}
+    def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
+        return self.encoder.joined(self.encoder.last_norm(self.tower)(state.hidden))

@@ -12,7 +12,8 @@ from plait.core.sample.preprocessor import Sound
 from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.joining import groups, join_runs
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 
 
 class WindowEncoder(Encoder):
@@ -67,24 +68,21 @@ class WindowEncoder(Encoder):
         return range(0, max(samples, 1), self.window)
 
 
-class WindowPart(Part):
+class WindowPart(Part[ItemInputs]):
     def __init__(self, encoder: WindowEncoder, tower: Any) -> None:
         super().__init__([tower], encoder.blocks(tower), encoder.fixed(tower), [encoder.last_norm(tower)])
         use_packed_attention(tower)
         self.encoder, self.tower = encoder, tower
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        windows = self.encoder.embed(self.tower, inputs["items"])
-        return self.resume({**inputs, "lengths": [len(window) for window in windows]}, torch.cat(windows))
+    def stem(self, inputs: ItemInputs) -> Activations:
+        return self.resume(inputs, torch.cat(self.encoder.embed(self.tower, inputs.items)))
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        lengths = inputs["lengths"]
-        packing = Packing.of(lengths, hidden.device, causal=False)
-        sizes = {"lengths": lengths, "rows": inputs["rows"]}
-        return {"hidden": hidden[None], **sizes, "block_arguments": {"attention_mask": packing}}
+    def resume(self, inputs: ItemInputs, hidden: Tensor) -> Activations:
+        packing = Packing.of(inputs.lengths, hidden.device, causal=False)
+        return Activations(hidden[None], {"attention_mask": packing})
 
-    def head(self, bundle: Bundle) -> Bundle:
-        windows = self.encoder.last_norm(self.tower)(bundle["hidden"]).squeeze(0).split(bundle["lengths"])
+    def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
+        windows = self.encoder.last_norm(self.tower)(state.hidden).squeeze(0).split(list(inputs.lengths))
         # A padded window's further tokens have heard only silence.
-        heard = zip(windows, bundle["rows"], strict=True)
-        return {"hidden": torch.cat([join_runs(each, self.encoder.merged)[:rows] for each, rows in heard])}
+        heard = zip(windows, inputs.backbone_tokens, strict=True)
+        return torch.cat([join_runs(each, self.encoder.merged)[:rows] for each, rows in heard])

@@ -11,7 +11,8 @@ from plait.core.errors import PlaitError
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
 from plait.core.sample.preprocessor import Sample
 from plait.models.decoder import LlamaBackbone, llama_size
-from plait.models.interface import Bundle, Model
+from plait.models.inputs import TextInputs
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.placeholders import Piece, Spelled
 from plait.models.processing.processor_files import ProcessorFiles
@@ -43,7 +44,7 @@ class Gemma3(Family):
 
     def split(self, module: Any) -> Model:
         tower = module.model.vision_tower
-        parts = {
+        parts: dict[str, Part] = {
             VISION: TileTower(
                 [tower.embeddings], tower.encoder.layers, [tower.post_layernorm], self.processor.medium
             ),
@@ -77,13 +78,11 @@ class GemmaBackbone(LlamaBackbone):
         rows = super().embed(input_ids.clamp(max=config.vocab_size - 1))
         return rows * torch.tensor(config.hidden_size**0.5, dtype=rows.dtype)
 
-    def block_arguments(self, inputs: Bundle, hidden: Tensor) -> list[dict[str, Any]]:
-        kinds, packing = (
-            self.decoder.config.layer_types,
-            replace(inputs["packing"], bidirectional_spans=inputs["spans"]),
-        )
+    def block_arguments(self, inputs: TextInputs, hidden: Tensor) -> list[dict[str, Any]]:
+        kinds = self.decoder.config.layer_types
+        packing = replace(inputs.packing(), bidirectional_spans=inputs.item_spans)
         rotations = {
-            kind: self.decoder.rotary_emb(hidden, inputs["positions"][None], kind) for kind in set(kinds)
+            kind: self.decoder.rotary_emb(hidden, inputs.position_ids[None], kind) for kind in set(kinds)
         }
         return [{"position_embeddings": rotations[kind], "attention_mask": packing} for kind in kinds]
 

@@ -14,7 +14,7 @@ from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
 from plait.core.sample.preprocessor import Payload, Sample
 from plait.core.sample.video_info import VideoInfo
 from plait.models.decoder import LlamaBackbone, llama_size
-from plait.models.interface import Model
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.pixels import grid_and_overview, processed
 from plait.models.processing.placeholders import Piece, Spelled
@@ -47,7 +47,7 @@ class Idefics3(Family):
         return GridPreprocessor(self.config, self.processor)
 
     def split(self, module: Any) -> Model:
-        parts = {
+        parts: dict[str, Part] = {
             VISION: BucketedTower(module.model.vision_model, self.processor.medium),
             projector_of(VISION): PlainProjector(module.model.connector),
             BACKBONE: LlamaBackbone(module.model.text_model, module.lm_head),

@@ -15,7 +15,7 @@ from plait.core.sample.boxes import BoxConvention
 from plait.core.sample.preprocessor import Payload, Sample
 from plait.core.sample.video_info import VideoInfo
 from plait.models.decoder import LlamaBackbone, llama_size
-from plait.models.interface import Model
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.pixels import grid_and_overview, processed
 from plait.models.processing.placeholders import Piece, Spelled
@@ -79,7 +79,7 @@ class InternVL(Family):
             return model.pixel_shuffle(square, scale_factor=self.config.downsample_ratio)
 
         unused = [weight for name, weight in tower.embeddings.named_parameters() if name == "mask_token"]
-        parts = {
+        parts: dict[str, Part] = {
             VISION: TileTower(
                 [tower.embeddings],
                 tower.encoder.layer,

@@ -54,7 +54,7 @@ class Llava(Family):
     def split(self, module: Any) -> Model:
         tower = module.model.vision_tower
         stem = [tower.embeddings, *([tower.pre_layrnorm] if hasattr(tower, "pre_layrnorm") else [])]
-        parts = {
+        parts: dict[str, Part] = {
             VISION: TileTower(stem, tower.encoder.layers[: self._depth], [], self.processor.medium),
             projector_of(VISION): self.projector(module.model),
             BACKBONE: LlamaBackbone(module.model.language_model, module.lm_head),

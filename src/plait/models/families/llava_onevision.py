@@ -21,7 +21,8 @@ from plait.core.sample.boxes import WHOLE, Window
 from plait.core.sample.preprocessor import Payload, Sample
 from plait.core.sample.video_info import VideoInfo
 from plait.models.families.llava import LLAVA_BOXES, Llava, centred, tile_piece
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 from plait.models.processing.pixels import Normalisation, processed
 from plait.models.processing.placeholders import Piece, Spelled
 from plait.models.processing.processor_files import ProcessorFiles
@@ -62,16 +63,16 @@ def _stacked(videos: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(videos))
 
 
-class GridProjector(Part):
+class GridProjector(Part[ItemInputs]):
     def __init__(self, model: Any, tile_rows: int) -> None:
         self.model, self.tile_rows = model, tile_rows
         self.newline = nn.ParameterList([model.image_newline])
         super().__init__([model.multi_modal_projector, self.newline])
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        features = self.model.multi_modal_projector(inputs["hidden"][:, -self.tile_rows :])
-        pieces = features.split([item.shape[:-3].numel() for item in inputs["items"]])
-        return {"hidden": torch.cat(list(map(self._rows, pieces, inputs["notes"], inputs["rows"])))}
+    def stem(self, inputs: ItemInputs) -> Activations:
+        features = self.model.multi_modal_projector(inputs.features[:, -self.tile_rows :])
+        pieces = features.split([item.shape[:-3].numel() for item in inputs.items])
+        return Activations(torch.cat(list(map(self._rows, pieces, inputs.notes, inputs.backbone_tokens))))
 
     def _rows(self, tiles: Tensor, note: tuple[int, ...], rows: int) -> Tensor:
         newline, ratio = self.newline[0], self.model.config.vision_aspect_ratio

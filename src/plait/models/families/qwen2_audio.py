@@ -15,7 +15,8 @@ from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of, transforme
 from plait.core.sample.preprocessor import Payload, Sample, Sound
 from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.decoder import LlamaBackbone, llama_size
-from plait.models.interface import Bundle, Model, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.placeholders import Piece, Spelled, SpellingPreprocessor
 from plait.models.processing.processor_files import ProcessorFiles
@@ -55,7 +56,7 @@ class Qwen2Audio(Family):
         return WindowPreprocessor(self.config, self.processor)
 
     def split(self, module: Any) -> Model:
-        parts = {
+        parts: dict[str, Part] = {
             AUDIO: PooledWhisper(module.model.audio_tower),
             projector_of(AUDIO): PlainProjector(module.model.multi_modal_projector),
             BACKBONE: LlamaBackbone(module.model.language_model, module.lm_head),
@@ -73,31 +74,27 @@ class Qwen2Audio(Family):
         }
 
 
-class PooledWhisper(Part):
+class PooledWhisper(Part[ItemInputs]):
     def __init__(self, tower: Any) -> None:
         super().__init__([tower], tower.layers, tower.embed_positions.parameters(), [tower.layer_norm])
         use_packed_attention(tower)
         self.tower = tower
 
-    def stem(self, inputs: Bundle) -> Bundle:
+    def stem(self, inputs: ItemInputs) -> Activations:
         tower, windows = self.tower, []
-        for item, length in zip(inputs["items"], inputs["lengths"], strict=True):
+        for item, length in zip(inputs.items, inputs.lengths, strict=True):
             tokens = gelu(tower.conv2(gelu(tower.conv1(item.to(tower.conv1.weight.dtype))))).T
             windows.append(tokens[:length] + tower.embed_positions.weight.detach()[:length])
         return self.resume(inputs, dropout(torch.cat(windows), tower.dropout, tower.training))
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
-        packing = Packing.of(inputs["lengths"], hidden.device, causal=False)
-        return {
-            "hidden": hidden[None],
-            "lengths": inputs["lengths"],
-            "block_arguments": {"attention_mask": packing},
-        }
+    def resume(self, inputs: ItemInputs, hidden: Tensor) -> Activations:
+        packing = Packing.of(inputs.lengths, hidden.device, causal=False)
+        return Activations(hidden[None], {"attention_mask": packing})
 
-    def head(self, bundle: Bundle) -> Bundle:
-        windows = bundle["hidden"].squeeze(0).split(bundle["lengths"])
+    def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
+        windows = state.hidden.squeeze(0).split(list(inputs.lengths))
         pairs = torch.cat([window[: len(window) // 2 * 2] for window in windows]).unflatten(0, (-1, 2))
-        return {"hidden": self.tower.layer_norm(pairs.mean(dim=1))}
+        return self.tower.layer_norm(pairs.mean(dim=1))
 
 
 class WindowPreprocessor(SpellingPreprocessor):

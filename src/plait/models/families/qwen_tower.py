@@ -13,7 +13,8 @@ from plait.core.parts import BlockStyle, PartSize, transformer_size
 from plait.core.shapes import Ints
 from plait.kernels.attention.packed import Packing, attend_at_once
 from plait.kernels.host_to_device import to_device
-from plait.models.interface import Bundle, Part
+from plait.models.inputs import Activations, ItemInputs
+from plait.models.interface import Part
 from plait.models.processing.pixels import Normalisation
 
 
@@ -70,7 +71,7 @@ def as_patches(frames: Tensor, config: Any) -> Tensor:
     return cut.permute(2, 5, 3, 6, 1, 0, 4, 7).flatten(4).flatten(0, 3)
 
 
-class NativeTower(Part):
+class NativeTower(Part[ItemInputs]):
     def __init__(self, tower: Any, image_processor: Any) -> None:
         self.tower, self.config, self.taps = tower, tower.config, taps_of(tower.config)
         learned = [tower.pos_embed] if hasattr(tower, "pos_embed") else []
@@ -82,25 +83,25 @@ class NativeTower(Part):
         base = (getattr(self.config, "rope_parameters", None) or {}).get("rope_theta", 10_000.0)
         self.modules.register_buffer("frequencies", 1.0 / base ** (torch.arange(0, half, 2).float() / half))
 
-    def stem(self, inputs: Bundle) -> Bundle:
+    def stem(self, inputs: ItemInputs) -> Activations:
         projection = self.tower.patch_embed.proj
-        patches = torch.cat([as_patches(self.normalised(item), self.config) for item in inputs["items"]])
+        patches = torch.cat([as_patches(self.normalised(item), self.config) for item in inputs.items])
         hidden = linear(patches.to(projection.weight.dtype), projection.weight.flatten(1), projection.bias)
         if hasattr(self.tower, "pos_embed"):
             grids = self._grids(inputs)
             learned = {grid: self._learned_positions(grid) for grid in dict.fromkeys(grids)}
             hidden = hidden + torch.cat([learned[grid] for grid in grids]).to(hidden.dtype)
-        bundle = self.resume(inputs, hidden)
-        return bundle | {"hidden": hidden[bundle["order"]]} if "order" in bundle else bundle
+        state = self.resume(inputs, hidden)
+        return state if state.order is None else replace(state, hidden=hidden[state.order])
 
-    def resume(self, inputs: Bundle, hidden: Tensor) -> Bundle:
+    def resume(self, inputs: ItemInputs, hidden: Tensor) -> Activations:
         device, places = hidden.device, [self._places(grid) for grid in self._grids(inputs)]
         whole = windows = Packing.of(list(map(len, places)), device, causal=False)
-        positions, bundle = np.concatenate(places), {"hidden": hidden}
+        positions, permutation = np.concatenate(places), None
         if _is_windowed(self.config):
             order, lengths = self._windows(places)
             positions, windows = positions[order], Packing.of(lengths, device, causal=False)
-            bundle["order"] = to_device(torch.from_numpy(order), device)
+            permutation = to_device(torch.from_numpy(order), device)
         angles = to_device(torch.from_numpy(positions), device)[..., None].float()
         angles = (angles * self.modules.get_buffer("frequencies")).flatten(1).repeat(1, 2)
         # The last two are only handed on to the attention function, which goes by the `packing`.
@@ -110,23 +111,24 @@ class NativeTower(Part):
             shared | {"packing": whole if number in seeing_all else windows}
             for number in range(len(self.blocks))
         ]
-        return {**bundle, "block_arguments": arguments}
+        return Activations(hidden, arguments, order=permutation)
 
-    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
+    def run_block(self, number: int, block: Callable[..., Tensor], state: Activations) -> Activations:
         # Taken on the way in, where a sliced pass has already cut the graph.
-        tapped = [bundle["hidden"]] * (number - 1 in self.taps)
-        return super().run_block(number, block, bundle) | {"beside": [*bundle.get("beside", ()), *tapped]}
+        if number - 1 in self.taps:
+            state = replace(state, deepstack=[*state.deepstack, state.hidden])
+        return super().run_block(number, block, state)
 
-    def head(self, bundle: Bundle) -> Bundle:
-        hidden, tapped = bundle["hidden"], bundle.get("beside", [])
-        if "order" in bundle:
-            hidden = hidden[bundle["order"].argsort()]
+    def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
+        hidden, tapped = state.hidden, state.deepstack
+        if state.order is not None:
+            hidden = hidden[state.order.argsort()]
         # A tap on the last block has not been taken yet.
-        return {"hidden": torch.stack([hidden, *tapped, *[hidden] * (len(self.taps) - len(tapped))])}
+        return torch.stack([hidden, *tapped, *[hidden] * (len(self.taps) - len(tapped))])
 
-    def _grids(self, inputs: Bundle) -> list[tuple[int, int]]:
+    def _grids(self, inputs: ItemInputs) -> list[tuple[int, int]]:
         patch = self.config.patch_size
-        return [(item.shape[2] // patch, item.shape[3] // patch) for item in inputs["items"]]
+        return [(item.shape[2] // patch, item.shape[3] // patch) for item in inputs.items]
 
     def _places(self, grid: tuple[int, int]) -> Ints:
         """Each patch's row and column."""
@@ -152,10 +154,10 @@ class NativeTower(Part):
         return cut.permute(1, 3, 2, 4, 0).flatten(0, 3)
 
 
-class Mergers(Part):
+class Mergers(Part[ItemInputs]):
     def __init__(self, tower: Any) -> None:
         super().__init__([tower.merger, *getattr(tower, "deepstack_merger_list", ())])
 
-    def stem(self, inputs: Bundle) -> Bundle:
-        levels = zip(self.modules, inputs["hidden"], strict=True)
-        return {"hidden": torch.cat([merger(level) for merger, level in levels], dim=1)}
+    def stem(self, inputs: ItemInputs) -> Activations:
+        levels = zip(self.modules, inputs.features, strict=True)
+        return Activations(torch.cat([merger(level) for merger, level in levels], dim=1))

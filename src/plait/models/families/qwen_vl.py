@@ -12,7 +12,8 @@ from plait.core.sample.preprocessor import Sample
 from plait.models.decoder import LlamaBackbone, llama_size
 from plait.models.families.qwen_pictures import QwenPreprocessor
 from plait.models.families.qwen_tower import Mergers, NativeTower, as_patches, taps_of, tower_sizes
-from plait.models.interface import Bundle, Model
+from plait.models.inputs import Activations, TextInputs
+from plait.models.interface import Model, Part
 from plait.models.pretrained import Family
 from plait.models.processing.pixels import Normalisation
 
@@ -40,7 +41,7 @@ class QwenVL(Family):
 
     def split(self, module: Any) -> Model:
         tower, levels = module.model.visual, len(taps_of(self.config.vision_config))
-        parts = {
+        parts: dict[str, Part] = {
             VISION: NativeTower(tower, self.processor.medium),
             projector_of(VISION): Mergers(tower),
             BACKBONE: QwenBackbone(module.model.language_model, module.lm_head, levels),
@@ -65,27 +66,24 @@ class QwenBackbone(LlamaBackbone):
         super().__init__(decoder, lm_head)
         self.levels = levels
 
-    def stem(self, inputs: Bundle) -> Bundle:
+    def stem(self, inputs: TextInputs) -> Activations:
         if not self.levels:
             return super().stem(inputs)
         # Zeros for text, so that they split over ranks and pass between stages as `hidden` does.
-        if "features" not in inputs:
-            bundle = super().stem(inputs)
-            return bundle | {"beside": [torch.zeros_like(bundle["hidden"])] * self.levels}
-        embedded, *deep = inputs["features"].chunk(1 + self.levels, dim=1)
-        bundle = super().stem(inputs | {"features": embedded})
-        zeros = torch.zeros_like(bundle["hidden"])
-        return bundle | {"beside": [zeros.index_copy(1, inputs["slots"], level[None]) for level in deep]}
+        if (positions := inputs.feature_positions) is None:
+            state = super().stem(inputs)
+            return replace(state, deepstack=[torch.zeros_like(state.hidden)] * self.levels)
+        embedded, *deep = inputs.features.chunk(1 + self.levels, dim=1)
+        state = super().stem(replace(inputs, features=embedded))
+        zeros = torch.zeros_like(state.hidden)
+        return replace(state, deepstack=[zeros.index_copy(1, positions, level[None]) for level in deep])
 
-    def rotation(self, hidden: Tensor, positions: Tensor) -> Any:
-        return self.decoder.rotary_emb(hidden, positions.expand(3, -1)[:, None])
+    def run_block(self, number: int, block: Callable[..., Tensor], state: Activations) -> Activations:
+        state = super().run_block(number, block, state)
+        if not state.deepstack:
+            return state
+        return replace(state, hidden=state.hidden + state.deepstack[0], deepstack=state.deepstack[1:])
 
-    def run_block(self, number: int, block: Callable[..., Tensor], bundle: Bundle) -> Bundle:
-        bundle = super().run_block(number, block, bundle)
-        if not bundle.get("beside"):
-            return bundle
-        return bundle | {"hidden": bundle["hidden"] + bundle["beside"][0], "beside": bundle["beside"][1:]}
-
-    def last_block(self, bundle: Bundle) -> Tensor:
-        hidden = super().last_block(bundle)
-        return hidden + bundle["beside"][0][0, bundle["read"]] if bundle.get("beside") else hidden
+    def last_block(self, inputs: TextInputs, state: Activations) -> Tensor:
+        hidden = super().last_block(inputs, state)
+        return hidden + state.deepstack[0][0, inputs.output_positions] if state.deepstack else hidden
