@@ -1,7 +1,8 @@
 """The choices that are made once per run, and from which every step is compiled."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -27,16 +28,27 @@ LEAST_CHUNK_TOKENS = {"cpu": 128, "cuda": 1024}
 
 
 @dataclass(frozen=True)
-class Links:
-    """The seconds that the backbone's collectives take."""
+class Ring:
+    """A group of ranks as a ring collective sees it. By default it takes no time."""
 
-    gap_latency: float = 0.0
-    gap_per_token: float = 0.0
-    """To gather or scatter a microbatch's rows in its tensor group."""
-    gather: float = 0.0
-    """To gather a device's weights from the replicas."""
-    reduce: float = 0.0
-    """To sum its gradients over them."""
+    size: int = 1
+    bandwidth: float = math.inf
+    latency: float = 0.0
+    """The seconds of all its hops together."""
+
+    def seconds(self, total_bytes: float) -> float:
+        """The time to all-gather or reduce-scatter a tensor of this size."""
+        return self.latency + total_bytes * (self.size - 1) / self.size / self.bandwidth
+
+
+@dataclass(frozen=True)
+class Links:
+    """What connects a rank to its TP group and to its DP group."""
+
+    tp: Ring = Ring()
+    dp: Ring = Ring()
+    asynchronous: bool = True
+    """Whether the device can compute while they move data."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,8 @@ class Plan:
     """Without a pipeline: whether all phases are balanced together, rather than each on its own."""
     overlap: bool = False
     """Whether tensor-parallel collectives are cut into chunks that overlap their matmuls."""
-    links: Links = Links()
+    links: Mapping[str, Links] = field(default_factory=dict)
+    """For each phase, the links of its first rank."""
     element_bytes: int = 2
     moments: int = 2
     """The number of moments that the optimizer keeps for each weight."""
@@ -89,6 +102,9 @@ class Plan:
         """Whether the backbone's all-gather and reduce-scatter overlap the encoders' passes."""
         fills = self.pipeline.bubbles != "none" if self.pipeline else self.jointly
         return fills and bool(self.backbone.trainable)
+
+    def links_of(self, name: str) -> Links:
+        return self.links.get(name) or Links()
 
     def chunks(self, tokens: int) -> int:
         """The number of chunks into which a tensor-parallel collective and its matmul are cut."""

@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 from plait.core.errors import PlaitError
+from plait.core.mesh import Mesh
 from plait.core.phases import AttentionKernel
-from plait.core.plan import LEAST_CHUNK_TOKENS
+from plait.core.plan import LEAST_CHUNK_TOKENS, Links, Ring
 from plait.cost.measured import MeasuredPhase
 
 # The share of a data sheet's rate that NCCL reaches.
@@ -195,19 +196,22 @@ class Cluster:
     def link(self, source: int, target: int) -> Link:
         return self.gpu.inside if self.node_of_rank[source] == self.node_of_rank[target] else self.gpu.between
 
-    def ring_seconds(self, size: float, group: Sequence[int]) -> float:
-        """To gather or reduce-scatter `size` bytes in all. A node's ranks pool their network cards."""
+    def ring(self, group: Sequence[int]) -> Ring:
+        """Between nodes, the group's ranks on a node pool their network cards."""
         if group not in self._rings:
             inside, between = self.gpu.inside, self.gpu.between
             per_node = Counter(self.node_of_rank[rank] for rank in group)
             pooled = between.bandwidth * min(per_node.values()) if len(per_node) > 1 else math.inf
             latency = (len(per_node) - 1) * between.latency + (len(group) - len(per_node)) * inside.latency
-            self._rings[group] = Link(min(inside.bandwidth, pooled), latency)
-        ring = self._rings[group]
-        return ring.latency + size * (len(group) - 1) / len(group) / ring.bandwidth
+            self._rings[group] = Ring(len(group), min(inside.bandwidth, pooled), latency)
+        return self._rings[group]
+
+    def links(self, mesh: Mesh, rank: int) -> Links:
+        tp, dp = self.ring(mesh.group(rank, "tp")), self.ring(mesh.group(rank, "dp"))
+        return Links(tp, dp, self.gpu.hides_transfers)
 
     @cached_property
-    def _rings(self) -> dict[Sequence[int], Link]:
+    def _rings(self) -> dict[Sequence[int], Ring]:
         return {}
 
 

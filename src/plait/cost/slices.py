@@ -1,9 +1,7 @@
-"""An encoder's pass as slices, each half a block, and the gaps in a backbone's pass that they can run in."""
+"""An encoder's pass as slices of half a block, which can run in the gaps of a backbone's pass."""
 
 from dataclasses import dataclass
 
-from plait.core.parts import BACKBONE
-from plait.core.phases import Phase
 from plait.core.plan import Plan
 from plait.core.program import Microbatch
 from plait.core.shapes import BatchShape
@@ -39,22 +37,3 @@ class Slicing:
         """How many in a row fit, wherever they start."""
         pairs, rest = divmod(max(room, 0.0), self.first + self.second)
         return min(self.count, 2 * int(pairs) + (rest >= max(self.first, self.second)))
-
-
-def count_gaps(backbone: Phase, stage: int, *, backward: bool, split: bool = False) -> int:
-    """The tensor-parallel collectives in a pass's blocks that nothing of its own runs beside."""
-    if backbone.tp == 1:
-        return 0
-    beside_weights = backward and not split and BACKBONE in backbone.trainable
-    return len(backbone.stages[stage].blocks) * (
-        4 if backbone.sequence_parallel and not beside_weights else 2
-    )
-
-
-def count_edge_rings(phase: Phase, stage: int) -> int:
-    """A pass's gathers or scatters outside its blocks: to sum an embedding, and to make its rows whole."""
-    if phase.tp == 1:
-        return 0
-    first, last = stage == 0, stage + 1 == len(phase.stages)
-    embeds = first and any(size.vocabulary for size in phase.stages[stage].sizes.values())
-    return 2 * embeds + (last if phase.sequence_parallel else not first)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from plait.core.mesh import Mesh
 from plait.core.parts import BACKBONE, ENCODERS, GENERATORS, PHASE_NAMES, PartSize, parts_of
 from plait.core.phases import AttentionKernel, Execution
 from plait.cost.cluster import MOST_DEVICES, Gpu, OwnKernels
-from plait.cost.memory import NUMBER_BYTES, bytes_per_weight, numbers_per_token, usable_bytes
+from plait.cost.memory import ELEMENT_BYTES, MemoryModel, TokenBytes, usable_bytes
 from plait.planner.layouts import Layouts
 from plait.recipe import Layout, Recipe
 
@@ -55,7 +56,7 @@ class Budgets:
     @property
     def element_bytes(self) -> int:
         """An open precision counts as fp32."""
-        return NUMBER_BYTES.get(self.recipe.train.precision, NUMBER_BYTES["fp32"])
+        return ELEMENT_BYTES.get(self.recipe.train.precision, ELEMENT_BYTES["fp32"])
 
     @cached_property
     def execution(self) -> Execution | None:
@@ -73,40 +74,34 @@ class Budgets:
             return self.gpu.measured_attention.get(phase, "fa2")
         return "fa2" if named == "triton" and self.sizes[phase].causal else named
 
+    @cached_property
+    def trainable(self) -> list[str]:
+        return [part for part in self.sizes if part not in self.recipe.model.frozen]
+
+    @cached_property
+    def _memory(self) -> MemoryModel:
+        return MemoryModel(self.element_bytes, moments(self.recipe), self.execution)
+
+    def _parts(self, phase: str) -> dict[str, PartSize]:
+        return {part: self.sizes[part] for part in parts_of(phase)}
+
     def state_bytes(self, phase: str, layout: Layout) -> float:
-        """On one of its devices, with the stages taken as equal."""
-        total, replicas = 0.0, layout.dp or 1
-        for part in parts_of(phase):
-            size, own = self.sizes[part], part == phase
-            each = bytes_per_weight(
-                self.element_bytes,
-                moments(self.recipe),
-                replicas,
-                -(-size.blocks // layout.pp),
-                learns=(part not in self.recipe.model.frozen)
-                * size.trainable_parameters
-                / (size.parameters or 1),
-                sharded=own and layout.sharding == "full" and replicas > 1,
-            )
-            total += size.parameters * each / (layout.tp * layout.pp if own else 1)
-        return total
+        """A phase's state on one of its devices, with the stages taken as equal."""
+        mesh = Mesh(pp=layout.pp, dp=layout.dp or 1, tp=layout.tp)
+        sharded = layout.sharding == "full" and mesh.dp > 1
+        return self._memory.state_bytes(phase, [self._parts(phase)], self.trainable, mesh, sharded=sharded)
 
     def least_state_bytes(self) -> float:
         """Of all devices together: every weight and gradient once."""
         return sum(self.state_bytes(name, Layout(MOST_DEVICES)) for name in PHASE_NAMES if name in self.sizes)
 
-    def token_bytes(self, phase: str, layout: Layout) -> tuple[float, float]:
-        """Those that wait for the backward pass in all its stages, and those that a pass needs meanwhile."""
-        kept, working = numbers_per_token(
-            self.sizes[phase],
-            layout.tp,
-            layout.sequence_parallel is not False,
-            layout.recompute or "none",
-            self.execution,
+    def token_bytes(self, phase: str, layout: Layout) -> TokenBytes:
+        """A token's activations in all of a phase's stages. They are never zero, so they can divide."""
+        sequence_parallel, recompute = layout.sequence_parallel is not False, layout.recompute or "none"
+        kept, working = self._memory.token_bytes(
+            phase, self._parts(phase), self.trainable, layout.tp, sequence_parallel, recompute
         )
-        kept *= not (phase in ENCODERS and phase in self.recipe.model.frozen)
-        kept += sum(self.sizes[part].activation_width for part in parts_of(phase) if part != phase)
-        return max(kept, 1) * self.element_bytes, working * self.element_bytes
+        return TokenBytes(max(kept, self.element_bytes), working)
 
     def microbatch_tokens(self, layouts: Layouts) -> int:
         widest = max(sum(self.token_bytes(name, layout)) for name, layout in layouts.items())
@@ -122,7 +117,7 @@ class Budgets:
         spare = self._spare(layouts)
         backbone = layouts[BACKBONE]
         kept, working = self.token_bytes(BACKBONE, backbone)
-        own = self.token_bytes(phase, layouts[phase])[0] / layouts[phase].pp
+        own = self.token_bytes(phase, layouts[phase]).kept / layouts[phase].pp
         if self.execution and not (drawing or self.recipe.parallel.is_pipelined):
             per_byte = _HELD_SHARE_IF_FLAT / (own * max(1, waiting))
             return Held(int(per_byte * (spare - tokens * (kept + working))), per_byte * (kept + working))

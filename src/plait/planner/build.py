@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from plait.core.parts import BACKBONE, PartSize
 from plait.core.phases import CostModel, Phase
-from plait.core.plan import Links, Pipeline, Plan
+from plait.core.plan import Pipeline, Plan
 from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
-from plait.cost.memory import FP32_BYTES
 from plait.planner.budgets import Budgets, moments
 from plait.planner.layouts import as_settings, complete_layouts
 from plait.planner.stages import Cutter
@@ -105,24 +104,12 @@ def make_plan(
         pipeline if parallel.is_pipelined else None,
         jointly=jointly,
         overlap=bool(schedule.overlap),
-        links=_links(phases[BACKBONE], cluster, element_bytes),
+        links={name: cluster.links(phase.mesh, phase.ranks(0, 0)[0]) for name, phase in phases.items()},
         element_bytes=element_bytes,
         moments=moments(recipe),
         least_chunk_tokens=cluster.gpu.least_chunk_tokens,
         execution=budgets.execution,
     )
-
-
-def _links(backbone: Phase, cluster: Cluster, element_bytes: int) -> Links:
-    rank = backbone.ranks(0, 0)[0]
-    latency, token = (
-        cluster.ring_seconds(size, backbone.tp_group(rank)) for size in (0, backbone.width * element_bytes)
-    )
-    weights = backbone.parameters_on(rank, trainable=True)[BACKBONE] * bool(backbone.trainable)
-    gather, reduce = (
-        cluster.ring_seconds(weights * size, backbone.dp_group(rank)) for size in (element_bytes, FP32_BYTES)
-    )
-    return Links(latency, token - latency, gather, reduce)
 
 
 def _cost_model(recipe: Recipe, phase: str) -> CostModel:

@@ -19,7 +19,7 @@ def forward_only(plan: Plan) -> Plan:
         )
         for name, phase in plan.phases.items()
     }
-    return replace(plan, phases=phases, links=replace(plan.links, gather=0.0, reduce=0.0))
+    return replace(plan, phases=phases)
 
 
 def pending_all_gather(plan: Plan, rank: int) -> RankProgram:

@@ -1,9 +1,10 @@
 """A rank's peak bytes: weights, optimizer state, and the activations that its program holds."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache, partial
 
-from plait.core.parts import BACKBONE, ENCODERS
+from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.program import (
     Backward,
@@ -18,7 +19,7 @@ from plait.core.program import (
     WeightGradients,
 )
 from plait.core.shapes import BatchShape
-from plait.cost.memory import CHUNK_LOGITS, bytes_per_weight, logits_bytes, numbers_per_token
+from plait.cost.memory import MemoryModel, TokenBytes
 
 # The matrices' inputs and their outputs' gradients, as a share of a block's activations.
 _KEPT_FOR_WEIGHTS = 0.76
@@ -26,7 +27,7 @@ _KEPT_FOR_WEIGHTS = 0.76
 
 def peak_bytes(rank: int, actions: RankProgram, batch: BatchShape, plan: Plan, kind: str) -> float:
     """Of tensors, on a device of that kind."""
-    state = sum(_state_bytes(name, plan, rank) for name in plan.phases)
+    state = sum(_state_bytes(plan, name, rank) for name in plan.phases)
     return state + peak_activations(actions, batch, plan, plan.phases, kind)
 
 
@@ -56,22 +57,15 @@ def peak_activations(
     return most
 
 
-def _state_bytes(name: str, plan: Plan, rank: int) -> float:
+def _model(plan: Plan) -> MemoryModel:
+    return MemoryModel(plan.element_bytes, plan.moments, plan.execution)
+
+
+def _state_bytes(plan: Plan, name: str, rank: int) -> float:
     phase = plan.phases[name]
-    blocks = sum(len(phase.stages[stage].blocks) for stage in phase.stages_on(rank))
-    learning = phase.parameters_on(rank, trainable=True)
-    return sum(
-        count
-        * bytes_per_weight(
-            plan.element_bytes,
-            plan.moments,
-            phase.dp,
-            blocks,
-            learns=(part in phase.trainable) * learning[part] / count,
-            sharded=phase.sharded and part == name,
-        )
-        for part, count in phase.parameters_on(rank).items()
-    )
+    stages = [phase.stages[at].sizes for at in phase.stages_on(rank)]
+    mesh = replace(phase.mesh, pp=1)
+    return _model(plan).state_bytes(name, stages, phase.trainable, mesh, sharded=phase.sharded)
 
 
 def _logits(microbatch: Microbatch, batch: BatchShape, plan: Plan, kind: str) -> float:
@@ -79,18 +73,11 @@ def _logits(microbatch: Microbatch, batch: BatchShape, plan: Plan, kind: str) ->
     if microbatch.phase != BACKBONE or microbatch.stage + 1 < len(backbone.stages) or not backbone.width:
         return 0.0
     words = backbone.stages[-1].sizes[BACKBONE].vocabulary / (backbone.width * backbone.tp)
-    return logits_bytes(
-        words * batch.load(BACKBONE, microbatch.members).supervised, CHUNK_LOGITS[kind], plan.element_bytes
-    )
+    return _model(plan).logits_bytes(words * batch.load(BACKBONE, microbatch.members).supervised, kind)
 
 
-def _token_bytes(plan: Plan, name: str, at: int) -> tuple[float, float]:
-    """Those that wait for a stage's backward pass, and those that it needs for one block at a time."""
+def _token_bytes(plan: Plan, name: str, at: int) -> TokenBytes:
     phase = plan.phases[name]
-    stage = phase.stages[at]
-    kept, working = numbers_per_token(
-        stage.sizes[name], phase.tp, phase.sequence_parallel, phase.recompute, plan.execution
+    return _model(plan).token_bytes(
+        name, phase.stages[at].sizes, phase.trainable, phase.tp, phase.sequence_parallel, phase.recompute
     )
-    kept *= name not in ENCODERS or name in stage.trainable
-    kept += sum(size.activation_width for part, size in stage.sizes.items() if part != name)
-    return kept * plan.element_bytes, working * plan.element_bytes

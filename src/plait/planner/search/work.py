@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.mesh import Mesh
 from plait.core.parts import BACKBONE, PartSize
-from plait.core.phases import Recomputation, Stage
+from plait.core.phases import Phase, Recomputation, Stage
 from plait.core.plan import overlap_chunks
 from plait.core.shapes import Load
 from plait.cost.cluster import Cluster
-from plait.cost.collectives import TensorStalls
-from plait.cost.memory import FP32_BYTES, UPDATE_BYTES
+from plait.cost.collectives import all_gather_seconds, reduce_scatter_seconds
+from plait.cost.memory import UPDATE_BYTES
+from plait.cost.pass_time import PassTimer
 from plait.planner.budgets import Budgets
 from plait.planner.cuts import cut_by_cost
 from plait.planner.stages import Cutter
@@ -71,16 +74,14 @@ class WorkModel:
         return negated, np.concatenate([[0.0], -negated.cumsum()])
 
     def _exchanging(self, name: str, layout: Layout) -> tuple[float, float]:
-        """The seconds to gather a device's weights from the replicas, and to reduce its gradients."""
-        size, learns, sharded = self.sizes[name], name in self.trainable, layout.sharding == "full"
-        pieces = max(1, size.blocks // layout.pp * sharded)
-        copies = range(0, (layout.dp or 1) * layout.tp, layout.tp)
+        """The seconds to all-gather a device's weights, and to reduce-scatter its gradients."""
+        size, trains, sharded = self.sizes[name], name in self.trainable, layout.sharding == "full"
+        pieces, devices = max(1, size.blocks // layout.pp) if sharded else 1, layout.tp * layout.pp
+        ring = self.cluster.ring(Mesh(dp=layout.dp or 1, tp=layout.tp).group(0, "dp"))
         gathered = size.parameters if sharded else size.trainable_parameters
-        gather, reduce = (
-            pieces * self.cluster.ring_seconds(each / (layout.tp * layout.pp * pieces), copies)
-            for each in (gathered * self.budgets.element_bytes, size.trainable_parameters * FP32_BYTES)
-        )
-        return gather * (learns or sharded), reduce * learns
+        gather = all_gather_seconds(gathered / devices, self.budgets.element_bytes, ring, pieces)
+        reduce = reduce_scatter_seconds(size.trainable_parameters / devices, ring, pieces)
+        return gather if trains or sharded else 0.0, reduce if trains else 0.0
 
     def updating(self, name: str, layout: Layout) -> float:
         shard = self.sizes[name].trainable_parameters / (layout.tp * layout.pp * (layout.dp or 1))
@@ -136,18 +137,21 @@ class WorkModel:
     ) -> Work:
         if not self.has_items(name):
             return Work()
-        stage, total, longest = self._whole(name, Layout(None, tp, 1, 1, recompute, None, sequence_parallel))
-        passes, size = self.passes(name, budget), self.sizes[name]
-        tokens = math.ceil(self.tokens(name) / passes)
-        chunks = overlap_chunks(tokens, self.cluster.gpu.least_chunk_tokens) if overlap else 1
-        ring = self.cluster.ring_seconds(tokens * size.width * self.budgets.element_bytes / chunks, range(tp))
-        products = stage.matmuls.of(Load(tokens, 0)) * self.cluster.gpu.hides_transfers
-        stalls = TensorStalls(2 * size.blocks * chunks * ring, products, chunks, sequence_parallel)
-        backward = stalls.backward(with_weights=name in self.trainable, recomputes=recompute == "full")
-        stalled = stalls.forward + backward * (name == BACKBONE or name in self.trainable)
-        computing = total + passes * (stage.forward.fixed + stage.backward.fixed)
-        launching = passes * sum(each.of(chunks) for each in stage.launches)
-        return Work(max(computing, launching - passes * stalled), passes * stalled, longest, passes)
+        stage, _, longest = self._whole(name, Layout(None, tp, 1, 1, recompute, None, sequence_parallel))
+        passes, gpu, mesh = self.passes(name, budget), self.cluster.gpu, Mesh(tp=tp)
+        phase = Phase((stage,), mesh, "quadratic", False, budget, budget, width=self.sizes[name].width)
+        timer = PassTimer(
+            name,
+            replace(phase, sequence_parallel=sequence_parallel, recompute=recompute),
+            self.cluster.links(mesh, 0),
+            self.budgets.element_bytes,
+            lambda tokens: overlap_chunks(tokens, gpu.least_chunk_tokens) if overlap else 1,
+        )
+        loads = self.batch.load(name, tuple(range(len(self.batch.tokens_of(name)))))
+        mean = Load(*(math.ceil(each / passes) for each in loads))
+        times = [timer.time(0, mean, backward=backward) for backward in (False, True)]
+        computing, seconds = sum(each.compute for each in times), sum(each.seconds for each in times)
+        return Work(passes * computing, passes * (seconds - computing), longest, passes)
 
     def _skew(self, depth: int, chunks: int) -> float:
         """By how much whole blocks make the backbone's pace slower than its mean stage's."""

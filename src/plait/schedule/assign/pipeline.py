@@ -11,8 +11,8 @@ from plait.core.parts import BACKBONE
 from plait.core.plan import Plan, has_backward
 from plait.core.program import Backward, Forward, Microbatch
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.pass_time import gap_seconds, pass_seconds
-from plait.cost.slices import count_edge_rings, count_gaps
+from plait.cost.collectives import backbone_dp_seconds, count_gaps
+from plait.cost.pass_time import PassTimer
 from plait.schedule.assign.pack import LockstepStep, Queues, lockstep_steps, pack_shares
 from plait.schedule.assign.prices import Prices, balance_seconds
 from plait.schedule.assign.solvers.lpt import lpt
@@ -66,7 +66,8 @@ class ReplicaGroup:
         self.phases = {name: plan.phases[name] for name in (*batch.encoders, BACKBONE, *batch.generators)}
         self.replicas = {name: replicas_in_group(plan, name, number) for name in self.phases}
         self._dummies = count(1)
-        self._edges = [count_edge_rings(plan.backbone, at) for at in range(len(plan.backbone.stages))]
+        self._timers = {name: PassTimer.of(plan, name) for name in self.phases}
+        self.all_gather_s, self.reduce_scatter_s = backbone_dp_seconds(plan)
 
     @cached_property
     def devices(self) -> list[range]:
@@ -84,18 +85,15 @@ class ReplicaGroup:
         return self.batch.load(microbatch.phase, microbatch.members).tokens
 
     def weight_work(self, microbatch: Microbatch) -> float:
-        """Of a backbone's backward pass: what the gradients of its blocks' matrices take."""
-        return (
-            self.plan.backbone.stages[microbatch.stage]
-            .weight_gradients(BACKBONE)
-            .of(self.batch.load(BACKBONE, microbatch.members))
-        )
+        """The seconds of the weight gradients that a split backward pass of the backbone defers."""
+        load = self.batch.load(BACKBONE, microbatch.members)
+        return self._timers[BACKBONE].weight_gradients(microbatch.stage, load)
 
     def gaps(self, action: Forward | Backward) -> tuple[int, float]:
-        """How many a backbone's pass has, and how long each is."""
+        """The number of gaps in a backbone's pass, and the length of each."""
         backward, split = isinstance(action, Backward), isinstance(action, Backward) and action.split
         count = count_gaps(self.plan.backbone, action.microbatch.stage, backward=backward, split=split)
-        return count, gap_seconds(self.plan, self.tokens(action.microbatch))
+        return count, self._timers[BACKBONE].gap(self.tokens(action.microbatch))
 
     def can_slice(self, microbatch: Microbatch, backward: bool) -> bool:
         """Whether a pass may run in slices. A frozen encoder's backward pass, its projector's, may not."""
@@ -104,12 +102,9 @@ class ReplicaGroup:
 
     def work(self, microbatch: Microbatch, backward: bool) -> float:
         """A pass's seconds outside its gaps."""
-        stage = self.phases[microbatch.phase].stages[microbatch.stage]
-        load, links = self.batch.load(microbatch.phase, microbatch.members), self.plan.links
-        seconds = pass_seconds(self.plan, stage, load, backward=backward)
-        if microbatch.phase == BACKBONE:
-            seconds += self._edges[microbatch.stage] * (links.gap_latency + links.gap_per_token * load.tokens)
-        return seconds
+        load = self.batch.load(microbatch.phase, microbatch.members)
+        time = self._timers[microbatch.phase].time(microbatch.stage, load, backward=backward)
+        return time.compute + time.tp_edges if microbatch.phase == BACKBONE else time.compute
 
     def total_work(self, microbatch: Microbatch) -> float:
         return self.work(microbatch, False) + self.work(microbatch, True)

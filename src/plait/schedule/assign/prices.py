@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.shapes import BatchShape, Ints
-from plait.cost.pass_time import amortised
+from plait.cost.pass_time import PassTimer
 from plait.cost.rank_load import PhaseCost
 from plait.schedule.assign.solvers import balance
 
@@ -29,7 +29,7 @@ class Prices:
     def of(cls, batch: BatchShape, plan: Plan) -> "Prices":
         forward, backward = (
             {
-                name: amortised(plan, name, backward=way).of_each(batch, name)
+                name: PassTimer.of(plan, name).per_token(backward=way).of_each(batch, name)
                 for name in (BACKBONE, *batch.items)
             }
             for way in (False, True)

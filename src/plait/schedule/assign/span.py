@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from plait.core.parts import BACKBONE, ENCODERS
-from plait.core.plan import Links
 from plait.core.shapes import Ints
+from plait.cost.collectives import backbone_dp_seconds
 from plait.schedule.assign.prices import Prices, Seconds
 
 
 def span(prices: Prices, rank_of: Mapping[str, Ints], *, jointly: bool = False) -> float:
     """Unless `jointly` balanced, any item that travels makes every phase wait for its slowest rank."""
-    batch, plan, links = prices.batch, prices.plan, prices.plan.links
+    batch, plan = prices.batch, prices.plan
+    gather, reduce = backbone_dp_seconds(plan)
 
     def loads(name: str, values: Seconds | Ints) -> Seconds:
         return plan.phases[name].mesh.loads(rank_of[name], values)
@@ -41,9 +42,9 @@ def span(prices: Prices, rank_of: Mapping[str, Ints], *, jointly: bool = False) 
         between += loads(name, (forward + backward) * (stays & lends[items.sample]))
         rest += loads(name, (forward + backward) * (stays & ~lends[items.sample]))
     # The backbone's weights come beside the first encoding, and its gradients go beside the last.
-    opened = np.maximum(before, links.gather - last / 2)
+    opened = np.maximum(before, gather - last / 2)
     lent = np.where(between > 0, opened.max(), opened) + between
-    closing = np.maximum(after, links.reduce - last)
+    closing = np.maximum(after, reduce - last)
     own_way = lent + drawing + rest + closing
     return float(
         max(own_way.max(), lent.max() + drawing.max() + after.max() if after.any() or drawing.any() else 0)
@@ -52,6 +53,6 @@ def span(prices: Prices, rank_of: Mapping[str, Ints], *, jointly: bool = False) 
 
 def idle_share(prices: Prices, rank_of: Mapping[str, Ints], *, jointly: bool) -> float:
     """The share of the ranks' time in which they are expected to wait for each other."""
-    unlinked = replace(prices, plan=replace(prices.plan, links=Links()))
+    unlinked = replace(prices, plan=replace(prices.plan, links={}))
     seconds = span(unlinked, rank_of, jointly=jointly) * prices.plan.ranks
     return max(0.0, 1 - float(prices.of_samples().sum()) / seconds) if seconds else 0.0

@@ -91,7 +91,7 @@ class _BubbleFiller:
             for job in sorted(filter(self.queues.can_run, jobs), key=lambda job: job.release):
                 self._finish(job)
         return FilledSchedule(
-            max(backbone_end + self.group.plan.links.reduce, *self.clock), self.tasks, self.group
+            max(backbone_end + self.group.reduce_scatter_s, *self.clock), self.tasks, self.group
         )
 
     def _run_backbone(self, device: int, slot: Slot, ready: float) -> float:
@@ -103,7 +103,7 @@ class _BubbleFiller:
         has_backward = group.has_backward(microbatch)
         if backward and not has_backward:
             return ready
-        ready = max(ready, group.plan.links.gather, self._free_at(ranks))
+        ready = max(ready, group.all_gather_s, self._free_at(ranks))
         if self.policy.fills:
             self._fill_bubble(device, ready)
         split = backward and mb_index >= len(self.microbatches) - self.policy.split_backwards

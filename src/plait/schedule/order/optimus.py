@@ -153,7 +153,7 @@ class _SplitSearch:
         early = sorted(
             ((place, replica) for replica, count in enumerate(coarse) for place in range(count)), reverse=True
         )
-        delay = max(self.group.plan.links.gather, *map(self._overrun, range(len(coarse)), coarse))
+        delay = max(self.group.all_gather_s, *map(self._overrun, range(len(coarse)), coarse))
         pinned, taken, first, period = [], 0, sum(self.forward), max(self.forward)
         for needed in self.needed:
             if taken < len(inner) and inner[taken][0] <= needed:
@@ -226,7 +226,7 @@ class _SplitSearch:
         self.bubbles = list(map(_Bubbles, spans))
         self.needed = [ends[Slot(False, 0, at)] - passes[False, 0][0] for at in range(self.count)]
         self.returned = [ends[Slot(True, 0, at)] for at in range(self.count)]
-        self.end = self.returned[-1] + group.plan.links.reduce
+        self.end = self.returned[-1] + group.reduce_scatter_s
 
     def _mean_pass(self, backward: bool, position: int) -> tuple[float, float]:
         """The length of the backbone's mean pass, and the encoder work that fits in its gaps."""

@@ -38,7 +38,7 @@ from plait.core.program import (
     WeightGradients,
 )
 from plait.core.shapes import BatchShape, ItemKey
-from plait.cost.slices import count_gaps
+from plait.cost.collectives import count_gaps
 
 Value = tuple[Hashable, ...]
 _ROWS = ("the rows of", "the gradient of")
