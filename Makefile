@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-# A file's tests share their runs, so each file goes to one worker.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# A file's tests share their runs, so each file goes to one worker, in conftest.py's order.
+# Without cached bytecode, every process would compile plait and the tests again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INPUTS ?= $(wildcard ../shared)
 RESULTS ?= runs/gpu
 

@@ -1,16 +1,12 @@
-import os
-import tempfile
-
 import pytest
 
 
-def pytest_configure(config):
-    """Profiles go to a cache of the tests' own."""
-    cache = tempfile.TemporaryDirectory(prefix="plait-cache-")
-    config.add_cleanup(cache.cleanup)
-    os.environ["PLAIT_CACHE"] = cache.name
-    # Tests run side by side, and threads that spin while they wait would slow each other tenfold.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    from tests.support.processes.forks import forking_ranks
+
+    with forking_ranks():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -32,13 +28,15 @@ def tiny(tmp_path_factory):
 def omni(tmp_path_factory):
     """A folder with a small piece of every kind, and the data files that `omni.save_data` lists."""
     from tests.support.omni import HAS_LIBRARIES, save_data, save_pieces
+    from tests.support.processes.shortcuts import sizing_generators_once
 
     if not HAS_LIBRARIES:
         pytest.skip("needs diffusers, soundfile, soxr and av")
     folder = tmp_path_factory.mktemp("omni")
     save_pieces(folder)
     save_data(folder)
-    return folder
+    with sizing_generators_once():
+        yield folder
 
 
 @pytest.fixture(scope="session")

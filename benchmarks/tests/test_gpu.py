@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 
@@ -17,7 +19,8 @@ from tests.support import gpu as test_device
 from tests.support.checkout import ROOT
 
 TOGETHER = ["trainer-kernels", "trainer-batches", "trainer-compiled-liger", "step-eager"]
-QUICK = ["nccl-2"]
+# The other stages that run tests differ from this one only in their tests, so they share one pytest.
+WHOLE_TEST_STAGE = "nccl-2"
 
 
 def make_gpu(stages, results, *more):
@@ -40,18 +43,26 @@ def run_tiny(stages, results):
     return ended.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "stage",
-    [
-        pytest.param(stage, marks=[pytest.mark.slow] * (stage not in QUICK))
-        for stage in gpu.STAGES
-        if stage not in TOGETHER
-    ],
+    "stage", [WHOLE_TEST_STAGE, *(stage for stage in gpu.STAGES if stage not in (*TOGETHER, *gpu.TESTS))]
 )
 def test_a_stage_passes_at_a_tiny_size(stage, tmp_path):
     assert f"{stage}: passed at a tiny size on the CPU" in run_tiny(stage, tmp_path)
 
 
+@pytest.mark.slow
+def test_the_other_stages_tests_pass_at_a_tiny_size(tmp_path):
+    tests = [test for stage, own in gpu.TESTS.items() if stage != WHOLE_TEST_STAGE for test in own]
+    assert gpu.run_tests(tests, gpu.Setting(tmp_path, tmp_path, tiny=True)) is gpu.Outcome.PASSED
+    cases = ElementTree.parse(tmp_path / "tests.xml").iter("testcase")
+    ran = " ".join(
+        f"{each.get('classname')}.{each.get('name')}" for each in cases if each.find("skipped") is None
+    )
+    assert all(Path(test.rpartition("::")[2]).stem in ran for test in tests), ran
+
+
+@pytest.mark.slow
 def test_plait_is_set_beside_trainers_best(tmp_path):
     printed = run_tiny(" ".join(TOGETHER), tmp_path)
     runs = {file.stem: json.loads(file.read_text())["runs"] for file in (tmp_path / "tiny").glob("*.json")}

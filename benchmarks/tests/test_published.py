@@ -16,21 +16,20 @@ def rows(chosen):
     return [row for row in json.loads(PUBLISHED.read_text())["rows"] if chosen(row)]
 
 
+def median_error(chosen):
+    return median(abs(predict_row(row) / measured_seconds(row) - 1) for row in rows(chosen))
+
+
 @pytest.mark.parametrize(
-    "chosen",
-    [
-        lambda row: row["id"].startswith("zb") and row["id"].endswith("1f1b"),
-        pytest.param(
-            lambda row: row["id"].startswith("zb") and row["id"].endswith("1f1b-i"), marks=pytest.mark.slow
-        ),
-        pytest.param(
-            lambda row: row["id"].startswith("recompute") and row["kind"] == "step", marks=pytest.mark.slow
-        ),
-    ],
-    ids=["zero bubble, 1F1B", "zero bubble, interleaved", "korthikanti"],
+    ("schedule", "bound"), [("1f1b", 0.04), pytest.param("1f1b-i", 0.07, marks=pytest.mark.slow)]
 )
-def test_the_median_error_is_at_most_a_tenth(chosen):
-    assert median(abs(predict_row(row) / measured_seconds(row) - 1) for row in rows(chosen)) <= 0.1
+def test_it_predicts_zero_bubbles_runs_to_which_nothing_was_fitted(schedule, bound):
+    assert median_error(lambda row: row["id"].startswith("zb") and row["id"].endswith(schedule)) <= bound
+
+
+@pytest.mark.slow
+def test_it_still_fits_the_runs_that_the_a100s_rate_was_fitted_to():
+    assert median_error(lambda row: row["id"].startswith("recompute") and row["kind"] == "step") <= 0.03
 
 
 def test_a_prediction_reads_nothing_that_was_measured():

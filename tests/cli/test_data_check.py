@@ -34,7 +34,7 @@ def test_the_report_names_each_bad_row_and_shows_each_part(file, tiny):
         "row 5",
         "\nvision: ",
         "\nbackbone: ",
-        "dealt",
+        "round-robin",
     ):
         assert phrase in result.stdout
 

@@ -1,4 +1,4 @@
-"""A few of the fault benchmark's faults."""
+"""A run that is struck from outside ends as the run that was not."""
 
 import random
 import sys
@@ -10,8 +10,9 @@ from tests.support.running import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and limits on other processes")
 
-QUICK = [("SIGKILL of a rank", "in a save"), ("SIGSTOP of a data worker", "in a step")]
+QUICK = [("SIGKILL of a rank", "in a save")]
 MORE = [
+    ("SIGSTOP of a data worker", "in a step"),
     ("a truncated checkpoint shard", "in a step"),
     ("SIGKILL of a data worker", "in a step"),
     ("a full disk", "in a step"),

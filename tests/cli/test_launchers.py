@@ -68,6 +68,7 @@ def slurm(rank, nodes, port, node=0):
     return found | {"MASTER_PORT": str(port)}
 
 
+@pytest.mark.slow
 def test_tasks_as_srun_starts_them_save_when_all_their_processes_get_sigterm(recipe):
     with closed_port() as port:
         pass
@@ -129,6 +130,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_ranks_error_is_shown_once(recipe, tmp_path):
     (tmp_path / "failing.py").write_text(FAILING)
     with Running([*TORCHRUN, "--nproc-per-node=2", tmp_path / "failing.py", "train", recipe]) as run:

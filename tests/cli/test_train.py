@@ -26,7 +26,8 @@ def recipe(tiny, tmp_path):
 
 
 def test_a_run_exports_a_stock_model_and_replays_from_its_recipe(recipe, tiny, tmp_path):
-    result = plait("train", recipe, *ADAMW, "parallel.devices=2", "train.epochs=3", "data.shuffle=true")
+    keys = *ADAMW, "parallel.devices=2", "train.epochs=3", "data.shuffle=true"
+    result = plait("train", recipe, *keys, fresh=True)
     assert (result.returncode, result.stderr) == (0, "")
     run = tmp_path / "run"
     assert {path.name for path in run.glob("[!.]*")} == {
@@ -89,12 +90,14 @@ def test_it_joins_torchrun(recipe):
     assert_equals_one_process(load_recipe(recipe), reference.train(load_recipe(recipe)))
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_mistake_is_printed_once(recipe):
     result = torchrun(2, "-m", "plait", "train", recipe, "parallel.devices=3")
     assert result.returncode != 0
     assert result.stderr.count("plait: parallel.devices is 3, but 2 ranks were started") == 1
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_devices_are_chosen(recipe, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import sys, plait\nprint(plait.train(sys.argv[1], ['data.workers=1']))")

@@ -75,6 +75,7 @@ def test_all_ranks_reach_all_workers_and_the_scheduler_runs_one_task_for_each(da
         ranks[1].submit(tasks.run_out_of_room, None).result()
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_hangs_up_first_leaves_no_traceback(dask, connect, caplog, monkeypatch):
     with_workers(dask, "127.0.0.1")
     monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
@@ -84,6 +85,7 @@ def test_a_scheduler_that_hangs_up_first_leaves_no_traceback(dask, connect, capl
     assert not [record for record in caplog.records if record.exc_info]
 
 
+@pytest.mark.slow
 def test_waiting_calls_cost_the_rank_no_more_for_being_many(dask, connect):
     (worker,) = with_workers(dask, "127.0.0.1")
     producers = connect(dask.address)
@@ -92,6 +94,7 @@ def test_waiting_calls_cost_the_rank_no_more_for_being_many(dask, connect):
     assert looks.call_count < 5 * 200
 
 
+@pytest.mark.slow
 def test_a_worker_that_restarts_unnoticed_at_its_address_is_loaded_again(dask, connect, tmp_path):
     from distributed import Client
 
@@ -113,6 +116,7 @@ def test_a_worker_that_restarts_unnoticed_at_its_address_is_loaded_again(dask, c
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_lost_workers_calls_go_to_the_others_and_a_new_one_is_used(dask, connect, fate):
     lost, kept = with_workers(dask, "127.0.0.1", "127.0.0.1")
     ranks = [connect(dask.address, rank) for rank in (0, 1)]
@@ -126,6 +130,7 @@ def test_a_lost_workers_calls_go_to_the_others_and_a_new_one_is_used(dask, conne
 
 
 @pytest.mark.parametrize(("victim", "message"), [(1, "no usable worker"), (0, "data.scheduler")])
+@pytest.mark.slow
 def test_losing_every_worker_or_the_scheduler_fails_each_ranks_calls(dask, connect, victim, message):
     with_workers(dask, "127.0.0.1")
     ranks = [connect(dask.address, rank) for rank in (0, 1)]
@@ -135,6 +140,7 @@ def test_losing_every_worker_or_the_scheduler_fails_each_ranks_calls(dask, conne
             wait_until(partial(lambda each: not pids(each), producers))
 
 
+@pytest.mark.slow
 def test_a_call_that_kills_its_workers_is_given_up(dask, connect, monkeypatch):
     monkeypatch.setattr(cluster, "_MOST_WORKERS_LOST_TO_A_CALL", 2)
     with_workers(dask, "127.0.0.1", "127.0.0.1")
@@ -142,6 +148,7 @@ def test_a_call_that_kills_its_workers_is_given_up(dask, connect, monkeypatch):
         connect(dask.address).submit(tasks.die, None).result(60)
 
 
+@pytest.mark.slow
 def test_a_worker_that_lacks_the_data_is_left_out(dask, connect, tmp_path):
     with_workers(dask, "127.0.0.1")
     file = save(tmp_path, {"rows.jsonl": as_jsonl([{"text": "A goat."}])})

@@ -8,10 +8,9 @@ import time
 import pytest
 
 from tests.data.saving import as_tar, save
-from tests.support.command import PLAIT, assert_one_clear_message, plait
-from tests.support.data.servers import RCLONE, DaskCluster, Processes, S3Server, closed_port, wait_until
-from tests.support.ranks import ENVIRONMENT
-from tests.support.running import WHOLE
+from tests.support.command import assert_one_clear_message, plait
+from tests.support.data.servers import RCLONE, DaskCluster, S3Server, closed_port
+from tests.support.running import WHOLE, Running
 from tests.support.tiny import read_lines, recipe
 
 SHARDS, STEPS = 24, 42
@@ -65,19 +64,14 @@ def train(home, run, overrides, environment, fault=None):
     def steps():
         return (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
 
-    with Processes() as processes:
-        process = processes.start(
-            *(*PLAIT, "train", home / "recipe.json", f"output={run}", *overrides),
-            env=ENVIRONMENT | {"PLAIT_CACHE": str(run.parent / "cache")} | environment,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+    environment = {"PLAIT_CACHE": str(run.parent / "cache")} | environment
+    keys = f"output={run}", *overrides
+    with Running.train(home / "recipe.json", *keys, fresh=False, **environment) as running:
         if fault:
-            wait_until(lambda: steps() >= 3 or process.poll() is not None, 300)
-            assert 3 <= steps() < STEPS - 8, process.communicate()[1]
+            running.until(lambda: steps() >= 3, 300)
+            assert 3 <= steps() < STEPS - 8, running.errors
             fault()
-        _, errors = process.communicate(timeout=300)
-    return subprocess.CompletedProcess([], process.returncode, "", errors)
+        return subprocess.CompletedProcess([], running.end(300), "", running.errors)
 
 
 def assert_equals_local(home, run, result):
@@ -95,6 +89,7 @@ def test_a_cluster_that_loses_a_worker(home, tmp_path, tls):
 
 
 @needs_s3
+@pytest.mark.slow
 def test_a_bucket_whose_server_restarts(home, tmp_path):
     total = sum(file.stat().st_size for file in (home / "set").iterdir())
     with S3Server(home) as s3:

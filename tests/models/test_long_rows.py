@@ -55,8 +55,8 @@ def learned(sample):
 
 
 def spelled(reader):
-    spell = reader.preprocessor.spell
-    return [(spell(sample.input_ids), spell(learned(sample))) for sample in reader.samples(0)]
+    decode = reader.preprocessor.decode
+    return [(decode(sample.input_ids), decode(learned(sample))) for sample in reader.samples(0)]
 
 
 def random_reader(rng, models):

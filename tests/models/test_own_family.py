@@ -49,7 +49,7 @@ def test_it_conforms_and_trains(example, model, released, tmp_path):
     check_family(model)
     settings = load_recipe(recipe(released, tmp_path / "run", "seen") | {"model": {"pretrained": str(model)}})
     train_here(settings)
-    assert_equals_one_process(settings, reference.train(settings), 1e-4)
+    assert_equals_one_process(settings, reference.train(settings))
 
 
 def test_it_is_unknown_until_it_is_installed(model):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -41,20 +42,31 @@ def test_the_closed_form_solves_disttrains_convex_problem(others, rounds):
     assert own <= found * (1 + 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_search_is_within_two_percent_of_trying_every_plan(strategy):
     search = Search(*replace(SMALL, batch=8).problem(None, f"strategy={strategy}"))
     assert search.run()[0].prediction.step_s <= 1.02 * quickest_of_all(search)[0]
 
 
+@cache
+def planned_under(strategy):
+    problem = replace(LARGE, draws=True, data="paint").problem(None, f"strategy={strategy}")
+    return ranked_plans(*problem, LITTLE)[0].prediction, problem
+
+
+def test_auto_is_about_as_quick_as_any_strategy_and_the_others_keep_their_names():
+    best = {strategy: planned_under(strategy)[0] for strategy in STRATEGIES}
+    auto = best.pop("auto")
+    assert [each.recipe.parallel.strategy for each in best.values()] == list(best)
+    # A plainer plan is preferred within this margin.
+    assert auto.step_s <= 1.05 * min(each.step_s for each in best.values())
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_plan_fits_verifies_and_replays(strategy):
-    recipe, sizes, cluster, workload = replace(LARGE, draws=True, data="paint").problem(
-        None, f"strategy={strategy}"
-    )
-    best = ranked_plans(recipe, sizes, cluster, workload, LITTLE)[0].prediction
+    best, (_, sizes, cluster, workload) = planned_under(strategy)
     assert best.peak_bytes <= usable_bytes(cluster.gpu.memory)
-    assert strategy in ("auto", best.recipe.parallel.strategy)
     verify(compile_all(workload.heavy, best.plan), workload.heavy, best.plan)
     assert is_settled(best.recipe.parallel, sizes)
     again = best_effort(best.recipe, sizes, cluster, workload)

@@ -144,13 +144,38 @@ COMPOSED_CASES = {
 }
 
 
-def table_of(name, recipe):
-    """The row of `benchmarks.exactness` in which a run's error counts."""
-    return f"{name}, {recipe.train.precision}, {recipe.train.optimizer}"
-
-
-def assert_equals_one_process(recipe, expected, tolerance=1e-4):
+def assert_equals_one_process(recipe, expected):
+    """Compares a finished run with `reference.train`'s result."""
+    if recipe.train.precision == "bf16":
+        _assert_as_close_as_stock_bf16(recipe, expected)
+        return
     before, after, steps = expected
+    _assert_same_metrics(recipe, steps, 1e-4)
+    skip, tolerance = (), 1e-4
+    if recipe.train.optimizer == "adamw":
+        # Its weights are no measure of the gradient: it scales the rounding noise in a number near zero,
+        # and so in every key bias, up to a whole step. The losses and norms above keep their tolerance.
+        skip, tolerance = ("k_proj.bias",), 1e-3
+    error, name = reference.worst_error(before, after, recipe.output / "model", skip, rounded=len(steps) > 1)
+    assert error < tolerance, name
+
+
+def _assert_as_close_as_stock_bf16(recipe, expected):
+    """No tensor may be over twice as far from fp32's as the unmodified model's is in bf16."""
+    before, after, steps = expected
+    stock, ours = (
+        reference.errors(before, after, weights, rounded=len(steps) > 1)
+        for weights in (
+            reference.train(recipe, bf16=True)[1],
+            reference.exported_weights(recipe.output / "model", after.keys()),
+        )
+    )
+    _assert_same_metrics(recipe, steps, 1e-2)
+    too_far = {name: (error, stock[name]) for name, error in ours.items() if error > 2 * stock[name]}
+    assert not too_far
+
+
+def _assert_same_metrics(recipe, steps, tolerance):
     metrics = read_lines(recipe.output / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, len(steps) + 1))
     for line, step in zip(metrics, steps, strict=True):
@@ -158,14 +183,11 @@ def assert_equals_one_process(recipe, expected, tolerance=1e-4):
             assert line[key] == (
                 pytest.approx(value, rel=tolerance) if isinstance(value, float) else value
             ), key
-    skip = ()
-    if recipe.train.optimizer == "adamw":
-        # Its weights are no measure of the gradient: it scales the rounding noise in a number near zero,
-        # and so in every key bias, up to a whole step. The losses and norms above keep their tolerance.
-        skip, tolerance = ("k_proj.bias",), 10 * tolerance
-    error, name = reference.worst_error(before, after, recipe.output / "model", skip, rounded=len(steps) > 1)
-    assert error < tolerance, name
-    return error
+
+
+def slow_but_for(names, *quick):
+    """Parameters of which only those named run in `make test`."""
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in names]
 
 
 def rows_by_ranks(table):

@@ -1,16 +1,13 @@
-import subprocess
 import sys
 
-from tests.support.ranks import ENVIRONMENT
+from tests.support.processes import forks
 
 PLAIT = [sys.executable, "-m", "plait"]
 
 
-def plait(*arguments, timeout=600, **environment):
-    command = [*PLAIT, *map(str, arguments)]
-    return subprocess.run(
-        command, env=ENVIRONMENT | environment, capture_output=True, text=True, timeout=timeout
-    )
+def plait(*arguments, timeout=600, fresh=False, **environment):
+    """Runs the command. A `fresh` process and its ranks import everything, as a user's do."""
+    return forks.run([([*PLAIT, *arguments], forks.ENVIRONMENT | environment)], timeout=timeout, fresh=fresh)
 
 
 def assert_one_clear_message(result, *phrases):

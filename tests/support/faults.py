@@ -140,7 +140,9 @@ def survive(
     for name, moment in faults:
         # Of two workers, one that is stopped while idle may never be missed.
         alone = ["data.workers=1"] * (name == "SIGSTOP of a data worker")
-        with Running.train(recipe, *keys, *alone) as run:
+        # A fork has no start to be struck in, and the commonest fault gets real processes too.
+        fresh = moment == "at the start" or name == "SIGKILL of a rank"
+        with Running.train(recipe, *keys, *alone, fresh=fresh) as run:
             scene, (fault, phrase) = Scene(run, recipe, output, rng), FAULTS[name]
             await_moment(moment, scene)
             with fault(scene):
@@ -150,7 +152,7 @@ def survive(
         assert status and phrase in told and "Traceback" not in told, (name, moment, status, told)
         assert told.count("plait: ") == bool(phrase), (name, moment, told)
         yield name, seconds
-    with Running.train(recipe, *keys) as run:
+    with Running.train(recipe, *keys, fresh=False) as run:
         assert run.end(600) == 0, run.errors
 
 

@@ -57,6 +57,8 @@ CHOSEN = {
             f"{_SHORT_CLIPS} {keys_of(backbone='pp=2')}",
             conditions={"held_tokens": 60, "performs": ["recompute", "slices", "for the weights"]},
         ),
+        Case(f"parallel.strategy=disttrain {SMALL} {keys_of(backbone='dp=1', vision='dp=1')}"),
+        Case(f"parallel.strategy=optimus {SMALL} {keys_of(backbone='pp=2')}", model="deep"),
     ],
     3: [Case(f"{_MONOLITHIC} {keys_of(backbone='tp=3')} parallel.schedule.overlap=true", model="odd")],
     4: [

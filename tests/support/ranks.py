@@ -1,6 +1,5 @@
-"""Runs many recipes in one set of ranks, since each rank spends seconds on imports."""
+"""Runs many recipes in one set of ranks, under conditions that a CPU would not meet by itself."""
 
-import os
 import pickle
 import signal
 import subprocess
@@ -11,9 +10,8 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from tests.support.checkout import PYTHONPATH
-
-ENVIRONMENT = {**os.environ, "PYTHONPATH": PYTHONPATH}
+from tests.support.processes import forks, shortcuts
+from tests.support.processes.forks import ENVIRONMENT
 
 
 def torchrun(ranks, *arguments, timeout=600):
@@ -22,11 +20,21 @@ def torchrun(ranks, *arguments, timeout=600):
     return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=timeout)
 
 
-def run_recipes(ranks, jobs, folder):
-    """`jobs` pairs each recipe with the conditions that `_simulating` describes, and any `last` step."""
+def run_recipes(ranks, jobs, folder, *, fresh=False):
+    """`jobs` pairs each recipe with the conditions that `_simulating` describes, and any `last` step.
+
+    `fresh` ranks are no forks, so each orders its sets differently, as in a real run.
+    """
+    from tests.support.data.servers import closed_port
+
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
     seconds = 600 + sum(200 if conditions.get("compiled") else 20 for _, conditions in jobs)
-    result = torchrun(ranks, "-m", "tests.support.ranks", folder / "jobs", timeout=seconds)
+    with closed_port() as port:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    command = [sys.executable, "-m", "tests.support.ranks", folder / "jobs"]
+    own = (dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks))
+    result = forks.run([(command, ENVIRONMENT | shared | each) for each in own], timeout=seconds, fresh=fresh)
     assert result.returncode == 0, result.stderr[-6000:]
 
 
@@ -37,11 +45,11 @@ def once_each(run):
     def attempt(key):
         try:
             return run(key)
-        except AssertionError as failure:
+        except (AssertionError, subprocess.TimeoutExpired) as failure:
             return failure
 
     def result_of(key):
-        if isinstance(result := attempt(key), AssertionError):
+        if isinstance(result := attempt(key), Exception):
             raise result
         return result
 
@@ -75,6 +83,7 @@ def _simulating(
     """
     import torch
 
+    from plait.core.parts import BACKBONE
     from plait.core.program import format_program
     from plait.executor.executor import Executor
     from plait.parallel import parallelize
@@ -82,7 +91,7 @@ def _simulating(
     from tests.support import spies
     from tests.support.compiling import every_block_compiled
 
-    make_plan = planning.make_plan
+    make_plan, plans = planning.make_plan, []
 
     def altered(*arguments):
         plan = make_plan(*arguments)
@@ -90,7 +99,9 @@ def _simulating(
             plan = replace(plan, node_of_rank=nodes[: plan.ranks])
         sizes = {"held_tokens": held_tokens, "joined_tokens": joined_tokens}
         given = {key: size for key, size in sizes.items() if size is not None}
-        return replace(plan, phases={name: replace(phase, **given) for name, phase in plan.phases.items()})
+        phases = {name: replace(phase, **given) for name, phase in plan.phases.items()}
+        plans.append(replace(plan, phases=phases))
+        return plans[-1]
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(planning, "make_plan", altered))
@@ -132,7 +143,12 @@ def _simulating(
         if performs:
             programs = _of_every_rank(run.call_args.args[1].compiled.actions)
             assert all(phrase in format_program(programs) for phrase in performs), format_program(programs)
-        assert not symmetric or nodes or probe.called
+        if symmetric:
+            # Only a tensor-parallel group within one node may use it.
+            plan, rank = plans[-1], torch.distributed.get_rank()
+            spanned = {plan.node_of_rank[each] for each in plan.phases[BACKBONE].tp_group(rank)}
+            assert probe.called == (len(spanned) == 1)
+            assert any(_of_every_rank(probe.called))
 
 
 @contextmanager
@@ -259,7 +275,14 @@ if __name__ == "__main__":
     if any(recipe.parallel.device_type == "cuda" for recipe, _ in jobs):
         share_gpus()
     dist.init_process_group("gloo")
-    for recipe, conditions in jobs:
-        with _simulating(**{key: value for key, value in conditions.items() if key != "last"}):
-            train_until(recipe, conditions.get("last"))
+    with (
+        shortcuts.sizing_generators_once(),
+        shortcuts.on_one_thread(),
+        shortcuts.keeping_weight_files_open(),
+    ):
+        for recipe, conditions in jobs:
+            with _simulating(**{key: value for key, value in conditions.items() if key != "last"}):
+                train_until(recipe, conditions.get("last"))
+    # Rank 0 keeps the store, which the others use until they have finished.
+    dist.barrier()
     dist.destroy_process_group()

@@ -1,12 +1,14 @@
 """The oracle: the unmodified model's own forward pass, one sample at a time, in one process."""
 
 import json
+from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2AudioForConditionalGeneration
 
 import plait
@@ -158,7 +160,27 @@ def validation_loss(oracle, file):
     return oracle.losses([sample for sample in encoded if sample is not None])["loss"].item()
 
 
-def train(recipe):
+def _backward(oracle, samples):
+    losses = oracle.losses(samples)
+    if losses["loss"].requires_grad:
+        losses["loss"].backward()
+    return losses
+
+
+def _backward_in_bf16(oracle, samples):
+    """Runs a bf16 copy of the model, and hands its gradients to the fp32 weights."""
+    rounded = copy(oracle)
+    rounded.model = deepcopy(oracle.model)
+    # Buffers stay in fp32, as when transformers loads a model in bf16.
+    for weight in rounded.model.parameters():
+        weight.data = weight.data.bfloat16()
+    losses = _backward(rounded, samples)
+    for master, weight in zip(oracle.model.parameters(), rounded.model.parameters(), strict=True):
+        master.grad = None if weight.grad is None else weight.grad.float()
+    return losses
+
+
+def train(recipe, *, bf16=False):
     """Weights before and after an epoch in file order at a constant rate, and each step's loss and norm."""
     settings, oracle = recipe.train, oracle_of(recipe)
     model = oracle.model
@@ -188,9 +210,7 @@ def train(recipe):
         samples = [sample for sample in encoded if sample is not None]
         steps.append({"samples": len(samples), "loss": None, "grad_norm": None})
         if samples:
-            losses = oracle.losses(samples)
-            if losses["loss"].requires_grad:
-                losses["loss"].backward()
+            losses = (_backward_in_bf16 if bf16 else _backward)(oracle, samples)
             for weight, (is_old, _) in matrices.items():
                 weight.grad[is_old] = 0
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip or float("inf"))
@@ -267,13 +287,26 @@ def _load(folder, **options):
     return loader.from_pretrained(folder, **options)
 
 
+def exported_weights(folder, names):
+    """Building a model takes as long as training it, so it is loaded only if that would rename tensors."""
+    stored = {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    if _model_type(folder) == "plait_composed" and stored.keys() == names:
+        return stored
+    return dict(_load(folder).named_parameters())
+
+
 def worst_error(before, expected, folder, skip=(), rounded=False):
-    """The largest error in a tensor's change, relative to that change, and the tensor's name.
+    """The largest of an export's `errors`, and the tensor's name."""
+    found = errors(before, expected, exported_weights(folder, expected.keys()), rounded)
+    return max((error, name) for name, error in found.items() if not name.endswith(skip))
+
+
+def errors(before, expected, trained, rounded=False):
+    """The error in each tensor's change, relative to that change.
 
     Without rotation a key bias has a true gradient of zero, so a thousandth of the largest change stands in.
     Small steps leave weights `rounded` to one or the other of two neighbouring floats, which is no error.
     """
-    trained = dict(_load(folder).named_parameters())
     assert trained.keys() == expected.keys()
     changes = {name: float((expected[name] - before[name]).norm()) for name in expected}
     for name in expected:
@@ -286,8 +319,4 @@ def worst_error(before, expected, folder, skip=(), rounded=False):
         name: max(floor, size) if name.endswith("k_proj.bias") or not size else size
         for name, size in changes.items()
     }
-    return max(
-        (float((trained[name].detach() - expected[name]).norm()) / scales[name], name)
-        for name in expected
-        if not name.endswith(skip)
-    )
+    return {name: float((trained[name].detach() - expected[name]).norm()) / scales[name] for name in expected}

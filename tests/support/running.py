@@ -2,8 +2,6 @@
 
 import io
 import json
-import os
-import signal
 import string
 import subprocess
 import sys
@@ -19,8 +17,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from tests.support.checkout import PYTHONPATH
 from tests.support.models.random_smolvlm import save_random_model
+from tests.support.processes import forks
 
 SHARDS, ROWS_PER_SHARD, BATCH = 10, 4, 4
 # A part's layout that leaves the planner no choice.
@@ -93,23 +91,24 @@ def saved_steps(output: Path) -> list[int]:
 class Running:
     """Leaving it ends every process that it has seen the command start."""
 
-    def __init__(self, command: Sequence[object], **environment: str) -> None:
+    def __init__(self, command: Sequence[object], *, fresh: bool = True, **environment: str) -> None:
         self._files = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
         self.family: set[psutil.Process] = set()
-        self.process = psutil.Popen(
-            list(map(str, command)),
-            env={**os.environ, "PYTHONPATH": PYTHONPATH, "PYTHONUNBUFFERED": "1", **environment},
-            stdin=subprocess.DEVNULL,
+        # A session of its own lets a test signal all its processes, as a terminal does.
+        own_session = {"stdin": subprocess.DEVNULL, "start_new_session": True} if fresh else {}
+        self._started = forks.popen(
+            command,
+            env=forks.ENVIRONMENT | environment,
+            fresh=fresh,
             stdout=self._files[0],
             stderr=self._files[1],
-            start_new_session=True,
-            # A shell's background job ignores Ctrl-C, and its children would too.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **own_session,
         )
+        self.process = psutil.Process(self._started.pid)
 
     @classmethod
-    def train(cls, recipe: Path, *keys: object, **environment: str) -> "Running":
-        return cls([sys.executable, "-m", "plait", "train", recipe, *keys], **environment)
+    def train(cls, recipe: Path, *keys: object, fresh: bool = True, **environment: str) -> "Running":
+        return cls([sys.executable, "-m", "plait", "train", recipe, *keys], fresh=fresh, **environment)
 
     def __enter__(self) -> "Running":
         return self
@@ -137,7 +136,7 @@ class Running:
         """False if the command ends first."""
         deadline = time.monotonic() + seconds
         while not condition():
-            if self.process.poll() is not None:
+            if self._started.poll() is not None:
                 return bool(condition())
             if time.monotonic() > deadline:
                 raise TimeoutError(f"still running after {seconds} s:\n{self.said}\n{self.errors}")
@@ -153,16 +152,16 @@ class Running:
     def end(self, seconds: float = 180) -> int:
         """Its status, once none of its processes is left."""
         deadline = time.monotonic() + seconds
-        while self.process.poll() is None or any(map(alive, self.family)):
+        while self._started.poll() is None or any(map(alive, self.family)):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"still running after {seconds} s:\n{self.said}\n{self.errors}")
             self.note_family()
             time.sleep(0.1)
-        return self.process.returncode
+        return self._started.returncode
 
     def kill(self) -> None:
         self.note_family()
         for each in (self.process, *self.family):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
-        self.process.wait()
+        self._started.wait()

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from tests.support.processes.shortcuts import on_one_thread
 from tests.support.tiny import read_lines
 
 _TIMES = {"step_s", "data_wait_s", "mfu", "val_s"}
@@ -58,6 +59,7 @@ def train_here(recipe, *, restart=False, last=None, on_step=None):
 
     with (
         tempfile.TemporaryDirectory() as scratch,
+        on_one_thread(),
         mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"),
         pytest.raises(SystemExit, match="143") if last else nullcontext(),
     ):

@@ -26,7 +26,7 @@ from plait.training.oom_retry import StepTooLarge
 from plait.training.output.folder import Output
 from tests.support import spies
 from tests.support import tiny as support
-from tests.support.cases import SMALL, Case, ComposedCase
+from tests.support.cases import SMALL, Case, ComposedCase, slow_but_for
 from tests.support.compiling import every_block_compiled
 from tests.support.layouts import FamilyCase, keys_of
 from tests.support.models.families import FAMILIES
@@ -48,26 +48,17 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def runs(tiny, omni, tmp_path_factory):
-    """For each layout: without the check, and with it at the start and again on resuming."""
-    folder, jobs = tmp_path_factory.mktemp("checked"), []
-    for name, (case, tried) in LAYOUTS.items():
-        models = omni if isinstance(case, ComposedCase) else tiny
-        checked = case.recipe(models, folder / name / "checked", CHECKED)
-        jobs += [
-            (case.recipe(models, folder / name / "plain"), {}),
-            (checked, {"tried": tried, "last": 1}),
-            (checked, {"tried": tried}),
-        ]
-    run_recipes(2, jobs, folder)
-    return folder
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_it_leaves_no_trace(runs, layout):
-    assert len(history(runs / layout / "plain")) > 1
-    assert_same_run(runs / layout / "checked", runs / layout / "plain")
+@pytest.mark.parametrize("layout", slow_but_for(LAYOUTS, "pp and slices", "FSDP2"))
+def test_it_leaves_no_trace(request, tmp_path, layout):
+    """It checks at the start, and again on resuming."""
+    case, tried = LAYOUTS[layout]
+    models = request.getfixturevalue("omni" if isinstance(case, ComposedCase) else "tiny")
+    plain = case.recipe(models, tmp_path / "plain")
+    checked = case.recipe(models, tmp_path / "checked", CHECKED)
+    jobs = [(plain, {}), (checked, {"tried": tried, "last": 1}), (checked, {"tried": tried})]
+    run_recipes(2, jobs, tmp_path)
+    assert len(history(plain.output)) > 1
+    assert_same_run(checked.output, plain.output)
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +181,7 @@ def test_it_plans_again_if_the_communicators_leave_too_little(late, tmp_path, le
     assert memory == (left if plans_again else PROCESS_BYTES + 2**33)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_but_for(FAMILIES, "qwen2_vl"))
 def test_the_bound_has_each_familys_largest_item_and_runs(released, family, tmp_path):
     case = FamilyCase("data.max_length=400", "heard" if family == "qwen2_audio" else "seen", family)
     recipe = case.recipe(released, tmp_path, CHECKED)
@@ -211,6 +202,7 @@ def test_the_bound_has_each_familys_largest_item_and_runs(released, family, tmp_
     assert most(largest, sum) >= most(typical, sum)
 
 
+@pytest.mark.slow
 def test_it_is_one_more_step_to_compiled_blocks_and_leaves_no_trace_there(tiny, tmp_path):
     def run(name, *keys):
         torch.compiler.reset()

@@ -97,7 +97,7 @@ def test_the_command_and_its_trackers_keep_no_secret(path_signed, tiny, tmp_path
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "no_proxy": "127.0.0.1"}
     folders = ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "PLAIT_CACHE")
     keys = [*KEYS, *PLAN, path_signed("first"), "monitor.trackers=[wandb, tensorboard]"]
-    done = command.plait("train", file, *keys, **offline, **dict.fromkeys(folders, str(tmp_path)))
+    done = command.plait("train", file, *keys, fresh=True, **offline, **dict.fromkeys(folders, str(tmp_path)))
     assert done.returncode == 0, done.stderr
     assert list(tmp_path.glob("run/wandb/*/*.wandb"))
     # The cached download is the data itself, in which a row has a signature.

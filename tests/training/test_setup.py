@@ -134,7 +134,7 @@ def test_steps_use_only_what_was_warmed_and_later_stages_get_no_media(tiny, omni
     ]
     run_recipes(4, jobs, tmp_path)
     for recipe, _ in jobs:
-        assert_equals_one_process(recipe, reference.train(recipe), 1e-4)
+        assert_equals_one_process(recipe, reference.train(recipe))
 
 
 def until(condition):

@@ -1,13 +1,12 @@
 """Whatever the layout, `val_loss` is that of one process, and training goes as it would without it."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
 from tests.support import layouts, reference
 from tests.support.cases import SMALL, Case, ComposedCase, assert_equals_one_process
-from tests.support.ranks import run_recipes
+from tests.support.ranks import once_each, run_recipes
 from tests.support.tiny import read_lines, save_model
 
 # Some steps have no row that counts. The validation rows fill several batches, and some are bad.
@@ -53,26 +52,18 @@ def with_dropout(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(tiny, omni, with_dropout, tmp_path_factory):
-    @cache
+    @once_each
     def run(name):
         folder, (ranks, cases) = tmp_path_factory.mktemp("validation"), TABLE[name]
         recipes = [
             validated(case, omni if isinstance(case, ComposedCase) else tiny, folder / str(index))
             for index, case in enumerate(cases)
         ]
-        # Returned, so that it is cached, or each row would start the ranks again.
-        try:
-            run_recipes(ranks, [(each, {}) for each in (*recipes, *with_dropout * (name == "quick"))], folder)
-        except AssertionError as failure:
-            return failure
+        jobs = [*recipes, *with_dropout] if name == "quick" else recipes
+        run_recipes(ranks, [(each, {}) for each in jobs], folder)
         return recipes
 
-    def recipes_of(name):
-        if isinstance(result := run(name), AssertionError):
-            raise result
-        return result
-
-    return recipes_of
+    return run
 
 
 @pytest.mark.parametrize(("name", "index"), ROWS)

@@ -191,7 +191,7 @@ def test_a_weight_beside_a_caption_must_be_explained(learned):
         *((chat(**{key: [0, 1]}), "seems to say") for key in ("weights", "masks", "is_train", "loss_flags")),
         *((chat(**{key: [3]}), "seems to say") for key in ("train_turns", "masked_turns", "ignore_turns")),
         (chat(calc_loss=False), "seems to say"),
-        (chat({"tool_calls": [{"function": {"name": "zoom"}, "loss": False}]}), "mark its turn"),
+        (chat({"tool_calls": [{"function": {"name": "zoom"}, "loss": False}]}), "give it to its turn"),
         (chat(train_on_inputs=True), "seems to say.*data.columns"),
         (chat(loss=2.31), "not true or false.*data.columns"),
         (chat(loss_scale="react"), "not a weight"),

@@ -220,7 +220,8 @@ def test_faults_of_the_store_are_named_and_reject_no_row(tmp_path, s3):
 
 @needs_s3
 @pytest.mark.slow
-def test_a_server_that_stays_down_is_named(s3):
+def test_a_server_that_stays_down_is_named(s3, monkeypatch):
+    monkeypatch.setattr(storage, "OPENING_PATIENCE_SECONDS", 2)
     s3.stop()
     with pytest.raises(PlaitError, match=f"could not be read for {storage.OPENING_PATIENCE_SECONDS:g} s"):
         opened("s3://set/000.tar")

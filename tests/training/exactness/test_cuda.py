@@ -130,9 +130,7 @@ def assert_exact(request, tiny, tmp_path_factory):
         # A case after which another began is not the one that failed.
         if failure and not any(later.output.exists() for later in recipes[index + 1 :]):
             raise failure
-        recipe, rounding = recipes[index], 0.08 if type(case) is Case else 0.2
-        tolerance = rounding if recipe.train.precision == "bf16" else 1e-4
-        assert_equals_one_process(recipe, reference.train(recipe), tolerance)
+        assert_equals_one_process(recipes[index], reference.train(recipes[index]))
 
     return check
 

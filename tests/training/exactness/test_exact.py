@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from tests.support import reference
-from tests.support.cases import CASES, Case, assert_equals_one_process, table_of
+from tests.support.cases import CASES, Case, assert_equals_one_process
 from tests.support.ranks import run_recipes
 from tests.support.tiny import read_lines, save_model
 
@@ -28,7 +28,12 @@ def runs(request, tiny, tmp_path_factory):
     save_model(tiny / "dropout", dropout=0.3)
     cases = CASES | EXTRAS
     recipes = {name: case.recipe(tiny, folder / name) for name, case in cases.items()}
-    run_recipes(request.param, [(recipes[name], cases[name].conditions) for name in cases], folder)
+    run_recipes(
+        request.param,
+        [(recipes[name], cases[name].conditions) for name in cases],
+        folder,
+        fresh=request.param == 3,
+    )
     return recipes
 
 
@@ -38,10 +43,8 @@ def expected(tiny):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_equals_one_process(runs, expected, name, record_property):
-    record_property(
-        table_of("SmolVLM's architecture", runs[name]), assert_equals_one_process(runs[name], expected(name))
-    )
+def test_equals_one_process(runs, expected, name):
+    assert_equals_one_process(runs[name], expected(name))
 
 
 def test_the_clipping_case_clips(expected):
@@ -59,7 +62,7 @@ def test_bad_rows_are_reported_once_each(runs):
 @pytest.mark.parametrize("name", ["bf16", "tiny updates in bf16"])
 def test_bf16_is_close_and_keeps_fp32_weights(runs, expected, name):
     """The second case's updates are far below bf16's resolution, so only fp32 masters can hold them."""
-    assert_equals_one_process(runs[name], expected(name), tolerance=0.08)
+    assert_equals_one_process(runs[name], expected(name))
 
 
 def test_recomputation_repeats_the_dropout(runs, expected):

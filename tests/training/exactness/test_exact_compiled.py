@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
@@ -10,7 +9,7 @@ from tests.support import reference
 from tests.support.cases import CASES, SMALL, Case, ComposedCase, assert_equals_one_process
 from tests.support.layouts import FamilyCase, keys_of
 from tests.support.models.families import FAMILIES
-from tests.support.ranks import run_recipes
+from tests.support.ranks import once_each, run_recipes
 from tests.support.tiny import rows_to_validate_on
 
 MONOLITHIC = "parallel.strategy=monolithic"
@@ -78,7 +77,7 @@ def family_cases(name):
 
 # Each is one set of ranks: their number, whether Inductor makes kernels, and their cases.
 GROUPS = {
-    "quick": (2, False, LAYOUTS),
+    "quick": (2, False, {name: LAYOUTS[name] for name in ("tp", "pp, with split backward passes")}),
     "families": (2, False, {key: case for name in FAMILIES for key, case in family_cases(name).items()}),
     "kernels": (2, True, LAYOUTS),
     "more kernels": (2, True, MORE),
@@ -95,7 +94,7 @@ ROWS = [
 def runs(request, tmp_path_factory):
     fixtures = {Case: "tiny", ComposedCase: "omni", FamilyCase: "released"}
 
-    @cache
+    @once_each
     def run(group):
         (ranks, kernels, cases), folder = GROUPS[group], tmp_path_factory.mktemp("compiled")
         if kernels and not shutil.which("g++"):
@@ -112,22 +111,13 @@ def runs(request, tmp_path_factory):
                 recipes[name], data=replace(data, validation=rows_to_validate_on(data.path))
             )
         watched = {"compiled": "kernels" if kernels else "graphs"}
-        # Returned, so that it is cached, or each row would start the ranks again.
-        try:
-            run_recipes(ranks, [(recipes[name], cases[name].conditions | watched) for name in cases], folder)
-        except AssertionError as failure:
-            return recipes, failure
-        return recipes, None
+        run_recipes(ranks, [(recipes[name], cases[name].conditions | watched) for name in cases], folder)
+        return recipes
 
     return run
 
 
 @pytest.mark.parametrize(("group", "name"), ROWS)
 def test_equals_one_process(runs, group, name):
-    recipes, failure = runs(group)
-    if failure:
-        raise failure
-    recipe = recipes[name]
-    assert_equals_one_process(
-        recipe, reference.train(recipe), 0.08 if recipe.train.precision == "bf16" else 1e-4
-    )
+    recipe = runs(group)[name]
+    assert_equals_one_process(recipe, reference.train(recipe))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import reference
-from tests.support.cases import COMPOSED_CASES, PIECES, ComposedCase, assert_equals_one_process, table_of
+from tests.support.cases import COMPOSED_CASES, PIECES, ComposedCase, assert_equals_one_process
 from tests.support.ranks import run_recipes
 from tests.support.tiny import read_lines
 
@@ -36,10 +36,8 @@ def expected(omni):
 
 
 @pytest.mark.parametrize("name", COMPOSED_CASES)
-def test_equals_one_process(runs, expected, name, record_property):
-    record_property(
-        table_of("composed models", runs[name]), assert_equals_one_process(runs[name], expected(name))
-    )
+def test_equals_one_process(runs, expected, name):
+    assert_equals_one_process(runs[name], expected(name))
 
 
 def test_the_cases_hold_what_they_are_named_for(expected):
@@ -64,7 +62,7 @@ def test_rows_that_fail_late_are_reported_once_each(runs):
 
 
 def test_bf16_is_close(runs, expected):
-    assert_equals_one_process(runs["bf16"], expected("bf16"), tolerance=0.2)
+    assert_equals_one_process(runs["bf16"], expected("bf16"))
 
 
 def test_frozen_weights_keep_every_bit_of_their_files(runs, omni):

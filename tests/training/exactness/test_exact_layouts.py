@@ -1,12 +1,10 @@
 """Whatever the layout, a run gives the loss and gradients of one process."""
 
-from functools import cache
-
 import pytest
 
 from tests.support import layouts, reference
-from tests.support.cases import ComposedCase, assert_equals_one_process, table_of
-from tests.support.ranks import run_recipes
+from tests.support.cases import ComposedCase, assert_equals_one_process
+from tests.support.ranks import once_each, run_recipes
 
 # Ranks, with the numbers of seeded layouts that have a fixed order, and of those that are woven.
 SEEDED = {2: (8, 6), 3: (6, 2), 4: (12, 8), 6: (12, 2), 8: (14, 4)}
@@ -33,7 +31,7 @@ ROWS = [
 
 @pytest.fixture(scope="module")
 def runs(tiny, omni, released, tmp_path_factory):
-    @cache
+    @once_each
     def run(key):
         folder, cases = tmp_path_factory.mktemp("layouts"), TABLE[key]
         models = {ComposedCase: omni, layouts.FamilyCase: released}
@@ -41,25 +39,14 @@ def runs(tiny, omni, released, tmp_path_factory):
             case.recipe(models.get(type(case), tiny), folder / str(at)) for at, case in enumerate(cases)
         ]
         jobs = [(recipe, case.conditions) for recipe, case in zip(recipes, cases, strict=True)]
-        # Returned, so that it is cached, or each row would start the ranks again.
-        try:
-            run_recipes(key[0], jobs, folder)
-        except AssertionError as failure:
-            return recipes, failure
-        return recipes, None
+        run_recipes(key[0], jobs, folder, fresh=key == (4, "seeded"))
+        return recipes
 
     return run
 
 
 @pytest.mark.parametrize(("key", "index"), ROWS)
-def test_equals_one_process(runs, key, index, record_property):
-    recipes, failure = runs(key)
-    recipe = recipes[index]
+def test_equals_one_process(runs, key, index):
     print(TABLE[key][index])
-    if failure:
-        raise failure
-    # In bf16 the unmodified classes of the families are themselves off by several hundredths.
-    rounding = 0.1 if key[1] == "families" else 0.08
-    tolerance = rounding if recipe.train.precision == "bf16" else 1e-4
-    table = table_of("released families" if key[1] == "families" else "layouts", recipe)
-    record_property(table, assert_equals_one_process(recipe, reference.train(recipe), tolerance))
+    recipe = runs(key)[index]
+    assert_equals_one_process(recipe, reference.train(recipe))

@@ -84,7 +84,7 @@ def runs(tiny, omni, tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "name"), rows_by_ranks(CASES))
 def test_equals_peft_in_one_process(runs, ranks, name):
     recipe = runs(ranks)[name]
-    assert_equals_one_process(recipe, reference.train(recipe), 0.08 if "bf16" in name else 1e-4)
+    assert_equals_one_process(recipe, reference.train(recipe))
     assert_adapter_gives_the_merged_model(recipe, recipe.output / "adapter", recipe.output / "model")
 
 

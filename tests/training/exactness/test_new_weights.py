@@ -93,7 +93,7 @@ def runs(omni, tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "name"), rows_by_ranks(CASES))
 def test_equals_one_process_that_masks_the_old_rows(runs, ranks, name):
     recipe = runs(ranks)[name]
-    assert_equals_one_process(recipe, reference.train(recipe), 0.2 if "bf16" in name else 1e-4)
+    assert_equals_one_process(recipe, reference.train(recipe))
     assert_only_new_rows_moved(recipe)
     if recipe.model.lora:
         assert_adapter_gives_the_merged_model(recipe, recipe.output / "adapter", recipe.output / "model")

@@ -1,13 +1,11 @@
 """A run that is stopped and resumed is the run that was not, under its own layout or any other."""
 
-from functools import cache
-
 import pytest
 
 from tests.support import reference
 from tests.support.cases import EPOCH, SMALL, Case, ComposedCase, assert_equals_one_process
 from tests.support.layouts import keys_of
-from tests.support.ranks import run_recipes
+from tests.support.ranks import once_each, run_recipes
 from tests.support.runs import assert_same_run
 
 ADAMW = f"{EPOCH} train.lr=0.01 train.optimizer=adamw"
@@ -74,7 +72,7 @@ def recipe_of(tiny, omni):
 
 @pytest.fixture(scope="module")
 def pairs(recipe_of, tmp_path_factory):
-    @cache
+    @once_each
     def run(ranks):
         folder, jobs = tmp_path_factory.mktemp("resume"), []
         for name, case in SAME[ranks].items():
@@ -105,7 +103,7 @@ def test_under_the_same_layout_it_is_bit_identical(pairs, key):
 
 @pytest.fixture(scope="module")
 def relays(recipe_of, tmp_path_factory):
-    @cache
+    @once_each
     def run(names):
         folder = tmp_path_factory.mktemp("relay")
         legs = [
