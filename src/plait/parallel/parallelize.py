@@ -12,6 +12,7 @@ from plait.core.plan import Plan
 from plait.devices import describe
 from plait.distributed.world import World
 from plait.kernels.gelu import use_sigmoid_gelu
+from plait.kernels.layer_norm import use_fp32_layer_norm
 from plait.models.interface import Model, Part
 from plait.models.lora.linear import make_adapters_plain
 from plait.models.weights.lazy_model import LazyModel, dummy_tensor
@@ -131,8 +132,8 @@ class _Placer:
         layers = [*part.layers, *part.inner_layers] if runner.compiled else []
         compiled = {each for layer in layers for each in layer.modules()}
         for root in part.modules:
-            if not describe(device).is_gpu and self.dtype == torch.float32:
-                use_sigmoid_gelu(root, compiled)
+            if not describe(device).is_gpu:
+                (use_sigmoid_gelu if self.dtype == torch.float32 else use_fp32_layer_norm)(root, compiled)
             accumulate_in_place(root, runner.spread.gradients, compiled)
 
         if self.plan.shards(name):
