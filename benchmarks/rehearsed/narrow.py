@@ -1,6 +1,6 @@
 """A rehearsal below the block: the real executor, split layers and collectives, on a very narrow model.
 
-Each product and each transfer inside a tensor group lasts as long as on a slow imaginary cluster.
+Each product and each transfer inside a TP group lasts as long as on a slow imaginary cluster.
 """
 
 import time
@@ -132,7 +132,9 @@ class SlowCluster:
         model, program = self._placed(sizes, plan, world), compile_all(batch, plan)
         forwards = [action.microbatch for action in program[world.rank] if isinstance(action, Forward)]
         inputs = {each: inputs_of(each, batch) for each in forwards}
-        executor = Executor(model, ShardedOptimizer(model.lots, recipe.train, world.device), plan, world)
+        executor = Executor(
+            model, ShardedOptimizer(model.param_groups, recipe.train, world.device), plan, world
+        )
         step = PreparedStep(CompiledStep(program[world.rank], ""), batch, batch, inputs, [])
         with self._slowing():
             dist.barrier()
@@ -175,7 +177,7 @@ class SlowCluster:
             (tp_group, "_multiply", partial(self._lasting, split_product)),
             (
                 accumulating_layers,
-                "add_product",
+                "add_matmul",
                 partial(self._lasting, lambda total, _, right: total.numel() * len(right)),
             ),
             (accumulating_layers, "linear", self._with_input_gradient),

@@ -31,7 +31,7 @@ from plait.parallel.optimizer import ParameterGroup, ShardedOptimizer
 from plait.parallel.parallelize import PlacedModel
 from plait.parallel.stage_module import StageModule
 from plait.parallel.tensor.group import TensorParallelGroup
-from plait.parallel.tensor.layers import Spread
+from plait.parallel.tensor.layers import TensorParallelContext
 from plait.parallel.zero1 import STEM_PLACE, FlatParameters
 from plait.planner.build import fill_in, make_plan
 from plait.recipe import load_recipe
@@ -87,7 +87,7 @@ class Waits(Timing):
 
 
 class Sleep(torch.autograd.Function):
-    """A tensor group's ranks meet, compute, and then wait as long as their collectives would stall them."""
+    """A TP group's ranks meet, compute, and then wait as long as their collectives would stall them."""
 
     slept = 0.0
 
@@ -117,7 +117,7 @@ class Sleeper(StageModule):
     """Gives rows of the right number, one number wide. A projector's time is its encoder's."""
 
     def __init__(self, sleeps, ranks):
-        super().__init__(None, Spread(ranks))
+        super().__init__(None, TensorParallelContext(ranks))
         self.sleeps, self.weight = sleeps, torch.nn.Parameter(torch.ones(1, 1))
 
     def __call__(self, inputs, blocks, finish):
@@ -125,30 +125,30 @@ class Sleeper(StageModule):
             return Activations(inputs.features)
         count, seconds = inputs.lengths
         rows = self.weight + inputs.features.sum() if len(inputs.features) else self.weight
-        hidden = Sleep.apply(rows.expand(count, 1), self.spread.ranks, seconds)
+        hidden = Sleep.apply(rows.expand(count, 1), self.tp_context.group, seconds)
         return Activations(hidden) if blocks.stop else finish(hidden)
 
 
 def sleepers(plan, world):
-    runners, lots = {}, []
+    stage_modules, param_groups = {}, []
     for part in SIZES:
         phase = plan.phases[phase_of(part)]
         if phase.stages_on(world.rank):
             group = world.group(phase.tp_group(world.rank)) if phase.tp > 1 else None
-            runners[part] = Sleeper(part in plan.phases, TensorParallelGroup(group))
+            stage_modules[part] = Sleeper(part in plan.phases, TensorParallelGroup(group))
             replicas = world.group(phase.dp_group(world.rank))
             store = FlatParameters(
-                {runners[part].weight: STEM_PLACE},
+                {stage_modules[part].weight: STEM_PLACE},
                 lambda *_: None,
                 torch.float32,
                 world.device,
                 replicas.rank(),
                 replicas.size(),
             )
-            lots.append(ParameterGroup(part, [], store, False, True, replicas, group))
+            param_groups.append(ParameterGroup(part, [], store, False, True, replicas, group))
     head = torch.nn.Linear(1, 2 * plan.backbone.tp)
     head.weight = torch.nn.Parameter(torch.ones(2, 1))
-    return PlacedModel(runners, lots, head, torch.empty(0, 1), 0.0)
+    return PlacedModel(stage_modules, param_groups, head, torch.empty(0, 1), 0.0)
 
 
 def inputs_of(microbatch, batch):
@@ -189,7 +189,9 @@ def rehearse(keys, batches, world):
     narrow = replace(plan, phases={name: replace(phase, width=1) for name, phase in plan.phases.items()})
     world.form_groups(plan.process_groups())
     model = sleepers(plan, world)
-    executor = Executor(model, ShardedOptimizer(model.lots, recipe.train, world.device), narrow, world)
+    executor = Executor(
+        model, ShardedOptimizer(model.param_groups, recipe.train, world.device), narrow, world
+    )
     programs = [compile_all(batch, plan) for batch in batches]
     timings = [Waits(batch, plan, program) for batch, program in zip(batches, programs, strict=True)]
     scale = max(timing.scale for timing in timings)

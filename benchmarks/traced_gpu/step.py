@@ -22,7 +22,7 @@ from plait.data.dataset import open_datasets
 from plait.distributed.world import World
 from plait.executor import executor
 from plait.loader import data_loader
-from plait.loader.shapes import begin_census
+from plait.loader.shapes import begin_shape_table
 from plait.loader.workers import Workers
 from plait.models.interface import ModelSource
 from plait.models.registry import open_model
@@ -55,14 +55,18 @@ def trace(recipe: Recipe, step: int = 1) -> Traced:
     with traced_h100(ledger):
         with lone_rank(0, devices) as world:
             recipe, plan, cluster = _plan(recipe, source, workers, world, batches.rows)
-            censuses = [begin_census(workers, batches.indices(at), _alone(world))() for at in range(step)]
-        batch = censuses[-1][0].batch
+            shape_tables = [
+                begin_shape_table(workers, batches.indices(at), _alone(world))() for at in range(step)
+            ]
+        batch = shape_tables[-1][0].batch
         prediction = predict(recipe, source.sizes, cluster, [batch])
         rank = busiest_rank(prediction.timeline)
         with (
             lone_rank(rank, devices) as world,
             Tracing(ledger, recipe.parallel.attention),
-            mock.patch.object(data_loader, "begin_census", side_effect=[(lambda c=c: c) for c in censuses]),
+            mock.patch.object(
+                data_loader, "begin_shape_table", side_effect=[(lambda c=c: c) for c in shape_tables]
+            ),
             # No first stage is there to send its pictures' sizes.
             mock.patch.object(data_loader, "_reads_rows", return_value=True),
             _following(ledger, waits_for_peers(prediction.timeline, rank)),
@@ -124,16 +128,25 @@ def _following(ledger: Ledger, waits: Mapping[Action, float]) -> Iterator[None]:
 @contextmanager
 def _counting_eager_blocks(rank: executor.Executor) -> Iterator[list[int]]:
     """Gives a list, in which it leaves the count."""
-    runners, count = list(rank.model.runners.values()), [0]
+    stage_modules, count = list(rank.model.stage_modules.values()), [0]
 
     def count_call(*_: object) -> None:
         count[0] += 1
 
     def fallbacks() -> int:
-        return sum(getattr(runner.compiled, "eager_calls", 0) for runner in runners if runner.compiled)
+        return sum(
+            getattr(stage_module.compiled, "eager_calls", 0)
+            for stage_module in stage_modules
+            if stage_module.compiled
+        )
 
     before = fallbacks()
-    blocks = [block for runner in runners if not runner.compiled for block in runner.part.blocks]
+    blocks = [
+        block
+        for stage_module in stage_modules
+        if not stage_module.compiled
+        for block in stage_module.part.blocks
+    ]
     hooks = [block.register_forward_pre_hook(count_call) for block in blocks]
     yield count
     count[0] += fallbacks() - before

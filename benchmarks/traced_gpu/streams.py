@@ -1,4 +1,4 @@
-"""What `torch.cuda` has of streams and events, on a ledger's clocks. Uploads and FSDP2 use them.
+"""What `torch.cuda` has of streams and events, on a ledger's clocks. InputPrefetcher and FSDP2 use them.
 
 A side stream has a clock for its transfers only. Its kernels are charged to the computing stream, since they
 take the same memory's bandwidth.

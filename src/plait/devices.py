@@ -46,7 +46,7 @@ class Description:
         """The module with its `Stream`, `stream` and `current_stream`."""
         return torch.get_device_module(self.device)
 
-    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """total += left @ right, where the factors are of a narrower type."""
         total.add_(left @ right)
 
@@ -107,7 +107,7 @@ class Cuda(Description):
     def generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.device.index]
 
-    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, total.dtype, out=total)
 
     def pinned(self, tensor: Tensor) -> Tensor:

@@ -35,18 +35,18 @@ def plain(batch):
 def test_two_ranks_tables_give_back_the_shapes(rows, cut, failed):
     turns = list(enumerate(shapes for _, shapes in rows))
     table = tabulate(dict(turns[:cut])) + tabulate(dict(turns[cut:]))
-    census = ShapeTable.of(table, [row for row, _ in rows])
+    shape_table = ShapeTable.of(table, [row for row, _ in rows])
     origins = [(row, place, shape) for row, shapes in rows for place, shape in enumerate(shapes)]
 
-    assert plain(census.batch) == plain(BatchShape.of([shape for *_, shape in origins]))
-    assert [(census.rows[at], census.places[at], census.shape_of(at)) for at in range(len(origins))] == [
-        (row, place, replace(shape, continues=place > 0)) for row, place, shape in origins
-    ]
+    assert plain(shape_table.batch) == plain(BatchShape.of([shape for *_, shape in origins]))
+    assert [
+        (shape_table.rows[at], shape_table.places[at], shape_table.shape_of(at)) for at in range(len(origins))
+    ] == [(row, place, replace(shape, continues=place > 0)) for row, place, shape in origins]
     kept = [shape for row, _, shape in origins if row not in failed]
-    assert plain(census.without(failed)) == plain(BatchShape.of(kept))
-    for phase in census.batch.items:
+    assert plain(shape_table.without(failed)) == plain(BatchShape.of(kept))
+    for phase in shape_table.batch.items:
         owners = [row for row, _, shape in origins for _ in shape.items.get(phase, ())]
-        assert list(zip(*census.number_items(phase), strict=True)) == [
+        assert list(zip(*shape_table.number_items(phase), strict=True)) == [
             (row, owners[:at].count(row)) for at, row in enumerate(owners)
         ]
 

@@ -51,7 +51,7 @@ def test_each_pass_waits_for_its_own_copy_and_starts_the_next(monkeypatch):
         each: item_inputs([torch.ones(each.members[0], dtype=torch.uint8)])
         for each in (FIRST, SECOND, SLICED)
     }
-    uploading = host_to_device.Uploads(inputs, actions, torch.device("meta"))
+    uploading = host_to_device.InputPrefetcher(inputs, actions, torch.device("meta"))
 
     def copy(member):
         return ["side waits", f"side copies {member}"]
@@ -89,7 +89,7 @@ def test_a_pass_goes_in_one_copy_and_arrives_unchanged(monkeypatch):
         FIRST: host_to_device.pin(arrays, device),
         SLICED: host_to_device.as_meta(arrays),
     }
-    uploading = host_to_device.Uploads(inputs, [Forward(each, keep=True) for each in inputs], device)
+    uploading = host_to_device.InputPrefetcher(inputs, [Forward(each, keep=True) for each in inputs], device)
     with torch.profiler.profile() as profile:
         whole, meta = uploading.take(FIRST), uploading.take(SLICED)
     assert [event.name for event in profile.events()].count("aten::copy_") == 1

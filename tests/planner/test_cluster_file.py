@@ -10,7 +10,7 @@ from plait.core.shapes import Load
 from plait.cost.cluster import Link
 from plait.cost.measured import MeasuredPhase, PassCosts, fingerprint
 from plait.planner.cluster_file import open_cluster, write_cluster
-from plait.planner.stages import Cutter
+from plait.planner.stages import Partitioner
 from plait.recipe import Layout
 from plait.training.probes import fit
 
@@ -70,7 +70,7 @@ def test_measured_costs_replace_modelled_ones_only_for_the_model_that_was_measur
     gpu = replace(open_cluster(file).gpu, measured=known, memory_bandwidth=float("inf"))
 
     def stage(blocks, layout=Layout(), sizes=SIZES):  # noqa: B008
-        return Cutter(sizes, {"backbone": layout}, ["backbone"], None, gpu, 4).stage("backbone", blocks)
+        return Partitioner(sizes, {"backbone": layout}, ["backbone"], None, gpu, 4).stage("backbone", blocks)
 
     assert [stage(blocks).forward.linear for blocks in (range(3), range(3, 6), range(6, 8))] == [5, 3, 6]
     assert stage(range(3, 6), Layout(tp=2)).forward.linear == pytest.approx(1.5)

@@ -122,7 +122,7 @@ def test_a_model_far_too_large_is_refused_without_a_simulation(monkeypatch):
     monkeypatch.setattr(Search, "simulate", None)
     with pytest.raises(PlaitError, match=r"no plan fits 8 devices .* By estimate") as refusal:
         ranked_plans(*setting(8))
-    assert Search(*setting(int(re.search(r"(\d+) devices would do", str(refusal.value))[1]))).has_hope()
+    assert Search(*setting(int(re.search(r"(\d+) devices would do", str(refusal.value))[1]))).seems_to_fit()
 
 
 @pytest.mark.parametrize(

@@ -122,9 +122,9 @@ def test_running_out_of_memory_names_the_part_the_item_and_the_setting(
 ):
     run = StageModule.__call__
 
-    def greedy(runner, inputs, *rest):
+    def greedy(stage_module, inputs, *rest):
         is_backbone = isinstance(inputs, TextInputs)
-        return too_much() if is_backbone == (part == "Backbone") else run(runner, inputs, *rest)
+        return too_much() if is_backbone == (part == "Backbone") else run(stage_module, inputs, *rest)
 
     monkeypatch.setattr(StageModule, "__call__", greedy)
     with pytest.raises(RankError, match=f"rank 0 ran out of memory in {pattern}"):

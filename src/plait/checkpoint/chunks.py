@@ -31,13 +31,18 @@ def file_of(kind: str, rank: int) -> str:
 
 def chunks_of(optimizer: ShardedOptimizer, *, copies: bool) -> Iterator[Chunk]:
     """Yields views of the live state. Without `copies`, all ranks' chunks cover each tensor exactly once."""
-    for lot in (lot for lot in optimizer.lots if copies or lot.counts):
-        for piece in lot.store.pieces():
-            name, region = lot.weights[piece.parameter]
-            kinds: Mapping[str, Tensor] = {WEIGHTS: piece.bucket.master, **optimizer.moments(piece.bucket)}
-            found = list(boxes(region, piece.start, piece.start + len(piece.place)))
+    for param_group in (
+        param_group for param_group in optimizer.param_groups if copies or param_group.counts
+    ):
+        for fragment in param_group.store.fragments():
+            name, region = param_group.weights[fragment.parameter]
+            kinds: Mapping[str, Tensor] = {
+                WEIGHTS: fragment.bucket.master,
+                **optimizer.moments(fragment.bucket),
+            }
+            found = list(boxes(region, fragment.start, fragment.start + len(fragment.place)))
             for kind, flat in kinds.items():
-                runs = flat[piece.place.start : piece.place.stop].split([_count(box) for box in found])
+                runs = flat[fragment.place.start : fragment.place.stop].split([_count(box) for box in found])
                 yield from (
                     Chunk(kind, name, box, run.view(shape_of(box)))
                     for box, run in zip(found, runs, strict=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from plait.conformance.trials import Trial, trials
+from plait.conformance.examples import Example, examples
 from plait.core.parts import BACKBONE, PartSize, projector_of
 from plait.core.sample.preprocessor import UNSUPERVISED
 from plait.loader.collate import collate_items, collate_samples
@@ -35,14 +35,14 @@ def check_family(folder: str | os.PathLike[str], **processor: Any) -> None:
     source = open_model(ModelSettings(str(folder), processor=processor))
     preprocessor = pickle.loads(pickle.dumps(source.preprocessor()))
     module = source.lazy_model().filled().eval()
-    model, rows = source.split(module), trials(preprocessor, seed=0)
+    model, rows = source.split(module), examples(preprocessor, seed=0)
     _check_sizes(source.sizes, model)
     logits = _packed_logits(source.sizes, model, rows)
     _check_gradients(source, module, model, logits, rows)
-    _check_neighbours(source.sizes, model, rows, trials(preprocessor, seed=1)[2], logits)
+    _check_neighbours(source.sizes, model, rows, examples(preprocessor, seed=1)[2], logits)
     (phase,) = preprocessor.phases
     blanks = [
-        Trial(
+        Example(
             replace(row.sample, items={phase: [replace(item, note=()) for item in row.sample.items[phase]]}),
             [preprocessor.blank(phase, item.tokens) for item in row.sample.items[phase]],
         )
@@ -79,18 +79,18 @@ def _check_sizes(sizes: Mapping[str, PartSize], model: Model) -> None:
 
 def _in_stages(name: str, size: PartSize, model: Model, inputs: Inputs) -> Tensor:
     """With a stage for each block."""
-    runner = StageModule(model.parts[name], width=size.width)
+    stage_module = StageModule(model.parts[name], width=size.width)
     for block in range(size.blocks - 1):
-        rows = runner(inputs, slice(block, block + 1)).hidden
+        rows = stage_module(inputs, slice(block, block + 1)).hidden
         shape = sum(inputs.lengths), size.width * (1 + sum(block + 1 in each for each in size.deepstack))
         _require(
             rows.shape == shape, f"block {block} of {name} gives {tuple(rows.shape)}, but {shape} is promised"
         )
         inputs = replace(inputs, features=rows)
-    return runner(inputs, slice(size.blocks - 1, None)).hidden
+    return stage_module(inputs, slice(size.blocks - 1, None)).hidden
 
 
-def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Trial]) -> Tensor:
+def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Example]) -> Tensor:
     """At the supervised positions."""
     samples = [row.sample for row in rows]
     (phase,) = samples[0].items
@@ -107,7 +107,7 @@ def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[T
 
 
 def _check_gradients(
-    source: ModelSource, module: Any, model: Model, logits: Tensor, rows: Sequence[Trial]
+    source: ModelSource, module: Any, model: Model, logits: Tensor, rows: Sequence[Example]
 ) -> None:
     stock, expected, targets = source.lazy_model().filled().eval(), [], []
     for row in rows:
@@ -139,7 +139,7 @@ def _check_gradients(
 
 @torch.no_grad()
 def _check_neighbours(
-    sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Trial], other: Trial, logits: Tensor
+    sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Example], other: Example, logits: Tensor
 ) -> None:
     """The third row's media and its first answer token are changed."""
     input_ids = other.sample.input_ids.copy()

@@ -36,14 +36,14 @@ class Kernels:
 
     matmul: float = 1.0
     attention: float = 1.0
-    """Shares of the peak rate: of the largest products, and of fused attention."""
+    """Shares of the peak rate: of the largest matmuls, and of fused attention."""
     ramp_rows: float = 0.0
     ramp_side: float = 0.0
-    """A product takes as long as one with so many more rows, by a matrix with so much longer a side."""
+    """A matmul takes as long as one with so many more rows, by a matrix with so much longer a side."""
     streaming: float = math.inf
-    """The share of the memory's bandwidth that the kernels between the products reach."""
+    """The share of the memory's bandwidth that the kernels between the matmuls reach."""
     launches: float = 0.0
-    """The seconds in which a product and the kernels around it start and drain."""
+    """The seconds in which a matmul and the kernels around it start and drain."""
 
 
 class AttentionRates(NamedTuple):
@@ -52,7 +52,7 @@ class AttentionRates(NamedTuple):
     forward: float
     backward: float
     ramp_tokens: float
-    """Each token takes as long as if it attended to so many more."""
+    """Each token takes as long as if it attended to this many more tokens."""
     head_multiple: int = 32
     """It pads each head to a multiple of this width."""
 
@@ -70,10 +70,10 @@ class Host(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class OwnKernels(Kernels):
-    """Those that plait runs on a GPU."""
+    """The rates of the kernels that plait itself runs on a GPU."""
 
     kernel_seconds: float
-    """In which any kernel starts and drains."""
+    """The seconds in which any kernel starts and drains."""
     attention_rates: Mapping[AttentionKernel, AttentionRates]
     host: Host
     fused: Kernels
@@ -90,7 +90,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Gpu:
-    """Or the cores of a CPU rank."""
+    """The rates and the memory of one GPU, or of a CPU rank's cores."""
 
     flops: float
     """Dense, a second, in its `precision`."""
@@ -103,11 +103,11 @@ class Gpu:
     kind: Literal["cuda", "cpu"] = "cuda"
     precision: Literal["bf16", "fp32"] = "bf16"
     measured: Mapping[str, MeasuredPhase] = field(default_factory=dict)
-    """By fingerprint. Of eager blocks."""
+    """The measured costs of eager blocks, by each phase's fingerprint."""
     measured_attention: Mapping[str, AttentionKernel] = field(default_factory=dict)
-    """By phase, the kernel that they ran. Where none is named it was FlashAttention-2."""
+    """The attention kernel with which each phase was measured. The default is FlashAttention-2."""
     chosen_attention: Mapping[str, AttentionKernel] = field(default_factory=dict)
-    """By phase, the kernel that a run has chosen on the device."""
+    """The attention kernel that a run has chosen for each phase on this device."""
 
     @property
     def least_chunk_tokens(self) -> int:

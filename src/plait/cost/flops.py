@@ -27,7 +27,7 @@ def backward_flops(size: PartSize, *, trainable: bool, upstream_trainable: bool)
 
 
 def step_flops(batch: BatchShape, plan: Plan) -> float:
-    """What `mfu` counts: no padding and no recomputation."""
+    """The FLOPs that `mfu` counts, which leave out padding and recomputation."""
     passes = plan.passes_gradients(batch)
     total = 0.0
     for name in (BACKBONE, *batch.items):

@@ -12,11 +12,11 @@ from plait.cost.memory import UNSPLIT_WIDTHS
 _EDGE_WIDTHS = 10
 # A gradient's kernel reads what the forward one read, and the gradient besides.
 _BACKWARD_TRAFFIC = 1.5
-# For each score: its product, softmax, dropout and second product, and then their gradients.
+# For each score: its matmul, softmax, dropout and second matmul, and then their gradients.
 _SCORE_BYTES_FORWARD, _SCORE_BYTES_BACKWARD = 13, 19
 # For each logit: its cast, its softmax and its gradient.
 _LOGIT_BYTES = 16
-# Each backward pass reads and writes the fp32 gradient of every weight that learns.
+# Each backward pass reads and writes the fp32 gradient of every weight that trains.
 _ACCUMULATING_BYTES = 8
 
 
@@ -29,7 +29,7 @@ class PartTimer:
     sequence_parallel: bool = True
 
     @property
-    def products(self) -> Cost:
+    def matmuls(self) -> Cost:
         """To multiply once by each of the blocks' matrices."""
         return self._multiplying(self.size.block_weights / self.tp)
 
@@ -42,16 +42,17 @@ class PartTimer:
     def backward(
         self, *, trainable: bool, upstream_trainable: bool, recompute: Recomputation = "none"
     ) -> Cost:
-        """Weight gradients and input gradients each take the products again, where they are needed."""
+        """Weight gradients and input gradients each take the matmuls again, where they are needed."""
         if not (trainable or upstream_trainable):
             return Cost()
         again = Cost() if recompute == "none" else self._attention() + self._between()
-        again += self.products * (recompute == "full")
+        if recompute == "full":
+            again += self.matmuls
         blocks, ends = self.size.trainable_shares(trainable)
         return (
-            self.products * (1 + blocks)
+            self.matmuls * (1 + blocks)
             + self._head * (1 + ends)
-            + self._multiplying(self.size.stem_weights / self.tp) * (ends + upstream_trainable)
+            + self._multiplying(self.size.stem_weights / self.tp) * (ends + 1 if upstream_trainable else ends)
             + self._attention(backward=True)
             + self._between(backward=True)
             + again
@@ -59,7 +60,7 @@ class PartTimer:
         )
 
     def launches(
-        self, *, learns: bool, differentiates: bool, recompute: Recomputation, sharded: bool
+        self, *, trains: bool, differentiates: bool, recompute: Recomputation, sharded: bool
     ) -> tuple[Launches, Launches]:
         """The host is taken to keep ahead."""
         return Launches(), Launches()
@@ -72,7 +73,7 @@ class PartTimer:
 
     @property
     def _blocks_forward(self) -> Cost:
-        return self.products + self._attention() + self._between()
+        return self.matmuls + self._attention() + self._between()
 
     @property
     def _head(self) -> Cost:
@@ -89,9 +90,9 @@ class PartTimer:
 
     def _attention(self, backward: bool = False) -> Cost:
         size, gpu = self.size, self.gpu
-        flops = 4 * size.attention_width * (1 + backward) / self.tp
+        flops = 4 * size.attention_width * (2 if backward else 1) / self.tp
         if size.fused_attention:
-            return Cost(quadratic=flops / (1 + size.causal) / (gpu.flops * gpu.kernels.attention))
+            return Cost(quadratic=flops / (2 if size.causal else 1) / (gpu.flops * gpu.kernels.attention))
         moved = (
             size.blocks * size.heads / self.tp * (_SCORE_BYTES_BACKWARD if backward else _SCORE_BYTES_FORWARD)
         )

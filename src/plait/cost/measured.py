@@ -33,8 +33,8 @@ class MeasuredPhase:
 
 
 def fingerprint(phase: str, sizes: Mapping[str, PartSize], trainable: Collection[str]) -> str:
-    """Of all that a measurement holds for. Cluster files store it, so it must not change."""
-    # A backbone in which only new tokens learn does the work of a frozen one behind a part that learns.
+    """Hashes all that a measurement depends on. Cluster files store it, so it must not change."""
+    # A backbone in which only new tokens learn does the work of a frozen one behind a part that trains.
     only_tokens = phase in trainable and bool(sizes[phase].new_rows)
     trainable = set(trainable) - {phase} if only_tokens else trainable
     facts = [
@@ -46,7 +46,7 @@ def fingerprint(phase: str, sizes: Mapping[str, PartSize], trainable: Collection
 
 
 def converted(measured: PassCosts, wanted: PassCosts, probed: PassCosts) -> PassCosts:
-    """By as much as the model expects the `wanted` kernels to differ from those that were `probed`."""
+    """Scales measured costs by the modelled ratio of the `wanted` kernels to the `probed` ones."""
     return PassCosts(
         _in_proportion(measured.forward, wanted.forward, probed.forward),
         _in_proportion(measured.backward, wanted.backward, probed.backward),
@@ -54,7 +54,7 @@ def converted(measured: PassCosts, wanted: PassCosts, probed: PassCosts) -> Pass
 
 
 def scaled(measured: Cost, wanted: Cost, plain: Cost) -> Cost:
-    """By as much as the model expects a `wanted` layout to differ from the `plain` one."""
+    """Scales a measured cost by the modelled ratio of the `wanted` layout to the `plain` one."""
     # What a pass takes to launch does not shrink with its matrices.
     longer = max(1.0, wanted.linear / plain.linear) if plain.linear else 1.0
     return replace(_in_proportion(measured, wanted, plain), fixed=measured.fixed * longer)

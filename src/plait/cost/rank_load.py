@@ -43,8 +43,8 @@ def phase_cost(
         extra = np.zeros_like(lengths)
     linear, quadratic = int(linear), 0 if model == "packed" else int(quadratic)
     longest = int(lengths.max(initial=0))
-    dearest = linear * longest + quadratic * longest**2 + int(extra.max(initial=0))
-    unit = 1 << max(0, (len(lengths) * dearest).bit_length() - LOAD_BITS)
+    most_expensive = linear * longest + quadratic * longest**2 + int(extra.max(initial=0))
+    unit = 1 << max(0, (len(lengths) * most_expensive).bit_length() - LOAD_BITS)
 
     per_token = _in_units(lengths, linear, unit)
     per_pair = _in_units(lengths * lengths, quadratic, unit)

@@ -20,7 +20,7 @@ class Slicing:
     def of(
         cls, length: float, microbatch: Microbatch, backward: bool, batch: BatchShape, plan: Plan
     ) -> "Slicing":
-        """Of a pass that takes `length`."""
+        """Slices a pass that takes `length` seconds."""
         stage = plan.phases[microbatch.phase].stages[microbatch.stage]
         size, load = stage.sizes[microbatch.phase], batch.load(microbatch.phase, microbatch.members)
         projections = min(1.0, 4 * size.width**2 * size.blocks / size.block_weights) * stage.matmuls.of(load)
@@ -34,6 +34,6 @@ class Slicing:
         return (len(slices) - odd) * self.first + odd * self.second
 
     def fitting(self, room: float) -> int:
-        """How many in a row fit, wherever they start."""
+        """The number of consecutive slices that fit in `room` seconds, whichever comes first."""
         pairs, rest = divmod(max(room, 0.0), self.first + self.second)
         return min(self.count, 2 * int(pairs) + (rest >= max(self.first, self.second)))

@@ -217,7 +217,7 @@ class SampleReader:
         }
         media = " and ".join(name for name, sources in listed.items() if sources)
         share = f" ({shape.tokens - shape.text} of them for {media})" if media else ""
-        smaller = "lower data.video.max_pixels, " * bool(conversation.videos)
+        smaller = "lower data.video.max_pixels, " if conversation.videos else ""
         raise RowError(
             f"the row has {shape.tokens} tokens{share}, more than data.max_length ({self.max_length}); "
             f"raise that, {smaller}or set data.overlong to truncate or split"

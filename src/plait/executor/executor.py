@@ -41,7 +41,7 @@ from plait.executor.out_of_memory import in_action
 from plait.loader.data_loader import PreparedStep
 from plait.parallel.allocation import is_out_of_memory
 from plait.parallel.optimizer import ShardedOptimizer
-from plait.parallel.overlap import Milestones, Replicas
+from plait.parallel.overlap import BlockHooks, Replicas
 from plait.parallel.parallelize import PlacedModel
 from plait.parallel.slices import Gaps
 
@@ -53,7 +53,7 @@ class Totals(NamedTuple):
     norm: float
     stopping: bool
     eager_calls: int
-    """Of blocks that should have been compiled: on all ranks, and in all steps so far."""
+    """The eager calls of blocks that should have been compiled, on all ranks and in all steps so far."""
 
     @property
     def are_finite(self) -> bool:
@@ -67,8 +67,8 @@ class Outcome:
     action_timer: ActionTimer
 
     def read(self) -> Totals:
-        text, generator, norm, wishes, eager_calls = self.totals.tolist()
-        return Totals(text, generator, norm, wishes > 0, int(eager_calls))
+        text, generator, norm, stop_requests, eager_calls = self.totals.tolist()
+        return Totals(text, generator, norm, stop_requests > 0, int(eager_calls))
 
 
 @dataclass(frozen=True)
@@ -94,34 +94,31 @@ class _Step:
         seed: str,
         stop: object,
     ) -> None:
-        self.stop = stop
-        self.optimizer, self.plan, self.world, self.step = (
-            executor.optimizer,
-            executor.plan,
-            executor.world,
-            step,
-        )
+        self.step, self.stop = step, stop
+        self.optimizer, self.plan, self.world = executor.optimizer, executor.plan, executor.world
         # A part whose only items failed to decode has no gradient, rather than a gradient of zero.
         self.learning_rates = {
             part: learning_rates[part]
             for part in executor.plan.trainable_parts(step.counted, self.world.rank)
         }
         model = executor.model
-        self.compiled = [runner.compiled for runner in model.runners.values() if runner.compiled]
+        self.compiled = [
+            stage_module.compiled for stage_module in model.stage_modules.values() if stage_module.compiled
+        ]
         for compiled in self.compiled:
             compiled.begin_step()
         self.boundary = Boundary(
-            step.compiled.actions, step.batch, executor.plan, model.no_rows, self.world.tensors
+            step.compiled.actions, step.batch, executor.plan, model.no_features, self.world.tensors
         )
         self.passes = Passes(model, executor.plan, step, self.boundary, seed)
         self.gaps = Gaps(self.world.device, recomputes=self.plan.backbone.recompute != "none")
-        if backbone := model.runners.get(BACKBONE):
-            backbone.spread.ranks.in_gap = self.gaps.fill
-        self.milestones = backbone.milestones if backbone else Milestones()
-        self.replicas = Replicas(self.optimizer, self.milestones, step.compiled.actions)
+        if backbone := model.stage_modules.get(BACKBONE):
+            backbone.tp_context.group.in_gap = self.gaps.fill
+        self.block_hooks = backbone.block_hooks if backbone else BlockHooks()
+        self.replicas = Replicas(self.optimizer, self.block_hooks, step.compiled.actions)
         self.pending: dict[Transfer, Pending] = {}
         self.totals = torch.zeros(5, device=self.world.device)
-        """The two losses, the squared norm, the wishes to stop, and the eager calls."""
+        """The two losses, the squared norm, the requests to stop, and the eager calls."""
 
     def run(self) -> Outcome:
         action_timer = ActionTimer(self.plan, self.world)
@@ -144,7 +141,7 @@ class _Step:
             case Forward(microbatch, keep):
                 with torch.set_grad_enabled(keep):
                     self.passes.forward(microbatch)
-                self.milestones.catch_up()
+                self.block_hooks.catch_up()
                 self.gaps.close()
             case Recompute(microbatch):
                 self.passes.forward(microbatch, again=True)
@@ -183,14 +180,14 @@ class _Step:
                 pair = self.world.group(self.plan.group(transfer, self.world.rank))
                 return [
                     dist.all_reduce(bucket.own_gradients, group=pair, async_op=True).wait
-                    for lot, bucket in self.optimizer.buckets([BACKBONE])
-                    if lot.tied
+                    for param_group, bucket in self.optimizer.buckets([BACKBONE])
+                    if param_group.tied
                 ]
             case AllReduceTensorParallel(part):
                 return [
-                    dist.all_reduce(bucket.gradients, group=lot.sharers, async_op=True).wait
-                    for lot, bucket in self.optimizer.buckets([part])
-                    if lot.sharers
+                    dist.all_reduce(bucket.gradients, group=param_group.tp_replicas, async_op=True).wait
+                    for param_group, bucket in self.optimizer.buckets([part])
+                    if param_group.tp_replicas
                 ]
             case ReduceScatterGradients(part):
                 return self.replicas.reduce(part)

@@ -17,7 +17,7 @@ from plait.executor.comm import Boundary
 from plait.executor.loss import summed_cross_entropy
 from plait.executor.nonfinite import LossTrail
 from plait.loader.data_loader import PreparedStep
-from plait.loader.host_to_device import Uploads
+from plait.loader.host_to_device import InputPrefetcher
 from plait.models.inputs import Activations, Inputs, TextInputs
 from plait.parallel.fsdp import Step
 from plait.parallel.parallelize import PlacedModel, parts_at
@@ -48,8 +48,8 @@ class Passes:
         self.plan, self.carried = plan, boundary.carried
         self.outputs, self.gradients = boundary.outputs, boundary.gradients
         self.passes_gradients = plan.passes_gradients(step.batch)
-        self.device = model.no_rows.device
-        self.uploads = Uploads(step.inputs, step.compiled.actions, self.device)
+        self.device = model.no_features.device
+        self.prefetcher = InputPrefetcher(step.inputs, step.compiled.actions, self.device)
         self.text_loss, self.generator_loss = torch.zeros(2, device=self.device)
         self.trail = LossTrail()
         # The optimizer divides every gradient by the supervised tokens, where this loss wants the images.
@@ -66,12 +66,12 @@ class Passes:
         }
         self.sliced = {action.microbatch for action in step.compiled.actions if isinstance(action, Slices)}
         self.open: dict[Microbatch, SlicedPass] = {}
-        self.put_off: dict[Microbatch, Pending] = {}
+        self.deferred: dict[Microbatch, Pending] = {}
 
     def forward(self, microbatch: Microbatch, *, again: bool = False) -> None:
         """Run `again`, a pass only rebuilds its graph: its outputs and its loss are already out."""
         if not microbatch.members:
-            self.leaves[microbatch], graph = [], self._keep_step(microbatch)
+            self.leaves[microbatch], graph = [], self._run_dummy(microbatch)
         elif microbatch in self.sliced:
             sliced = self._opened(microbatch, again)
             while sliced.slices:
@@ -87,25 +87,27 @@ class Passes:
             del self.leaves[microbatch]
 
     def backward(self, microbatch: Microbatch, *, split: bool = False) -> None:
-        matrices = self.model.runners[microbatch.phase].spread.gradients
-        matrices.put_off = self.put_off.setdefault(microbatch, []) if split else None
+        matrices = self.model.stage_modules[microbatch.phase].tp_context.gradients
+        matrices.deferred = self.deferred.setdefault(microbatch, []) if split else None
         if microbatch in self.graphs:
             self._begin_backward(microbatch)
-        matrices.put_off = None
+        matrices.deferred = None
         if sliced := self.open.pop(microbatch, None):
             while sliced.cuts:
                 sliced.backward_slice()
         for leaf, hand_back in self.leaves.pop(microbatch):
             if leaf.grad is not None:
                 if microbatch.stage == 0:
-                    wait_for(self.model.runners[microbatch.phase].spread.ranks.start_summing(leaf.grad))
+                    wait_for(
+                        self.model.stage_modules[microbatch.phase].tp_context.group.start_summing(leaf.grad)
+                    )
                 hand_back(leaf.grad)
 
     def weight_gradients(self, microbatch: Microbatch) -> None:
-        wait_for(self.put_off.pop(microbatch))
+        wait_for(self.deferred.pop(microbatch))
 
     def run_slice(self, whole: Forward | Backward) -> None:
-        """The next of a pass."""
+        """Runs the next slice of a pass."""
         microbatch = whole.microbatch
         if isinstance(whole, Forward):
             with torch.set_grad_enabled(whole.keep):
@@ -117,7 +119,7 @@ class Passes:
 
     def _begin_backward(self, microbatch: Microbatch) -> None:
         output, gradient = self.graphs.pop(microbatch)
-        # Not so where a rank only keeps step with a frozen encoder.
+        # Not so where a rank runs a dummy microbatch of a frozen encoder.
         if output.requires_grad:
             output.backward(gradient())
 
@@ -125,7 +127,7 @@ class Passes:
         """Returns the loader's inputs, with what was computed elsewhere as their `features`."""
         if not again:
             self.leaves[microbatch] = self._take_leaves(microbatch)
-        inputs, leaves = self.uploads.take(microbatch), [leaf for leaf, _ in self.leaves[microbatch]]
+        inputs, leaves = self.prefetcher.take(microbatch), [leaf for leaf, _ in self.leaves[microbatch]]
         if not leaves:
             return inputs
         return replace(inputs, features=leaves[0] if len(leaves) == 1 else torch.cat(leaves))
@@ -141,7 +143,7 @@ class Passes:
 
     def _run_part(self, part: str, blocks: slice, inputs: Inputs, previous: Activations) -> Activations:
         finish = partial(self._text_loss, inputs) if isinstance(inputs, TextInputs) else Activations
-        return self.model.runners[part](replace(inputs, features=previous.hidden), blocks, finish)
+        return self.model.stage_modules[part](replace(inputs, features=previous.hidden), blocks, finish)
 
     def _opened(self, microbatch: Microbatch, again: bool) -> SlicedPass:
         if microbatch not in self.open:
@@ -149,7 +151,7 @@ class Passes:
             inputs = self._inputs(microbatch, again)
             slices = [
                 [(encoder, step) for step in steps]
-                for steps in self.model.runners[encoder].slices(inputs, blocks)
+                for steps in self.model.stage_modules[encoder].slices(inputs, blocks)
             ]
             slices[-1] += [(part, partial(self._run_part, part, whole, inputs)) for part, whole in projectors]
             calls = [partial(self._slice, microbatch, number, steps) for number, steps in enumerate(slices)]
@@ -165,15 +167,15 @@ class Passes:
                 state = step(state)
         return state
 
-    def _keep_step(self, microbatch: Microbatch) -> Graph:
+    def _run_dummy(self, microbatch: Microbatch) -> Graph:
         phase = microbatch.phase
         with self._graph_for(phase, microbatch):
             blocks = self.stages[phase, microbatch.stage][phase]
-            output = self.model.runners[phase].keep_step(blocks, self.model.no_rows)
-        return output, lambda: self.model.no_rows
+            output = self.model.stage_modules[phase].run_dummy(blocks, self.model.no_features)
+        return output, lambda: self.model.no_features
 
     def _graph_for(self, part: str, microbatch: Microbatch) -> torch.set_grad_enabled:
-        """No gradient passes through a frozen encoder, though its projector may learn."""
+        """No gradient passes through a frozen encoder, though its projector may train."""
         learning = self.plan.phases[microbatch.phase].stages[microbatch.stage].trainable
         return torch.set_grad_enabled(torch.is_grad_enabled() and (part in learning or part not in ENCODERS))
 
@@ -217,15 +219,15 @@ class Passes:
         return hidden, lambda: self._term(self.gradients.take(phase, members), phase)
 
     def _text_loss(self, inputs: TextInputs, hidden: Tensor) -> _Scored:
-        targets, runner = inputs.targets, self.model.runners[BACKBONE]
+        targets, stage_module = inputs.targets, self.model.stage_modules[BACKBONE]
         loss, gradient = summed_cross_entropy(
             hidden[: len(targets)],
             self.model.vocabulary,
             targets,
-            runner.spread.ranks,
+            stage_module.tp_context.group,
             differentiate=hidden.requires_grad,
             weights=inputs.loss_weights,
-            compiled=runner.compiled,
+            compiled=stage_module.compiled,
         )
         return _Scored(hidden, loss=loss, gradient=gradient, supervised=len(targets))
 
@@ -257,20 +259,22 @@ class Passes:
         self.trail.add(samples, counts, supervised[:, 0].clone(), loss)
 
     def _returned(self, phase: str, item: int) -> Tensor:
-        """The gradient of a generated item's condition. None is sent where nothing before it learns."""
+        """The gradient of a generated item's condition. None is sent where nothing before it trains."""
         if self.passes_gradients[phase][item]:
             return self._term(self.gradients.take(phase, [item]), BACKBONE)
-        return self.model.no_rows.new_zeros(*self.outputs.sizes(phase, [item]), self.model.no_rows.shape[1])
+        return self.model.no_features.new_zeros(
+            *self.outputs.sizes(phase, [item]), self.model.no_features.shape[1]
+        )
 
     def _term(self, gradient: Tensor, phase: str) -> Tensor:
-        """Inside a tensor group, the gradient of rows that all its ranks have is the sum of theirs."""
+        """Inside a TP group, the gradient of rows that all its ranks have is the sum of theirs."""
         tp = self.plan.phases[phase].tp
         return gradient if tp == 1 else gradient / tp
 
     def _seed_dropout(self, microbatch: Microbatch, slice_: int = 0) -> None:
         """A recomputation must draw the masks that its forward pass drew."""
         generator = describe(self.device).generator
-        # A tensor group's ranks must also agree on masks, unless each has its own rows.
-        runner = self.model.runners[microbatch.phase]
-        shard = runner.spread.ranks.index * runner.sequence_parallel
+        # A TP group's ranks must also agree on masks, unless each has its own rows.
+        stage_module = self.model.stage_modules[microbatch.phase]
+        shard = stage_module.tp_context.group.index if stage_module.sequence_parallel else 0
         generator.manual_seed(zlib.crc32(f"{self.seed} {microbatch}".encode()) + shard + slice_)

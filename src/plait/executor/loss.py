@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from plait.core.arithmetic import ceil_div
 from plait.cost.memory import CHUNK_LOGITS
 from plait.devices import describe
 from plait.models.lora.new_tokens import HeadWithNewRows
-from plait.parallel.accumulating_layers import add_product
+from plait.parallel.accumulating_layers import add_matmul
 from plait.parallel.compiled_blocks import CompiledBlocks
 from plait.parallel.tensor.group import TensorParallelGroup
 from plait.parallel.tensor.operators import all_reduce
@@ -41,8 +42,8 @@ def summed_cross_entropy(
     loss = hidden.new_zeros((), dtype=torch.float32)
     gradient = torch.empty_like(hidden) if differentiate else None
     most = ranks.size * CHUNK_LOGITS[describe(hidden.device).kind]
-    chunks = max(1, -(-len(hidden) * head.out_features // most))
-    size = max(1, -(-len(hidden) // chunks))
+    chunks = max(1, ceil_div(len(hidden) * head.out_features, most))
+    size = max(1, ceil_div(len(hidden), chunks))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         nearest = targets[chunk].clamp(own.start, own.stop - 1).unsqueeze(1)
@@ -54,7 +55,7 @@ def summed_cross_entropy(
             errors.scatter_(1, labels, chosen.expm1().where(is_own, chosen.exp()).to(errors.dtype))
             torch.mm(errors, vocabulary, out=gradient[chunk])
             if learning is not None:
-                add_product(learning, errors[:, ids].T, _scaled(hidden[chunk], scale))
+                add_matmul(learning, errors[:, ids].T, _scaled(hidden[chunk], scale))
     if gradient is not None and weights is not None:
         gradient.mul_(weights.unsqueeze(1))
     return loss, gradient
@@ -65,7 +66,7 @@ def _scaled(rows: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def _softmax_(logits: Tensor, labels: Tensor, ranks: TensorParallelGroup | None) -> tuple[Tensor, Tensor]:
-    """Over all the `ranks`' logits: the probabilities, and in fp32 the logarithms of those at `labels`."""
+    """Returns the vocab-parallel softmax, and in fp32 the log-probabilities of the `labels`."""
     scores = logits.float()
     top, chosen = scores.amax(dim=1, keepdim=True), scores.gather(1, labels)
     # The CPU compiler of PyTorch 2.11 fails on a softmax that overwrites its input.

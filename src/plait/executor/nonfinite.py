@@ -13,7 +13,7 @@ class LossTrail:
     entries: list[tuple[Sequence[int], Sequence[int], Tensor, Tensor]] = field(default_factory=list)
 
     def add(self, samples: Sequence[int], counts: Sequence[int], numbers: Tensor, loss: Tensor) -> None:
-        """So many of the `numbers` stem from each sample in turn."""
+        """Records a pass's values. `counts` says how many of the `numbers` come from each sample."""
         self.entries.append((samples, counts, numbers, loss))
 
     def suspects(self) -> set[int]:

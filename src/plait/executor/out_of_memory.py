@@ -14,7 +14,7 @@ _SMALLER_ITEMS = {
 
 
 class OutOfMemory(RankError):
-    """In a step."""
+    """A rank ran out of memory during a step."""
 
 
 def in_action(rank: int, action: Action, step: PreparedStep) -> OutOfMemory:

@@ -20,17 +20,20 @@ Arrays = Inputs[NDArray[Any]]
 
 def collate_step(
     microbatches: Iterable[Microbatch],
-    census: ShapeTable,
+    table: ShapeTable,
     samples: Mapping[int, Sample],
     failed: Collection[int],
     noise: tuple[int, int],
 ) -> dict[Microbatch, Arrays]:
     """All but the `items`, which need not pass through here. `noise` is the run's seed and the step."""
-    batch, numbers = census.batch, {phase: census.number_items(phase) for phase in census.batch.generators}
+    batch, numbers = (
+        table.batch,
+        {phase: table.number_items(phase) for phase in table.batch.generators},
+    )
 
     def sample(at: int) -> Sample:
         # A row stands or falls with all its samples.
-        return weightless_sample(census.shape_of(at)) if census.rows[at] in failed else samples[at]
+        return weightless_sample(table.shape_of(at)) if table.rows[at] in failed else samples[at]
 
     def collate(phase: str, members: Sequence[int]) -> Arrays:
         if phase == BACKBONE:
@@ -43,7 +46,7 @@ def collate_step(
         keys = [[column.item(member) for column in numbers[phase]] for member in members]
         seeds = [int(np.random.SeedSequence([*noise, *key]).generate_state(1, np.uint64)[0]) for key in keys]
         weights = [
-            0.0 if census.rows[at] in failed else samples[at].weight_of(samples[at].items[phase][place])
+            0.0 if table.rows[at] in failed else samples[at].weight_of(samples[at].items[phase][place])
             for at, place in places
         ]
         return replace(inputs, seeds=seeds, loss_weights=np.array(weights, np.float32))
@@ -56,7 +59,7 @@ def collate_samples(
 ) -> TextInputs[NDArray[Any]]:
     """One packed sequence. Items' positions are listed phase by phase, as their rows are joined."""
     lengths = [len(sample.input_ids) for sample in samples]
-    boundaries = np.cumsum([0, *lengths])
+    cu_seqlens = np.cumsum([0, *lengths])
     # A position predicts the next label of its own sample, never its neighbour's first.
     targets = np.concatenate([np.append(sample.labels[1:], UNSUPERVISED) for sample in samples])
     supervised = np.flatnonzero(targets != UNSUPERVISED)
@@ -65,7 +68,7 @@ def collate_samples(
         return [
             offset + item.start + np.arange(item.backbone_tokens)
             for phase in phases
-            for offset, sample in zip(boundaries, samples, strict=False)
+            for offset, sample in zip(cu_seqlens, samples, strict=False)
             for item in sample.items.get(phase, ())
         ]
 
@@ -83,7 +86,7 @@ def collate_samples(
         lengths=lengths,
         input_ids=np.concatenate([sample.input_ids for sample in samples]),
         position_ids=np.concatenate(counted, axis=-1),
-        cu_seqlens=boundaries.astype(np.int32),
+        cu_seqlens=cu_seqlens.astype(np.int32),
         output_positions=np.concatenate([supervised, *positions(generators)]),
         targets=targets[supervised],
         feature_positions=np.concatenate(slots) if slots else None,

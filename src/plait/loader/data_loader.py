@@ -22,7 +22,7 @@ from plait.loader import tasks
 from plait.loader.collate import Arrays
 from plait.loader.data_watch import DataWatch, Vanished
 from plait.loader.host_to_device import as_meta, pin
-from plait.loader.shapes import begin_census, share_of
+from plait.loader.shapes import begin_shape_table, share_of
 from plait.loader.tasks import Wanted
 from plait.loader.workers import Workers
 from plait.models.inputs import Inputs, ItemInputs
@@ -36,17 +36,17 @@ _MOST_VERIFIED_RANKS = 1024
 class PreparedStep:
     compiled: CompiledStep
     batch: BatchShape
-    """What the program was compiled from."""
+    """The shapes from which the program was compiled."""
     counted: BatchShape
-    """The same, less the rows that then failed to decode, and so have no weight."""
+    """The shapes without the rows that then failed to decode, which have no weight."""
     inputs: Mapping[Microbatch, Inputs]
     rejections: Sequence[Rejection]
-    """Those of all ranks."""
+    """The rows that any rank rejected."""
     accepted_rows: int = 0
     place_of: Callable[[int], tuple[str, int]] | None = None
     """A sample's file, and its row there."""
     vanished: Vanished | None = None
-    """With this, the step must not be run."""
+    """If it is set, the data have gone, and the step must not run."""
     has_video_file: bool = False
 
     def sample_of(self, phase: str, member: int) -> int:
@@ -59,7 +59,7 @@ class PreparedStep:
 
     @property
     def generated_images(self) -> int:
-        """The same for the generator's."""
+        """The generator loss's divisor, and so at least 1."""
         return max(1, self.counted.targets)
 
 
@@ -72,7 +72,7 @@ class DataLoader:
     plan: Plan
     world: World
     length: int
-    """In steps. No shard is fetched for a later one."""
+    """The run's length in steps. No shard is fetched for a later step."""
     first: int = 0
     """The step that a run begins or resumes with."""
     fixed_noise: bool = False
@@ -83,7 +83,7 @@ class DataLoader:
         """Starts to measure the step's rows, and gives what does the rest."""
         rows = self.batches.indices(step)
         self._fetch_early(step)
-        return partial(self._prepare, step, rows, begin_census(self.workers, rows, self.world))
+        return partial(self._prepare, step, rows, begin_shape_table(self.workers, rows, self.world))
 
     def _fetch_early(self, step: int) -> None:
         asked = set(self.batches.blocks_ahead(step - 1, self.length) if step > self.first else ())
@@ -94,20 +94,20 @@ class DataLoader:
     def _prepare(
         self, step: int, rows: Sequence[int], measuring: Callable[[], tuple[ShapeTable, list[Rejection]]]
     ) -> PreparedStep:
-        census, rejections = measuring()
-        batch = census.batch
+        table, rejections = measuring()
+        batch = table.batch
         verify = step == self.first and self.world.rank == 0 and self.world.size <= _MOST_VERIFIED_RANKS
         compiled = self.workers.submit(tasks.compile_step, batch, self.plan, self.world.rank, verify).result()
         microbatches = computed_in(compiled.actions)
         # Every stage of the backbone needs the tokens, but only a part's first stage needs the media.
         read = list(dict.fromkeys(each.at(0) for each in microbatches if _reads_rows(each)))
         with self.world.together():
-            samples, payloads, failed_here = self._decode(read, census, rows[share_of(len(rows), self.world)])
+            samples, payloads, failed_here = self._decode(read, table, rows[share_of(len(rows), self.world)])
         self._check_agreement(step, compiled)
 
         failed = dict(ChainMap(*self.world.gather_nonempty(failed_here)))
         noise = self.batches.seed, 0 if self.fixed_noise else step
-        collated = self.workers.submit(tasks.collate, read, census, samples, set(failed), noise).result()
+        collated = self.workers.submit(tasks.collate, read, table, samples, set(failed), noise).result()
         for each, arrays in collated.items():
             if isinstance(arrays, ItemInputs):
                 collated[each] = replace(arrays, items=[payloads[each.phase, at] for at in each.members])
@@ -119,22 +119,30 @@ class DataLoader:
             else pickle.loads(metas[each.phase, each.members[0]])
             for each in microbatches
         }
-        measured = set(census.rows.tolist()) if rejections else ()
+        measured = set(table.rows.tolist()) if rejections else ()
         rejected = dict(zip((row for row in rows if row not in measured), rejections, strict=False)) | failed
-        vanished = self.watch.vanished(census, rejected) if self.watch else None
+        vanished = self.watch.vanished(table, rejected) if self.watch else None
         rejections += [failed[row] for row in rows if row in failed] if failed else []
         accepted, locate = len(rows) - len(rejections), self.workers.reader.dataset.locate
 
         def place_of(sample: int) -> tuple[str, int]:
-            return locate(census.rows.item(sample))
+            return locate(table.rows.item(sample))
 
-        counted = census.without(failed)
+        counted = table.without(failed)
         return PreparedStep(
-            compiled, batch, counted, inputs, rejections, accepted, place_of, vanished, census.has_video_file
+            compiled,
+            batch,
+            counted,
+            inputs,
+            rejections,
+            accepted,
+            place_of,
+            vanished,
+            table.has_video_file,
         )
 
     def _share_metas(self, collated: Mapping[Microbatch, Arrays], batch: BatchShape) -> dict[ItemKey, bytes]:
-        """What later stages get in place of the media, by each microbatch's first item."""
+        """Shares the meta tensors that later stages get for media, by each microbatch's first item."""
         cut = {name: phase for name in batch.items if len((phase := self.plan.phases[name]).stages) > 1}
         if not cut:
             return {}
@@ -156,16 +164,16 @@ class DataLoader:
             )
 
     def _decode(
-        self, microbatches: Sequence[Microbatch], census: ShapeTable, measured_here: Sequence[int]
+        self, microbatches: Sequence[Microbatch], table: ShapeTable, measured_here: Sequence[int]
     ) -> tuple[list[bytes], dict[ItemKey, Payload], dict[int, Rejection]]:
-        """Only what this rank will compute. Failures are listed by row."""
-        batch = census.batch
+        """Decodes only what this rank will compute on. Failures are listed by row."""
+        batch = table.batch
         wanted: dict[int, dict[int, Wanted]] = {}
 
         def want(sample: int) -> Wanted:
-            of_row = wanted.setdefault(census.rows.item(sample), {})
+            of_row = wanted.setdefault(table.rows.item(sample), {})
             if sample not in of_row:
-                of_row[sample] = Wanted(census.places.item(sample), census.shape_of(sample), {})
+                of_row[sample] = Wanted(table.places.item(sample), table.shape_of(sample), {})
             return of_row[sample]
 
         for microbatch in microbatches:
@@ -198,7 +206,7 @@ class DataLoader:
 
 
 def computed_in(actions: RankProgram) -> list[Microbatch]:
-    """Those that need inputs."""
+    """The microbatches that need inputs."""
     return [
         action.microbatch for action in actions if isinstance(action, Forward) and action.microbatch.members
     ]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.errors import PlaitError
 from plait.core.shape_table import ShapeTable
 from plait.data.data_files import explaining
@@ -53,7 +54,7 @@ class DataWatch:
         with_files = [(row, found.sizes) for row, found in fingerprints.rows.items() if found and found.sizes]
         self.sizes = dict(with_files[world.rank :: world.size])
         self.recent = deque[int](maxlen=_RECENT_WITNESSES)
-        self.accepted = np.zeros(-(-len(self.dataset) // 8), np.uint8)
+        self.accepted = np.zeros(ceil_div(len(self.dataset), 8), np.uint8)
         """A bit for each row."""
         self.rejected = set[int]()
 
@@ -94,7 +95,7 @@ class DataWatch:
                 yield from map(str, filter(self._is_newer_than_run, captions))
 
     def _is_newer_than_run(self, path: Path) -> bool:
-        """For files too many to look at beforehand. A time in the future comes from a wrong clock."""
+        """Judges a file that was not fingerprinted. A time in the future comes from a wrong clock."""
         return self.began_ns < path.stat().st_mtime_ns <= time.time_ns()
 
     def _has_object_changed(self, url: str) -> bool:
@@ -104,23 +105,23 @@ class DataWatch:
         now = object_checksum(url, PATIENCE_SECONDS)
         return self.files.setdefault(url, FileFingerprint(now)).checksum != now
 
-    def vanished(self, census: ShapeTable, rejected: Mapping[int, Rejection]) -> Vanished | None:
-        """Every rank must tell this of every step. `census` also has the rows that then failed to decode."""
+    def vanished(self, table: ShapeTable, rejected: Mapping[int, Rejection]) -> Vanished | None:
+        """Every rank must tell this of every step. `table` also has the rows that then failed to decode."""
         if self.allow_changes:
             return None
         for row, rejection in rejected.items():
             if self.accepted[row >> 3] >> (row & 7) & 1:
                 return Vanished(row, rejection)
-        is_accepted = ~np.isin(census.rows, list(rejected))
+        is_accepted = ~np.isin(table.rows, list(rejected))
         if not self.rejected.issuperset(rejected):
             self.rejected.update(rejected)
             # Those that failed to decode could be opened a moment before.
-            if found := self._probe([*census.rows[~is_accepted][:_RECENT_WITNESSES].tolist(), *self.recent]):
+            if found := self._probe([*table.rows[~is_accepted][:_RECENT_WITNESSES].tolist(), *self.recent]):
                 return found
-        rows = census.rows[is_accepted]
+        rows = table.rows[is_accepted]
         np.bitwise_or.at(self.accepted, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
-        for items in census.batch.items.values():
-            self.recent.extend(census.rows[items.sample[is_accepted[items.sample]][-1:]].tolist())
+        for items in table.batch.items.values():
+            self.recent.extend(table.rows[items.sample[is_accepted[items.sample]][-1:]].tolist())
         return None
 
     def _probe(self, witnesses: list[int]) -> Vanished | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from plait.core.arithmetic import ceil_div
 from plait.data.data_files import DataFile, explaining
 from plait.data.fingerprints import RowFingerprint, checksum_of, file_checksum
 from plait.data.remote import storage
@@ -33,10 +34,10 @@ class FileFingerprint(NamedTuple):
 @dataclass(frozen=True)
 class Fingerprints:
     rows: Mapping[int, RowFingerprint | None]
-    """All of a small data set's, or typical ones. None for one that cannot be read."""
+    """The fingerprints of a small data set's rows, or of typical rows. An unreadable row has None."""
     files: Mapping[str, FileFingerprint]
     stamps: Mapping[Path, tuple[int, int]]
-    """Of those of the files that are on a disk, as this rank sees them."""
+    """The stamps of the files that are on a disk, as this rank sees them."""
     taken_ns: int
 
 
@@ -50,7 +51,7 @@ def take_fingerprints(workers: Workers, world: World, seed: int) -> Fingerprints
         rows = sorted(set(workers.reader.batches(1, seed, shuffle=True).typical(_TYPICAL_ROWS)))
     opened = [file for file in dataset.files if isinstance(file, DataFile)]
     unopened = [file for file in dataset.files if not isinstance(file, DataFile)]
-    files: list[File] = [*opened, *unopened[:: max(1, -(-len(unopened) // _MOST_UNOPENED_FILES))]]
+    files: list[File] = [*opened, *unopened[:: max(1, ceil_div(len(unopened), _MOST_UNOPENED_FILES))]]
     own_rows = rows[world.rank :: world.size]
     with world.together(), explaining("A data file"):
         reading = begin_reading(workers, tasks.fingerprints, own_rows)
@@ -71,7 +72,7 @@ def take_fingerprints(workers: Workers, world: World, seed: int) -> Fingerprints
 
 
 def path_of(file: File) -> Path | None:
-    """None for a shard in a bucket."""
+    """The file's local path, or None for a shard in a bucket."""
     if isinstance(file, DataFile):
         return file.path
     return None if storage.is_object(file.name) else Path(file.name)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.plan import Plan
 from plait.core.sampler.batches import Batches
 from plait.core.shape_table import ShapeTable, tabulate
@@ -16,7 +17,7 @@ from plait.data.largest import largest_shapes
 from plait.devices import describe
 from plait.distributed.world import World
 from plait.loader import tasks
-from plait.loader.shapes import begin_census
+from plait.loader.shapes import begin_shape_table
 from plait.loader.workers import Workers
 from plait.planner.workload import Workload
 
@@ -30,9 +31,9 @@ _UNBOUNDED = (
 
 
 class Heaviest(NamedTuple):
-    census: ShapeTable
+    table: ShapeTable
     step: int | None
-    """From 0. None for made-up rows, as large as the limits allow."""
+    """The step's index from 0, or None for made-up rows that are as large as the limits allow."""
 
 
 class _Measured(NamedTuple):
@@ -80,15 +81,15 @@ class Scales:
         """To the end of a whole epoch, as far as there is time."""
         epoch, deadline = self.batches.steps_per_epoch, time.monotonic() + _MEASURING_S
         steps = steps[: -steps.start % epoch + epoch]
-        begun = (begin_census(self.workers, self.batches.indices(step), self.world) for step in steps)
+        begun = (begin_shape_table(self.workers, self.batches.indices(step), self.world) for step in steps)
         upcoming, most, longest = next(begun), -1.0, 0
         for step in steps:
             self.world.watchdog.doing("waits for its data")
             current, upcoming = upcoming, next(begun, upcoming)
-            census, _ = current()
-            longest = max(longest, int(census.batch.tokens.max(initial=0)))
-            if (peak := self._peak(census.batch)) > most:
-                most, heaviest = peak, Heaviest(census, step)
+            table, _ = current()
+            longest = max(longest, int(table.batch.tokens.max(initial=0)))
+            if (peak := self._peak(table.batch)) > most:
+                most, heaviest = peak, Heaviest(table, step)
             if self.world.gather_nonempty(time.monotonic() > deadline):
                 break
         return _Measured(heaviest, longest, range(steps.start, step + 1), step == steps[-1])
@@ -96,8 +97,8 @@ class Scales:
     def _bound(self, typical: Sequence[SampleShape]) -> ShapeTable:
         """Each replica gets enough of each kind of sample to fill its pipeline with full microbatches."""
         reader, backbone, pipeline = self.workers.reader, self.plan.backbone, self.plan.pipeline
-        budget, own = backbone.microbatch_tokens, -(-self.batches.size // backbone.dp)
-        together = min(own, -(-budget // reader.max_length))
+        budget, own = backbone.microbatch_tokens, ceil_div(self.batches.size, backbone.dp)
+        together = min(own, ceil_div(budget, reader.max_length))
         length = reader.max_length if together == 1 else min(reader.max_length, budget // together)
         in_flight = pipeline.depth * min(pipeline.chunks, 2) + 1 if pipeline else 1
         kinds = largest_shapes(reader.preprocessor, length, budget, typical)
@@ -105,7 +106,7 @@ class Scales:
         return ShapeTable.of(tabulate({at: [shape] for at, shape in enumerate(shapes)}), range(len(shapes)))
 
     def _peak(self, batch: BatchShape) -> float:
-        """Of the rank that needs the most."""
+        """The peak bytes of the rank that needs the most."""
         world = self.world
         own = self.workers.submit(tasks.weigh_step, batch, self.plan, world.rank, describe(world.device).kind)
         return float(np.frombuffer(world.join(np.float64(own.result()).tobytes())).max())

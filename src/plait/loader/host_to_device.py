@@ -44,7 +44,7 @@ def pin(arrays: Arrays, device: torch.device) -> Inputs:
     return arrays.map(np.ndarray, placed)
 
 
-class Uploads:
+class InputPrefetcher:
     """Memory is taken and freed on the computing stream, so the allocator need not know of the other."""
 
     def __init__(

@@ -10,18 +10,18 @@ from plait.loader.data_loader import DataLoader, PreparedStep
 
 
 class Prefetcher:
-    """These feeders' steps. One thread prepares them all, so that the ranks' exchanges keep one order."""
+    """Yields the loaders' steps. One thread prepares all, so that the ranks' exchanges keep one order."""
 
     def __init__(self, order: Iterable[tuple[DataLoader, int]], lookahead: int, watchdog: Watchdog) -> None:
         self._watchdog, self._thread = watchdog, None
         self._ready: queue.SimpleQueue[PreparedStep | Exception] = queue.SimpleQueue()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        begun = (feeder.begin(step) for feeder, step in order)
+        begun = (loader.begin(step) for loader, step in order)
         self._steps = _measuring_early(begun) if lookahead else (finish() for finish in begun)
         if lookahead:
             for _ in range(lookahead):
                 self._permits.put(True)
-            self._thread = threading.Thread(target=self._fill, name="plait-feeder", daemon=True)
+            self._thread = threading.Thread(target=self._fill, name="plait-loader", daemon=True)
             self._thread.start()
 
     def __iter__(self) -> Self:

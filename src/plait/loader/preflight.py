@@ -71,13 +71,13 @@ def _try(workers: Workers, world: World, key: str, most_rejected: float, *, whol
     # The sample is worth no more rows than if each stood for as much as the heaviest does.
     if not heaviest or is_beyond_chance(share, round(1 / heaviest), most_rejected):
         raise failure(
-            f"{key}: {'about ' * bool(heaviest)}{percent(share)} of the rows are rejected, more than "
+            f"{key}: {'about ' if heaviest else ''}{percent(share)} of the rows are rejected, more than "
             f"data.max_rejected ({most_rejected}). {main_cause(chain(*rejected.values()))} {_ADVICE}"
         )
 
 
 def _tried(source: DataSource, most: int) -> list[int]:
-    """At random, since even steps could keep time with a pattern in the rows."""
+    """Chooses rows at random, since a fixed stride could coincide with a pattern in the data."""
     if source.blocks.need_windows:
         return sorted(set(source.blocks.spread(source.rows, most)))
     return sorted(Random(0).sample(source.rows, min(most, len(source.rows))))

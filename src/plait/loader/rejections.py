@@ -110,13 +110,13 @@ class RejectionCount:
                 return (
                     f"{rejected:,} of {which}{drawn:,} {self.name} were rejected ({percent(share)}), "
                     f"more than data.max_rejected ({most}). {self._causes(rejected)} "
-                    "Mend the cause, or raise data.max_rejected to go on without them. "
-                    "Those of earlier steps count even once mended, unless you --restart."
+                    "Fix the cause, or raise data.max_rejected to go on without them. "
+                    "Those of earlier steps count even once fixed, unless you --restart."
                 )
         return None
 
     def summary(self) -> str | None:
-        """None if no row was rejected."""
+        """Describes the rejected rows, or returns None if there are none."""
         if not self.rejected:
             return None
         read = self.accepted + self.rejected

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
+from plait.core.arithmetic import ceil_div
 from plait.core.shape_table import ShapeTable, tabulate
 from plait.data.samples import Rejection, SampleReader
 from plait.distributed.world import World
@@ -32,7 +33,7 @@ def begin_reading(
     by_shard: dict[str | None, list[int]] = defaultdict(list)
     for row in dict.fromkeys(rows):
         by_shard[workers.reader.dataset.object_of(row)].append(row)
-    size = max(_LEAST_ROWS_PER_TASK, -(-len(rows) // workers.readers_at_work))
+    size = max(_LEAST_ROWS_PER_TASK, ceil_div(len(rows), workers.readers_at_work))
     chunks = [own[start : start + size] for own in by_shard.values() for start in range(0, len(own), size)]
     futures = [workers.read(chunk[0], task, chunk) for chunk in chunks]
 
@@ -45,10 +46,10 @@ def begin_reading(
     return finished
 
 
-def begin_census(
+def begin_shape_table(
     workers: Workers, rows: Sequence[int], world: World
 ) -> Callable[[], tuple[ShapeTable, list[Rejection]]]:
-    """Each rank measures its share, and gets them all."""
+    """Starts to measure this rank's share of the rows. The returned function all-gathers the shapes."""
     measuring = _begin_share(workers, rows, world)
 
     def joined() -> tuple[ShapeTable, list[Rejection]]:
@@ -61,14 +62,14 @@ def begin_census(
 
 
 def measure_together(workers: Workers, rows: Sequence[int], world: World) -> list[Measured]:
-    """The same row by row, for a few."""
+    """Measures a few rows on all ranks together, and returns each row's result."""
     return list(
         chain.from_iterable(world.gather_nonempty(list(_begin_share(workers, rows, world)().values())))
     )
 
 
 def share_of(count: int, world: World) -> slice:
-    """This rank's, of so many things."""
+    """This rank's share of `count` things."""
     return slice(count * world.rank // world.size, count * (world.rank + 1) // world.size)
 
 

@@ -21,7 +21,7 @@ _LEAST_BYTES = 2**17
 class Parcel(NamedTuple):
     pickled: bytes
     sizes: list[int]
-    """Of the arrays that are left out of it."""
+    """The sizes of the arrays that are left out of the pickle."""
     name: bytes
 
 
@@ -34,7 +34,7 @@ class Handover:
         self._receiving = threading.Lock()
 
     def pack(self, value: object) -> Parcel:
-        """In a worker."""
+        """Packs a task's result in the worker."""
         large: list[memoryview] = []
 
         def stays(buffer: pickle.PickleBuffer) -> bool:
@@ -54,7 +54,7 @@ class Handover:
         return Parcel(pickle.dumps(value, 5), [], b"")
 
     def unpack(self, parcel: Parcel) -> Any:
-        """In the rank, and in any order."""
+        """Unpacks a result in the rank. Results may be unpacked in any order."""
         buffers = [np.empty(size, np.uint8) for size in parcel.sizes]
         if buffers:
             with self._receiving:

@@ -77,7 +77,7 @@ def unopenable(reader: SampleReader, row: int) -> tuple[int, Rejection] | None:
 def first_resized(
     reader: SampleReader, sizes: Mapping[int, Mapping[str, int]]
 ) -> tuple[int, Rejection] | None:
-    """Of some rows' media files, one that no longer has this size, or is gone."""
+    """Finds the first row with a media file that no longer has its recorded size, or is gone."""
     for row, files in sizes.items():
         for path, size in files.items():
             try:
@@ -90,7 +90,7 @@ def first_resized(
 
 
 def text_checksum(reader: SampleReader, row: int) -> int | None:
-    """As in the checkpoints of 0.1.0."""
+    """A row's checksum as the checkpoints of 0.1.0 store it."""
     try:
         turns = [turn.with_functions_as_text() for turn in reader.dataset.conversation(row).turns]
     except RowError:
@@ -139,10 +139,10 @@ def decode(
 def collate(
     _: SampleReader,
     microbatches: Sequence[Microbatch],
-    census: ShapeTable,
+    table: ShapeTable,
     decoded: Sequence[bytes],
     failed: Collection[int],
     noise: tuple[int, int],
 ) -> dict[Microbatch, Arrays]:
     samples = {at: sample for row in decoded for at, sample in pickle.loads(row).items()}
-    return collate_step(microbatches, census, samples, failed, noise)
+    return collate_step(microbatches, table, samples, failed, noise)

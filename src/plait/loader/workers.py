@@ -35,7 +35,7 @@ _handover: Handover | None
 
 
 class Workers:
-    """With a count of 0, tasks run in the caller's thread."""
+    """A rank's data workers. With a count of 0, tasks run in the caller's thread."""
 
     def __init__(self, readers: Sequence[SampleReader], count: int) -> None:
         """The first reader has the rows to train on, and any second those to validate on."""
@@ -84,7 +84,7 @@ class Workers:
         self._producers = Producers(address, run, rank, ranks, self._readers)
 
     def submit(self, task: Task[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """On this machine."""
+        """Runs a task in a worker on this machine."""
         call = _Call(self._chosen, task, args, kwargs)
         done: Future[T] = Future()
         if self.pool is None:

@@ -168,7 +168,7 @@ class Diffusion:
             latents = math.sqrt(next_alpha) * clean + math.sqrt(1 - next_alpha) * added
         pixels = module.vae.decode((latents / module.vae.config.scaling_factor).to(both.dtype)).sample.float()
         pixels = ((pixels + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
-        return [Image.fromarray(picture.permute(1, 2, 0).numpy()) for picture in pixels]
+        return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in pixels]
 
     def _separate(self, noisy: Tensor, predicted: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
         """The clean latents and the noise that a prediction implies, where `alpha` is the signal's share."""

@@ -99,7 +99,7 @@ class Family(ABC):
                 np.zeros(made.sampling_rate, np.float32) if hears else Image.new("RGB", (64, 48)),
             )
         except (RowError, TypeError, KeyError, AttributeError) as error:
-            plain = "sound" if self.encoder == AUDIO else "picture"
+            plain = "sound" if self.encoder == AUDIO else "image"
             raise PlaitError(f"model.processor: these settings fail on a plain {plain} ({error})") from error
         if isinstance(made, TilePreprocessor) and (size := pieces[0].shape[-2:]) != (made.tile, made.tile):
             raise PlaitError(

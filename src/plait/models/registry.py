@@ -39,7 +39,8 @@ def _open_base(settings: ModelSettings, key: str) -> ModelSource:
     if family := load_family(config.model_type):
         return family(origin, config, settings)
     refuse_experts(config, origin)
-    advice = "; a language model goes in a recipe's model.backbone" * (config.model_type in BACKBONE_TYPES)
+    is_backbone = config.model_type in BACKBONE_TYPES
+    advice = "; a language model goes in a recipe's model.backbone" if is_backbone else ""
     raise origin.error(
         f"is a {config.model_type} model; plait supports {', '.join(families())}, such as "
         f"HuggingFaceTB/SmolVLM-256M-Instruct, and the models that it has composed{advice}"

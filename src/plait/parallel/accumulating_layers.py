@@ -17,28 +17,28 @@ from plait.kernels.operators import handle_for, ordered_operator, owner_of
 from plait.models.lora.linear import AdaptedLinear, adapter_of
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where the factors may be of a narrower type."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     else:
-        describe(total.device).add_product(total, left, right)
+        describe(total.device).add_matmul(total, left, right)
 
 
 class MatrixGradients:
     """Adds up a part's matrices' gradients, at once or later."""
 
     def __init__(self) -> None:
-        self.put_off: list[Callable[[], object]] | None = None
+        self.deferred: list[Callable[[], object]] | None = None
         self.copies_factors = False
         """Whether what is put off needs copies, as in compiled blocks, which reuse their memory."""
 
     def add(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if self.put_off is None:
-            add_product(total, left, right)
+        if self.deferred is None:
+            add_matmul(total, left, right)
             return
         factors = (each.detach().clone() if self.copies_factors else each.detach() for each in (left, right))
-        self.put_off.append(partial(add_product, total, *factors))
+        self.deferred.append(partial(add_matmul, total, *factors))
 
 
 class Matrix:
@@ -53,7 +53,7 @@ class Matrix:
         return self._own(getattr(self.module, self.name))
 
     def add_gradient(self, gradient: Tensor, inputs: Tensor) -> None:
-        """From the gradient of `inputs @ weight.T`. Does nothing if the weight is frozen."""
+        """Adds the weight's gradient, given that of `inputs @ weight.T`. A frozen weight gets none."""
         if (parameter := getattr(self.module, self.name)).requires_grad:
             self.gradients.add(self._own(parameter.grad), gradient.T, inputs)
 

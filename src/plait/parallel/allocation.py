@@ -17,7 +17,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def making_room(rank: int, what: str, part: str = BACKBONE) -> Iterator[None]:
-    """For a part's weights or optimizer state."""
+    """Explains running out of memory while a part's weights or optimizer state are allocated."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -1,7 +1,7 @@
 """`sharding: full`, through FSDP2: a stem, a block or a head is whole only while it computes.
 
 FSDP2's collectives follow each rank's autograd graph. So that they match on all replicas, whatever each was
-given to compute, every unit is tied into the graph and has a gradient for every weight that learns.
+given to compute, every unit is tied into the graph and has a gradient for every trainable weight.
 """
 
 from collections import Counter
@@ -16,8 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from plait.core.arithmetic import ceil_div
 from plait.models.inputs import Activations
-from plait.parallel.zero1 import Bucket, Piece
+from plait.parallel.zero1 import Bucket, ShardFragment
 
 STEM, HEAD = "stem", "head"
 Step = Callable[[Activations], Activations]
@@ -128,21 +129,21 @@ class ShardedParameters:
             weights, gradients = local(parameter).view(1, -1), local(parameter.grad).view(1, -1)
             self.buckets += [Bucket(weights, gradients, weights[0], 0)] if weights.numel() else []
 
-    def pieces(self) -> Iterator[Piece]:
+    def fragments(self) -> Iterator[ShardFragment]:
         held = ((index, each) for index, each in enumerate(self.parameters) if local(each).numel())
         for (index, parameter), bucket in zip(held, self.buckets, strict=True):
             start = _own_rows(parameter, self.replicas).start * parameter.shape[1:].numel()
-            yield Piece(index, start, bucket, range(len(bucket.master)))
+            yield ShardFragment(index, start, bucket, range(len(bucket.master)))
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this rank has of it."""
+    """This rank's shard of a tensor."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
 def _own_rows(weight: Tensor, replicas: dist.ProcessGroup) -> slice:
-    """As `torch.chunk` deals them."""
-    start = -(-len(weight) // replicas.size()) * replicas.rank()
+    """This rank's rows of a weight, as `torch.chunk` divides them."""
+    start = ceil_div(len(weight), replicas.size()) * replicas.rank()
     return slice(start, start + len(local(weight)))
 
 

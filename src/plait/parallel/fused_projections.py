@@ -1,4 +1,4 @@
-"""One product for the queries, keys and values, and one for an MLP's gate and up projections.
+"""One matmul for the queries, keys and values, and one for an MLP's gate and up projections.
 
 The weights stay where they are: in the flat buffer they already follow each other.
 """
@@ -29,7 +29,7 @@ class FusedProjections(nn.Module):
         self.weight.grad = first.grad.as_strided(shape, first.stride())
         self.matrix = Matrix(self, "weight", layers[0].matrix.gradients)
         self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
-        """For each layer that has not been called yet: the inputs, and its outputs."""
+        """The inputs and the outputs of each layer that has not been called yet."""
 
     def forward(self, place: int, inputs: Tensor) -> Tensor:
         if place not in self.waiting or self.waiting[place][0] is not inputs:
@@ -46,17 +46,17 @@ class FusedProjections(nn.Module):
 
 
 def fuse_projections(block: nn.Module) -> None:
-    """Those that learn in full, once their weights and gradients are in their flat buffers."""
+    """Fuses the projections that train in full. Their weights must already be in the flat buffers."""
     for parent in list(block.modules()):
         layers = [child for name, child in parent.named_children() if name in INPUT_PROJECTIONS]
-        learning = [each for each in layers if isinstance(each, AccumulatingLinear) and _learns(each)]
+        learning = [each for each in layers if isinstance(each, AccumulatingLinear) and _trains_in_full(each)]
         if len(learning) == len(layers) > 1 and all(_follows(*pair) for pair in pairwise(learning)):
             fused = FusedProjections(learning)
             for place, layer in enumerate(learning):
                 layer.fused, layer.place = fused, place
 
 
-def _learns(layer: AccumulatingLinear) -> bool:
+def _trains_in_full(layer: AccumulatingLinear) -> bool:
     return layer.adapter is None and layer.weight.requires_grad
 
 

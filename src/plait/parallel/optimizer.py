@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plait.models.weights.tensor_files import Region
-from plait.parallel.zero1 import ALIGNMENT, Bucket, Piece
+from plait.parallel.zero1 import ALIGNMENT, Bucket, ShardFragment
 from plait.recipe import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -20,35 +20,41 @@ class Store(Protocol):
     @property
     def buckets(self) -> Sequence[Bucket]: ...
 
-    def pieces(self) -> Iterator[Piece]: ...
+    def fragments(self) -> Iterator[ShardFragment]: ...
 
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """Weights of one part that learn, and are treated alike."""
+    """Trainable weights of one part that are treated alike."""
 
     part: str
     weights: Sequence[tuple[str, Region]]
-    """Each one's name in the model, and what the rank's replica has of it."""
+    """Each weight's name in the model, and the region of it that this rank's replica has."""
     store: Store
     decays: bool
     counts: bool
-    """Of the copies at a pipeline's ends, or in a tensor group, one counts in the norm and is saved."""
+    """Whether this copy counts in the norm and is saved. Of tied or TP-replicated copies, one does."""
     replicas: dist.ProcessGroup
-    sharers: dist.ProcessGroup | None
-    """The ranks of its tensor group that have the same weights, if there are others."""
+    tp_replicas: dist.ProcessGroup | None
+    """The ranks of its TP group that have the same weights, if there are others."""
     tied: bool = False
     """Whether it is a matrix that both of a pipeline's ends have, in buckets that are alike."""
 
 
 class ShardedOptimizer:
-    def __init__(self, lots: Sequence[ParameterGroup], settings: TrainSettings, device: torch.device) -> None:
-        self.lots, self.device, self.grad_clip = lots, device, settings.grad_clip
+    def __init__(
+        self, param_groups: Sequence[ParameterGroup], settings: TrainSettings, device: torch.device
+    ) -> None:
+        self.param_groups, self.device, self.grad_clip = param_groups, device, settings.grad_clip
         groups: list[dict[str, Any]] = [{"params": [], "part": None}]  # A rank may have nothing to step.
-        for lot in lots:
-            masters = [bucket.master for bucket in lot.store.buckets]
+        for param_group in param_groups:
+            masters = [bucket.master for bucket in param_group.store.buckets]
             groups.append(
-                {"params": masters, "weight_decay": settings.weight_decay * lot.decays, "part": lot.part}
+                {
+                    "params": masters,
+                    "weight_decay": settings.weight_decay if param_group.decays else 0.0,
+                    "part": param_group.part,
+                }
             )
         self.inner: torch.optim.Optimizer
         if settings.optimizer == "adamw":
@@ -62,17 +68,19 @@ class ShardedOptimizer:
 
     def buckets(self, parts: Iterable[str]) -> list[tuple[ParameterGroup, Bucket]]:
         return [
-            (lot, bucket)
+            (param_group, bucket)
             for part in parts
-            for lot in self.lots
-            if lot.part == part
-            for bucket in lot.store.buckets
+            for param_group in self.param_groups
+            if param_group.part == part
+            for bucket in param_group.store.buckets
         ]
 
     def squared_norm(self, parts: Iterable[str]) -> Tensor:
-        """Of this rank's shards of the reduced gradients."""
+        """The squared norm of this rank's shards of the reduced gradients."""
         total = torch.zeros((), device=self.device)
-        for gradients in (bucket.own_gradients for lot, bucket in self.buckets(parts) if lot.counts):
+        for gradients in (
+            bucket.own_gradients for param_group, bucket in self.buckets(parts) if param_group.counts
+        ):
             # By short rows: one fp32 norm over millions of numbers loses digits on a CPU.
             rows, rest = gradients.tensor_split([len(gradients) - len(gradients) % ALIGNMENT])
             total += rows.view(-1, ALIGNMENT).norm(dim=1).square().sum() + rest.square().sum()
@@ -106,7 +114,7 @@ class ShardedOptimizer:
         return {name: state[name] for name in MOMENTS} if state else {}
 
     def updates(self) -> dict[str, int]:
-        """How often AdamW has stepped each of the rank's parts."""
+        """The number of times that AdamW has stepped each of this rank's parts."""
         return {part: int(count) for part, count in dict(self._counts()).items()}
 
     def set_updates(self, updates: Mapping[str, int]) -> None:
@@ -114,6 +122,6 @@ class ShardedOptimizer:
             count.fill_(updates[part])
 
     def _counts(self) -> Iterator[tuple[str, Tensor]]:
-        for lot in self.lots:
-            states = (self.inner.state.get(bucket.master) for bucket in lot.store.buckets)
-            yield from ((lot.part, state["step"]) for state in states if state)
+        for param_group in self.param_groups:
+            states = (self.inner.state.get(bucket.master) for bucket in param_group.store.buckets)
+            yield from ((param_group.part, state["step"]) for state in states if state)

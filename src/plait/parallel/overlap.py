@@ -30,7 +30,7 @@ Due = deque[tuple[int, Callable[[], object]]]
 
 
 def first_places(part: Part) -> dict[nn.Parameter, int]:
-    """Where a forward pass first reads each weight."""
+    """The block at which a forward pass first reads each weight."""
     owners = [part.stem_modules(), *([block] for block in part.blocks), part.head_modules]
     return {
         weight: place
@@ -40,7 +40,7 @@ def first_places(part: Part) -> dict[nn.Parameter, int]:
     }
 
 
-class Milestones:
+class BlockHooks:
     """Calls that are due before a forward pass comes to a place, or after a backward pass has left one."""
 
     def __init__(self) -> None:
@@ -65,10 +65,10 @@ class Milestones:
 
 
 class Replicas:
-    """One step's gathers and reductions. All ranks take a part's buckets in one order."""
+    """Launches a step's all-gathers and reduce-scatters. All ranks take a part's buckets in one order."""
 
-    def __init__(self, optimizer: ShardedOptimizer, milestones: Milestones, actions: RankProgram) -> None:
-        self.optimizer, self.milestones, self.actions = optimizer, milestones, actions
+    def __init__(self, optimizer: ShardedOptimizer, block_hooks: BlockHooks, actions: RankProgram) -> None:
+        self.optimizer, self.block_hooks, self.actions = optimizer, block_hooks, actions
         post = Post(ReduceScatterGradients(BACKBONE))
         self.before_reduction = next((one for one, other in pairwise(actions) if other == post), None)
         self.early: Pending | None = None
@@ -76,33 +76,34 @@ class Replicas:
     def gather(self, part: str) -> Pending:
         waits = [
             (bucket.first_place, wait)
-            for lot, bucket in self._buckets(part)
-            for wait in all_gather(bucket.weights, lot.replicas)
+            for param_group, bucket in self._buckets(part)
+            for wait in all_gather(bucket.weights, param_group.replicas)
         ]
         if part == BACKBONE and self._opens_with_the_backbone():
-            return [partial(self.milestones.before.extend, waits)]
+            return [partial(self.block_hooks.before.extend, waits)]
         return [wait for _, wait in waits]
 
     def prepare_for(self, backward: Backward) -> None:
         """Only with no other transfer between the pass and the reduction, which it would overtake."""
         if backward is self.before_reduction and backward.microbatch.phase == BACKBONE:
             self.early = []
-            self.milestones.after.extend(self._reductions(BACKBONE, self.early))
+            self.block_hooks.after.extend(self._reductions(BACKBONE, self.early))
 
     def reduce(self, part: str) -> Pending:
         pending, self.early = self.early, None
         if pending is None:
             pending = []
-            self.milestones.after.extend(self._reductions(part, pending))
-        self.milestones.catch_up()
+            self.block_hooks.after.extend(self._reductions(part, pending))
+        self.block_hooks.catch_up()
         return pending
 
     def _reductions(self, part: str, pending: Pending) -> list[tuple[int, Callable[[], object]]]:
-        def start(lot: ParameterGroup, bucket: Bucket) -> None:
-            pending.extend(reduce_scatter(bucket.gradients, lot.replicas))
+        def start(param_group: ParameterGroup, bucket: Bucket) -> None:
+            pending.extend(reduce_scatter(bucket.gradients, param_group.replicas))
 
         return [
-            (bucket.first_place, partial(start, lot, bucket)) for lot, bucket in self._buckets(part)[::-1]
+            (bucket.first_place, partial(start, param_group, bucket))
+            for param_group, bucket in self._buckets(part)[::-1]
         ]
 
     def _buckets(self, part: str) -> list[tuple[ParameterGroup, Bucket]]:

@@ -26,19 +26,19 @@ from plait.parallel.optimizer import ParameterGroup
 from plait.parallel.overlap import first_places
 from plait.parallel.stage_module import StageModule
 from plait.parallel.tensor.group import SymmetricGroup, TensorParallelGroup, has_symmetric_memory
-from plait.parallel.tensor.layers import Spread
+from plait.parallel.tensor.layers import TensorParallelContext
 from plait.parallel.tensor.sharding import Cut, split_layers, split_vocabulary
 from plait.parallel.zero1 import FlatParameters
 
 
 @dataclass(frozen=True)
 class PlacedModel:
-    runners: Mapping[str, StageModule]
-    """For the parts that the rank has any of."""
-    lots: Sequence[ParameterGroup]
+    stage_modules: Mapping[str, StageModule]
+    """A module for each part of which this rank has a stage."""
+    param_groups: Sequence[ParameterGroup]
     vocabulary: nn.Linear
-    no_rows: Tensor
-    """Empty, with the width, type and device of the rows that the backbone trades."""
+    no_features: Tensor
+    """An empty tensor with the width, type and device of the features that the backbone exchanges."""
     generator_weight: float
 
 
@@ -66,14 +66,14 @@ def place(
             for part, blocks in parts_at(name, phase, stage).items():
                 stages.setdefault(part, []).append(blocks)
     placer = _Placer(lazy_model, model, plan, dtype, world)
-    runners = {part: placer.runner(part, compiling) for part in stages}
+    stage_modules = {part: placer.stage_module(part, compiling) for part in stages}
     with world.together():
-        lots = []
+        param_groups = []
         for part in stages:
             with making_room(world.rank, f"the weights of the {part} part", part):
-                lots += placer.load(part, runners[part], stages[part], part in frozen)
-    no_rows = torch.empty(0, plan.backbone.exchanged_width, dtype=dtype, device=world.device)
-    return PlacedModel(runners, lots, model.vocabulary, no_rows, model.generator_weight)
+                param_groups += placer.load(part, stage_modules[part], stages[part], part in frozen)
+    no_features = torch.empty(0, plan.backbone.exchanged_width, dtype=dtype, device=world.device)
+    return PlacedModel(stage_modules, param_groups, model.vocabulary, no_features, model.generator_weight)
 
 
 class _Placer:
@@ -87,37 +87,37 @@ class _Placer:
         self.world = world
         self.names = {parameter: name for name, parameter in lazy_model.module.named_parameters()}
         make_adapters_plain(lazy_model.module)
-        self.tensor_groups = _tensor_groups(plan, world)
+        self.tp_groups = _tp_groups(plan, world)
         self.vocabulary = set(model.vocabulary.parameters())
         self.cuts: dict[nn.Parameter, Cut] = {}
         self.sharded: dict[Tensor, nn.Parameter] = {}
-        """What FSDP2 has put in each weight's place."""
+        """The parameter that FSDP2 has put in each weight's place."""
 
-    def runner(self, name: str, compiling: bool) -> StageModule:
+    def stage_module(self, name: str, compiling: bool) -> StageModule:
         part, phase = self.model.parts[name], self.plan.phases.get(name)
         if phase is None:
             return StageModule(part)
-        spread = Spread(self.tensor_groups.get(name) or TensorParallelGroup())
+        tp_context = TensorParallelContext(self.tp_groups.get(name) or TensorParallelGroup())
         if phase.tp > 1:
-            self.cuts |= split_layers(part, phase.num_kv_heads, spread)
+            self.cuts |= split_layers(part, phase.num_kv_heads, tp_context)
             if name == BACKBONE:
-                self.cuts |= split_vocabulary(part, self.model.vocabulary, spread.ranks)
-        runner = StageModule(
-            part, spread, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width
+                self.cuts |= split_vocabulary(part, self.model.vocabulary, tp_context.group)
+        stage_module = StageModule(
+            part, tp_context, phase.tp > 1 and phase.sequence_parallel, phase.recompute, phase.width
         )
         if self.plan.can_slice(name):
-            runner.allow_slices()
+            stage_module.allow_slices()
         if compiling:
-            runner.compiled = part.compiled = CompiledBlocks()
-            spread.gradients.copies_factors = True
-        runner.wrap_inner_layers()
-        return runner
+            stage_module.compiled = part.compiled = CompiledBlocks()
+            tp_context.gradients.copies_factors = True
+        stage_module.wrap_inner_layers()
+        return stage_module
 
     def load(
-        self, name: str, runner: StageModule, stages: Sequence[slice], frozen: bool
+        self, name: str, stage_module: StageModule, stages: Sequence[slice], frozen: bool
     ) -> list[ParameterGroup]:
-        """Read the stages' weights, freeze, cast, and swap in faster layers. Gives what learns."""
-        part, device, places = runner.part, self.world.device, first_places(runner.part)
+        """Read the stages' weights, freeze, cast, and swap in faster layers. Returns what trains."""
+        part, device, places = stage_module.part, self.world.device, first_places(stage_module.part)
         held = list(dict.fromkeys(weight for blocks in stages for weight in part.parameters(blocks)))
         learning = set() if frozen else set(held) - set(part.fixed)
         # A frozen part is a fixed function, so it has no dropout either.
@@ -129,39 +129,41 @@ class _Placer:
         part.modules.to(device)
         for weight in held:
             weight.data = dummy_tensor(shape_of(self._region(weight)), torch.float32)
-        layers = [*part.layers, *part.inner_layers] if runner.compiled else []
+        layers = [*part.layers, *part.inner_layers] if stage_module.compiled else []
         compiled = {each for layer in layers for each in layer.modules()}
         for root in part.modules:
             if not describe(device).is_gpu:
                 (use_sigmoid_gelu if self.dtype == torch.float32 else use_fp32_layer_norm)(root, compiled)
-            accumulate_in_place(root, runner.spread.gradients, compiled)
+            accumulate_in_place(root, stage_module.tp_context.gradients, compiled)
 
         if self.plan.shards(name):
             replicas = self.world.group(self.plan.phases[name].dp_group(self.world.rank))
-            runner.sharded = ShardedPart(_units(part, stages), replicas, device)
-            self.sharded |= runner.sharded.load(self._read_rows, self.dtype)
+            stage_module.sharded = ShardedPart(_units(part, stages), replicas, device)
+            self.sharded |= stage_module.sharded.load(self._read_rows, self.dtype)
         else:
             for weight in (weight for weight in held if weight not in learning):
                 weight.data = self._read(weight, torch.empty(weight.shape, dtype=self.dtype, device=device))
-        lots = self._lots(name, {weight: places[weight] for weight in held if weight in learning})
-        if runner.compiled and not runner.sharded:
+        param_groups = self._param_groups(
+            name, {weight: places[weight] for weight in held if weight in learning}
+        )
+        if stage_module.compiled and not stage_module.sharded:
             for block in part.layers:
                 fuse_projections(block)
             for weight in learning:
                 # Autograd then adds a bf16 gradient to the fp32 one without casting it first.
                 weight.grad_dtype = None
-        return lots
+        return param_groups
 
-    def _lots(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[ParameterGroup]:
+    def _param_groups(self, name: str, learning: Mapping[nn.Parameter, int]) -> list[ParameterGroup]:
         """Each weight comes with the place where it is first read."""
         phase, rank = self.plan.phases[phase_of(name)], self.world.rank
         replicas = self.world.group(phase.dp_group(rank))
         pair = phase.embedding_group(rank)
         kinds: dict[tuple[bool, Sequence[int], bool], list[nn.Parameter]] = {}
         for weight in learning:
-            sharers, is_matrix = self._sharers(weight, phase), len(self._region(weight)) > 1
+            tp_replicas, is_matrix = self._tp_replicas(weight, phase), len(self._region(weight)) > 1
             tied = bool(pair) and weight in self.vocabulary
-            kinds.setdefault((is_matrix, sharers, tied), []).append(weight)
+            kinds.setdefault((is_matrix, tp_replicas, tied), []).append(weight)
         return [
             ParameterGroup(
                 part=name,
@@ -177,19 +179,19 @@ class _Placer:
                     replicas.size(),
                 ),
                 decays=is_matrix,
-                counts=sharers[0] == rank and not (tied and pair[1] == rank),
+                counts=tp_replicas[0] == rank and not (tied and pair[1] == rank),
                 replicas=replicas,
-                sharers=self.world.group(sharers) if len(sharers) > 1 else None,
+                tp_replicas=self.world.group(tp_replicas) if len(tp_replicas) > 1 else None,
                 tied=tied,
             )
-            for (is_matrix, sharers, tied), members in kinds.items()
+            for (is_matrix, tp_replicas, tied), members in kinds.items()
         ]
 
-    def _sharers(self, weight: nn.Parameter, phase: Phase) -> Sequence[int]:
+    def _tp_replicas(self, weight: nn.Parameter, phase: Phase) -> Sequence[int]:
         rank = self.world.rank
         if weight not in self.cuts:
             return phase.tp_group(rank)
-        return phase.kv_group(rank) if self.cuts[weight].by_key_heads else (rank,)
+        return phase.kv_group(rank) if self.cuts[weight].by_kv_heads else (rank,)
 
     def _region(self, weight: nn.Parameter) -> Region:
         return self.cuts[weight].region if weight in self.cuts else whole(self.stored[weight].shape)
@@ -203,7 +205,7 @@ class _Placer:
         return read_into(target, self.stored[weight], region)
 
 
-def _tensor_groups(plan: Plan, world: World) -> dict[str, TensorParallelGroup]:
+def _tp_groups(plan: Plan, world: World) -> dict[str, TensorParallelGroup]:
     """A phase's are all of one kind, since the kinds differ in which rows a rank hands to the next stage."""
     groups, able = {}, {}
     for name, phase in plan.phases.items():

@@ -67,7 +67,7 @@ class SlicedPass:
     def __init__(self, slices: Sequence[Callable[[Activations], Activations]], state: Activations) -> None:
         self.slices, self.state = deque(slices), state
         self.cuts: list[list[tuple[Tensor, Tensor]]] = []
-        """For each slice but the last: its outputs, with the leaves that stand for them in the next."""
+        """The outputs of each slice but the last, with the leaves that replace them in the next slice."""
 
     def forward_slice(self) -> None:
         before, state = self.state, self.slices.popleft()(self.state)

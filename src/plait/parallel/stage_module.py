@@ -16,19 +16,19 @@ from plait.models.interface import Part
 from plait.models.sublayers import find_sublayers
 from plait.parallel.compiled_blocks import CompiledBlocks
 from plait.parallel.fsdp import HEAD, STEM, ShardedPart, Step, UnitStep
-from plait.parallel.overlap import Milestones
+from plait.parallel.overlap import BlockHooks
 from plait.parallel.slices import PausableAttention, first_half, second_half
 from plait.parallel.tensor.group import TensorParallelGroup
-from plait.parallel.tensor.layers import Spread
-from plait.parallel.tensor.operators import PRODUCTS, all_gather
+from plait.parallel.tensor.layers import TensorParallelContext
+from plait.parallel.tensor.operators import MATMULS, all_gather
 from plait.parallel.zero1 import STEM_PLACE
 
-_ATEN_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.convolution.default
-_KEEPING_PRODUCTS = partial(create_selective_checkpoint_contexts, [*_ATEN_PRODUCTS, *PRODUCTS])
+_ATEN_MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.convolution.default
+_KEEPING_MATMULS = partial(create_selective_checkpoint_contexts, [*_ATEN_MATMULS, *MATMULS])
 
 
 def _selectively(function: Callable[..., Tensor], /, *arguments: Any, **options: Any) -> Tensor:
-    return checkpoint(function, *arguments, use_reentrant=False, context_fn=_KEEPING_PRODUCTS, **options)
+    return checkpoint(function, *arguments, use_reentrant=False, context_fn=_KEEPING_MATMULS, **options)
 
 
 _RECOMPUTING: dict[str, Callable[..., Tensor]] = {
@@ -40,17 +40,19 @@ _RECOMPUTING: dict[str, Callable[..., Tensor]] = {
 
 @dataclass
 class StageModule:
-    """In a tensor group every rank runs the stem and the head whole. Only its own rows go between stages."""
+    """Every TP rank runs the whole stem and head, and sends only its own tokens to the next stage."""
 
     part: Part
-    spread: Spread = field(default_factory=lambda: Spread(TensorParallelGroup()))
+    tp_context: TensorParallelContext = field(
+        default_factory=lambda: TensorParallelContext(TensorParallelGroup())
+    )
     sequence_parallel: bool = False
     recompute: Recomputation = "none"
     width: int = 0
-    """Of `hidden`, where rows from the stage before may have more beside it."""
+    """The hidden size. What the previous stage sends is wider if it has deepstack features."""
     sharded: ShardedPart | None = None
     compiled: CompiledBlocks | None = None
-    milestones: Milestones = field(default_factory=Milestones)
+    block_hooks: BlockHooks = field(default_factory=BlockHooks)
     pausable: dict[nn.Module, PausableAttention] = field(default_factory=dict)
 
     def __call__(
@@ -89,19 +91,19 @@ class StageModule:
         slices[-1].append(closing)
         return slices
 
-    def keep_step(self, blocks: slice, no_rows: Tensor) -> Tensor:
+    def run_dummy(self, blocks: slice, no_features: Tensor) -> Tensor:
         """A pass without work, which only takes part in the other replicas' collectives."""
         assert self.sharded
         steps = [(key, lambda state: state) for key, _ in self._steps(Inputs(lengths=()), blocks)]
-        return self.sharded.run(steps, Activations(no_rows)).hidden
+        return self.sharded.run(steps, Activations(no_features)).hidden
 
     def _steps(
         self, inputs: Inputs, blocks: slice, finish: Callable[[Tensor], Activations] = Activations
     ) -> list[UnitStep]:
         def head(state: Activations) -> Activations:
-            self.milestones.come_to(len(self.part.blocks), state.hidden)
+            self.block_hooks.come_to(len(self.part.blocks), state.hidden)
             if shape := state.full_shape:
-                ranks, tokens = self.spread.ranks, shape[:-1].numel()
+                ranks, tokens = self.tp_context.group, shape[:-1].numel()
                 state = state.map(lambda own: all_gather(own.squeeze(0), ranks, tokens).view(shape))
             return finish(self.part.head(inputs, state))
 
@@ -115,17 +117,17 @@ class StageModule:
         return list(enumerate(self.part.blocks))[blocks]
 
     def _stem(self, inputs: Inputs) -> Activations:
-        self.milestones.come_to(STEM_PLACE)
+        self.block_hooks.come_to(STEM_PLACE)
         state = self.part.stem(inputs)
         if not self.sequence_parallel:
             return state
         state = replace(state, full_shape=state.hidden.shape)
-        return state.map(lambda rows: self.spread.ranks.own_rows(rows.flatten(0, -2))[None])
+        return state.map(lambda rows: self.tp_context.group.own_rows(rows.flatten(0, -2))[None])
 
     def _resume(self, inputs: Inputs) -> Activations:
         received, tokens = inputs.features, sum(inputs.lengths)
         if not self.sequence_parallel:
-            received = all_gather(received, self.spread.ranks, tokens)
+            received = all_gather(received, self.tp_context.group, tokens)
         hidden, *deepstack = (each.contiguous() for each in received.split(self.width, dim=1))
         if not self.sequence_parallel:
             state = self.part.resume(inputs, hidden)
@@ -135,8 +137,8 @@ class StageModule:
         return state.map(lambda own: own[None])
 
     def _block(self, number: int, block: nn.Module, state: Activations) -> Activations:
-        self.milestones.come_to(number, state.hidden)
-        call = partial(self._call, _whole_block, block, self.spread, state.full_shape)
+        self.block_hooks.come_to(number, state.hidden)
+        call = partial(self._call, _whole_block, block, self.tp_context, state.full_shape)
         return self.part.run_block(number, call, state)
 
     def _attention(self, number: int, block: nn.Module, state: Activations) -> Activations:
@@ -159,15 +161,19 @@ class StageModule:
     def _hand_on(self, state: Activations) -> Activations:
         sent = torch.cat([state.hidden, *state.deepstack], dim=-1) if state.deepstack else state.hidden
         sent = sent.flatten(0, -2)
-        return Activations(sent if self.sequence_parallel else self.spread.ranks.own_rows(sent))
+        return Activations(sent if self.sequence_parallel else self.tp_context.group.own_rows(sent))
 
 
 def _whole_block(
-    block: nn.Module, spread: Spread, shape: torch.Size | None, hidden: Tensor, **options: Any
+    block: nn.Module,
+    tp_context: TensorParallelContext,
+    shape: torch.Size | None,
+    hidden: Tensor,
+    **options: Any,
 ) -> Tensor:
     # Set inside what is recomputed, since other microbatches run in between.
-    spread.shape = shape
+    tp_context.shape = shape
     try:
         return block(hidden, **options)
     finally:
-        spread.shape = None
+        tp_context.shape = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from plait.core.arithmetic import ceil_div
 from plait.devices import describe
 
 # Every tensor and shard starts on a multiple of this many numbers, as vectorised kernels like.
@@ -28,22 +29,22 @@ class Bucket:
     """This rank's row of the weights in fp32. When training in fp32 it is that row itself."""
     rank: int
     first_place: int = STEM_PLACE
-    """Where a forward pass first reads any of it."""
+    """The block at which a forward pass first reads any of its weights."""
 
     @property
     def own_gradients(self) -> Tensor:
         return self.gradients[self.rank]
 
 
-class Piece(NamedTuple):
-    """Some numbers of one parameter, which this rank steps."""
+class ShardFragment(NamedTuple):
+    """The elements of one parameter that this rank updates."""
 
     parameter: int
     start: int
-    """Among the parameter's numbers."""
+    """The offset of the first element in the flattened parameter."""
     bucket: Bucket
     place: range
-    """In the bucket's `master`."""
+    """The elements' positions in the bucket's `master`."""
 
 
 class FlatParameters:
@@ -81,7 +82,7 @@ class FlatParameters:
             parameter.grad = view
         places: list[list[int]] = [[] for _ in masters]
         for place, (start, stop) in zip(first_places.values(), pairwise(self.starts), strict=True):
-            for touched in places[start // size : -(-stop // size)]:
+            for touched in places[start // size : ceil_div(stop, size)]:
                 touched.append(place)
         self.buckets = [
             Bucket(stretch.view(ranks, -1), gradients.view(ranks, -1), master, rank, min(touched))
@@ -90,7 +91,7 @@ class FlatParameters:
             )
         ]
 
-    def pieces(self) -> Iterator[Piece]:
+    def fragments(self) -> Iterator[ShardFragment]:
         offset = 0
         for bucket in self.buckets:
             first, offset = offset + bucket.rank * len(bucket.master), offset + bucket.weights.numel()
@@ -98,7 +99,7 @@ class FlatParameters:
                 common = range(max(first, start), min(first + len(bucket.master), start + parameter.numel()))
                 if common:
                     place = range(common.start - first, common.stop - first)
-                    yield Piece(index, common.start - start, bucket, place)
+                    yield ShardFragment(index, common.start - start, bucket, place)
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's place in a buffer of this layout."""
@@ -109,4 +110,4 @@ class FlatParameters:
 
 
 def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return ceil_div(number, multiple) * multiple

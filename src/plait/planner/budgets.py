@@ -31,7 +31,7 @@ def moments(recipe: Recipe) -> int:
 
 
 def held_bytes(spare: float, backbones: float) -> float:
-    """For activations that wait, given the bytes beside the weights and the backbone's own activations."""
+    """The bytes for encoder activations, given those that the weights leave and the backbone takes."""
     return min(_HELD_SHARE * spare, _HELD_SHARE_OF_REST * (spare - backbones))
 
 
@@ -92,7 +92,7 @@ class Budgets:
         return self._memory.state_bytes(phase, [self._parts(phase)], self.trainable, mesh, sharded=sharded)
 
     def least_state_bytes(self) -> float:
-        """Of all devices together: every weight and gradient once."""
+        """The least state of all devices together, which is every weight and gradient once."""
         return sum(self.state_bytes(name, Layout(MOST_DEVICES)) for name in PHASE_NAMES if name in self.sizes)
 
     def token_bytes(self, phase: str, layout: Layout) -> TokenBytes:

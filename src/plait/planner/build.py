@@ -10,7 +10,7 @@ from plait.core.shapes import BatchShape
 from plait.cost.cluster import Cluster
 from plait.planner.budgets import Budgets, moments
 from plait.planner.layouts import as_settings, complete_layouts
-from plait.planner.stages import Cutter
+from plait.planner.stages import Partitioner
 from plait.recipe import Recipe
 
 
@@ -42,26 +42,28 @@ def fill_in(recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster) -> 
 def make_plan(
     recipe: Recipe, sizes: Mapping[str, PartSize], cluster: Cluster, typical: BatchShape | None = None
 ) -> Plan:
-    """From a recipe that has been filled in. A pipeline's stages are cut for the `typical` samples."""
+    """Builds the plan of a filled-in recipe. Pipeline stages are cut for the `typical` samples."""
     parallel, budgets = recipe.parallel.with_preset(), Budgets(recipe, sizes, cluster.gpu)
     schedule, tokens, element_bytes = parallel.schedule, parallel.microbatch_tokens, budgets.element_bytes
     assert isinstance(tokens, int)
     layouts = complete_layouts(parallel, sizes, len(cluster))
     backbone, trainable = layouts[BACKBONE], [part for part in sizes if part not in recipe.model.frozen]
     cut_for = typical if schedule.stage_split == "cost" else None
-    cutter = Cutter(sizes, layouts, trainable, cut_for, cluster.gpu, element_bytes, budgets.execution)
+    partitioner = Partitioner(
+        sizes, layouts, trainable, cut_for, cluster.gpu, element_bytes, budgets.execution
+    )
     # A longer sample goes alone, but seldom in every stage at once.
     beyond = max(0, int(typical.tokens.max(initial=0)) - tokens) if typical else 0
     longest = tokens + beyond // min(backbone.pp, 2)
     strategy = parallel.settled_strategy
     jointly = strategy.assignment == "joint"
     if strategy.placement == "nested":
-        stages = cutter.nested(generator_last=strategy.order == "encoder_pipelines")
+        stages = partitioner.nested(generator_last=strategy.order == "encoder_pipelines")
     elif strategy.placement == "separate":
-        stages = cutter.separate()
+        stages = partitioner.separate()
     else:
-        stages = cutter.shared()
-    meshes = cutter.meshes(separate=strategy.placement == "separate")
+        stages = partitioner.shared()
+    meshes = partitioner.meshes(separate=strategy.placement == "separate")
     held = {name: budgets.held(name, layouts, tokens, longest) for name in layouts}
     phases = {
         name: Phase(

@@ -5,20 +5,22 @@ from itertools import pairwise
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
+
 
 def cut_evenly(blocks: int, runs: int) -> list[range]:
-    return [range(*ends) for ends in pairwise(-(-blocks * run // runs) for run in range(runs + 1))]
+    return [range(*ends) for ends in pairwise(ceil_div(blocks * run, runs) for run in range(runs + 1))]
 
 
 def cut_by_cost(costs: Sequence[float], runs: int) -> list[range]:
-    """The dearest run is as cheap as it can be. Among such cuts, the runs are the most alike."""
+    """The slowest run is as cheap as it can be. Among such cuts, the runs are the most alike."""
     totals = np.concatenate([[0.0], np.cumsum(costs)])
     # The cost of the blocks from a start (the row) to a stop (the column). No run may be empty.
     spans = np.where(np.tri(len(totals), dtype=bool), np.inf, totals[None] - totals[:, None])
-    dearest = spans[0]
+    slowest = spans[0]
     for _ in range(runs - 1):
-        dearest = np.maximum(dearest[:, None], spans).min(axis=0)
-    squares = np.where(spans <= dearest[-1] * (1 + 1e-9), spans**2, np.inf)
+        slowest = np.maximum(slowest[:, None], spans).min(axis=0)
+    squares = np.where(spans <= slowest[-1] * (1 + 1e-9), spans**2, np.inf)
     least, starts = squares[0], []
     for _ in range(runs - 1):
         options = least[:, None] + squares

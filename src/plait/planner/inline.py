@@ -13,7 +13,7 @@ def backbone_size(piece: BackboneSettings) -> PartSize:
 
 
 def piece_sizes(phase: str, piece: PieceSettings, width: int) -> dict[str, PartSize]:
-    """Of an encoder or generator and its projector, beside a backbone of that width."""
+    """The sizes of an encoder or generator and of its projector, for a backbone of this width."""
     assert phase != BACKBONE
     if isinstance(piece, ImageGeneratorSettings):
         assert piece.like

@@ -14,7 +14,7 @@ _SUGGESTIONS = 3
 
 
 def least_devices(parallel: ParallelSettings, sizes: Mapping[str, PartSize]) -> int:
-    """With one replica wherever the number is left open."""
+    """The devices that the layouts need, with one replica wherever that number is open."""
     counts = [devices_of(layout) for layout in _given(parallel, sizes).values()]
     return sum(counts) if parallel.settled_strategy.placement == "separate" else math.lcm(*counts)
 
@@ -56,7 +56,7 @@ def complete_layouts(parallel: ParallelSettings, sizes: Mapping[str, PartSize], 
 
 
 def as_settings(layouts: Layouts, strategy: Strategy) -> LayoutSettings:
-    """As a recipe gives them. Where the parts are chained, only the backbone has degrees."""
+    """Turns layouts into a recipe's settings. Where the parts are chained, only the backbone has degrees."""
     following = [name for name in layouts if name != BACKBONE and strategy.placement == "chained"]
     return LayoutSettings(**layouts | {name: replace(layouts[name], dp=None, tp=1) for name in following})
 
@@ -123,7 +123,7 @@ def _nested(
 
 
 def _following(name: str, layout: Layout, size: PartSize, backbone: Layout, strategy: Strategy) -> Layout:
-    """As much of the backbone's `tp` as the part's heads allow, and replicas on the rest of those devices."""
+    """A chained part takes what its heads allow of the backbone's `tp`, and has replicas on the rest."""
     tp = max(tp for tp in widths(size) if backbone.tp % tp == 0)
     dp = (backbone.dp or 1) * backbone.tp // tp
     if layout.dp not in (None, dp):

@@ -22,7 +22,7 @@ from plait.simulator.play import Timeline, play
 from plait.simulator.timing import ClusterTiming
 
 PLAYED_RANKS = 64
-"""Of a larger cluster, only about so many of the busiest are played."""
+"""In a larger cluster, only about this many of the busiest ranks are simulated."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Prediction:
     step_s: float
     mfu: float
     peak_bytes: float
-    """Of the fullest rank's tensors, in the heaviest step."""
+    """The bytes of the fullest rank's tensors in the heaviest step."""
     idle: Mapping[str, float]
     timeline: Timeline
-    """Of the first step."""
+    """The first step's timeline."""
     actions: int
     """How many were played, which is what a prediction costs."""
 
@@ -65,7 +65,7 @@ def fit_to(cluster: Cluster, recipe: Recipe) -> tuple[Cluster, Recipe]:
 def play_step(
     batch: BatchShape, plan: Plan, cluster: Cluster, ranks: int
 ) -> tuple[Timeline, float, Mapping[str, float]]:
-    """With the fullest rank's bytes, and the idle shares."""
+    """Simulates a step, and returns its timeline, the fullest rank's bytes and the idle shares."""
     programs, busiest = compile_busiest(batch, plan, ranks)
     timeline = play(programs, plan, ClusterTiming(batch, plan, cluster))
     idle = idle_shares(timeline, plan.pipeline is not None, busiest.ranks, busiest.typical)
@@ -81,7 +81,7 @@ def _count_actions(timeline: Timeline, plan: Plan) -> int:
         for rank, spans in zip(timeline.ranks, timeline.computing, strict=True)
         if plan.backbone.mesh.coordinate(rank, "tp") == 0
     )
-    return played + 3 * fillers + 2 * sum(map(len, leaders)) * bool(plan.pipeline)
+    return played + 3 * fillers + (2 * sum(map(len, leaders)) if plan.pipeline else 0)
 
 
 def _fullest(programs: Mapping[int, RankProgram], batch: BatchShape, plan: Plan, cluster: Cluster) -> float:
@@ -96,7 +96,7 @@ def predict(
     batches: Sequence[BatchShape],
     ranks: int = PLAYED_RANKS,
 ) -> Prediction:
-    """With the plainest choice for whatever the recipe leaves open."""
+    """Simulates a recipe, with the plainest choice for whatever it leaves open."""
     cluster, recipe = fit_to(cluster, recipe)
     recipe = fill_in(recipe, sizes, cluster)
     plan = make_plan(recipe, sizes, cluster, batches[0])

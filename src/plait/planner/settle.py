@@ -94,7 +94,7 @@ def _too_large(search: Search, trials: list[Trial]) -> str:
     # The smallest layouts are offered only where the room is tight.
     least = max(room, estimator.work.budgets.least_state_bytes() / count)
     choices = next((found for scale in range(64) if (found := search.choices(least * 1.25**scale))), [])
-    place = f"{count} device{'s' * (count > 1)} with {room / 1e9:.1f} GB for tensors"
+    place = f"{count} device{'s' if count > 1 else ''} with {room / 1e9:.1f} GB for tensors"
     if not choices:
         return f"{place}."
     smallest = min(map(estimator, choices), key=lambda each: each.state + each.activations)
@@ -119,16 +119,16 @@ def _remedy(search: Search) -> str:
     recipe, cluster, spent = search.recipe, search.cluster, 0.0
     recipe = replace(recipe, parallel=replace(recipe.parallel, devices="auto"))
     per_node = cluster.per_node if cluster.per_node < len(cluster) else max(PER_NODE, len(cluster))
-    others = "leave more of parallel open, " * bool(recipe.parallel.layout.given)
+    others = "leave more of parallel open, " if recipe.parallel.layout.given else ""
     others += "freeze parts, lower data.max_length, or use devices with more memory"
     least = search.estimator.work.budgets.least_state_bytes() / search.room
     for count in (each for each in _counts(per_node) if each >= least and each != len(cluster)):
         other = Search(recipe, search.sizes, Cluster.of(cluster.gpu, count, per_node), search.workload)
-        how = f" (set parallel.devices={count})" * (count < len(cluster))
+        how = f" (set parallel.devices={count})" if count < len(cluster) else ""
         if count > _MOST_CONFIRMED or spent > _CONFIRMING_EFFORT:
-            if other.has_hope(_SLACK):
+            if other.seems_to_fit(_SLACK):
                 return f"By estimate, {count} devices would do{how}. Otherwise {others}."
-        elif other.has_hope():
+        elif other.seems_to_fit():
             trials = other.run(_CONFIRMING_EFFORT / 2)
             if trials and trials[0].fits:
                 return f"The fewest devices that would do are {count}{how}. Otherwise {others}."
@@ -139,7 +139,7 @@ def _remedy(search: Search) -> str:
 
 
 def _counts(per_node: int) -> Iterator[int]:
-    """Each number within the first two nodes, then whole nodes, and later two numbers in each doubling."""
+    """Yields each device count within two nodes, then whole nodes, and later two counts per doubling."""
     count = 0
     while count < MOST_DEVICES:
         nodes = 1 if count < _MOST_CONFIRMED else 2 ** max(0, (count // per_node).bit_length() - 2)

@@ -25,7 +25,7 @@ def stage_sizes(sizes: Mapping[str, PartSize], phase: str, blocks: range) -> dic
 
 
 @dataclass(frozen=True)
-class Cutter:
+class Partitioner:
     sizes: Mapping[str, PartSize]
     layouts: Mapping[str, Layout]
     trainable: Collection[str]
@@ -55,12 +55,12 @@ class Cutter:
         return stages
 
     def nested(self, *, generator_last: bool) -> dict[str, list[Stage]]:
-        """Each phase over all the devices. The backbone may leave room for a generator on its last."""
+        """Cuts each phase over all the devices. The backbone may leave room for a generator on its last."""
         drawing = sum(self._cost(phase, 0) for phase in self.layouts if phase in GENERATORS) * generator_last
-        return {phase: self._own(phase, drawing * (phase == BACKBONE)) for phase in self.layouts}
+        return {phase: self._own(phase, drawing if phase == BACKBONE else 0) for phase in self.layouts}
 
     def separate(self) -> dict[str, list[Stage]]:
-        """Each phase on its own devices."""
+        """Cuts each phase over its own devices."""
         return {phase: self._own(phase) for phase in self.layouts}
 
     def meshes(self, *, separate: bool) -> dict[str, Mesh]:
@@ -86,9 +86,9 @@ class Cutter:
 
     def stage(self, phase: str, blocks: range, pp_rank: int = 0, position: int = 0) -> Stage:
         sizes, layout = stage_sizes(self.sizes, phase, blocks), self.layouts[phase]
-        costs, products = (
+        costs, matmuls = (
             self._modelled(phase, sizes, layout),
-            self._timer(phase, sizes[phase], layout).products,
+            self._timer(phase, sizes[phase], layout).matmuls,
         )
         if self.gpu.measured and (
             known := self.gpu.measured.get(fingerprint(phase, self.sizes, self.trainable))
@@ -99,7 +99,7 @@ class Cutter:
                 kernel = self.gpu.measured_attention.get(phase, "fa2")
                 probed = replace(self, execution=Execution(False, {phase: kernel}))
                 found = converted(found, plain, probed._modelled(phase, sizes, Layout()))
-            products *= min(
+            matmuls *= min(
                 found.forward.linear / plain.forward.linear,
                 found.backward.linear / plain.backward.linear if plain.backward.linear else math.inf,
             )
@@ -108,9 +108,9 @@ class Cutter:
                 scaled(found.backward, costs.backward, plain.backward),
             )
         forward, backward = Cost(), Cost()
-        for part, learns, upstream in self._learning(phase, sizes):
+        for part, trains, upstream in self._training(phase, sizes):
             forward += forward_flops(sizes[part])
-            backward += backward_flops(sizes[part], trainable=learns, upstream_trainable=upstream)
+            backward += backward_flops(sizes[part], trainable=trains, upstream_trainable=upstream)
         learning = tuple(part for part in sizes if part in self.trainable)
         return Stage(
             blocks,
@@ -119,7 +119,7 @@ class Cutter:
             learning,
             costs.forward,
             costs.backward,
-            products,
+            matmuls,
             (forward, backward),
             sizes,
             self._launches(phase, sizes, layout),
@@ -129,11 +129,11 @@ class Cutter:
         self, phase: str, sizes: Mapping[str, PartSize], layout: Layout
     ) -> tuple[Launches, Launches]:
         forward, backward = Launches(), Launches()
-        for part, learns, upstream in self._learning(phase, sizes) if self.execution else ():
+        for part, trains, upstream in self._training(phase, sizes) if self.execution else ():
             own = layout if part == phase else Layout()
             ways = self._timer(phase, sizes[part], own).launches(
-                learns=learns,
-                differentiates=learns or upstream,
+                trains=trains,
+                differentiates=trains or upstream,
                 recompute=own.recompute or "none",
                 sharded=own.sharding == "full" and own.dp != 1,
             )
@@ -142,18 +142,18 @@ class Cutter:
 
     def _modelled(self, phase: str, sizes: Mapping[str, PartSize], layout: Layout) -> PassCosts:
         forward, backward = Cost(), Cost()
-        for part, learns, upstream in self._learning(phase, sizes):
+        for part, trains, upstream in self._training(phase, sizes):
             # A projector runs whole on every rank.
             own = layout if part == phase else Layout()
             timer = self._timer(phase, sizes[part], own)
             forward += timer.forward
             backward += timer.backward(
-                trainable=learns, upstream_trainable=upstream, recompute=own.recompute or "none"
+                trainable=trains, upstream_trainable=upstream, recompute=own.recompute or "none"
             )
         return PassCosts(forward, backward)
 
-    def _learning(self, phase: str, parts: Iterable[str]) -> Iterator[tuple[str, bool, bool]]:
-        """Each part, whether it learns, and whether one before it does."""
+    def _training(self, phase: str, parts: Iterable[str]) -> Iterator[tuple[str, bool, bool]]:
+        """Each part, whether it trains, and whether one before it does."""
         upstream = any(part in self.trainable for part in upstream_of(phase))
         for part in parts:
             yield part, part in self.trainable, upstream
@@ -167,13 +167,13 @@ class Cutter:
         return PartTimer(*arguments)
 
     def block_costs(self, phase: str) -> list[float]:
-        """Those between the first and the last are alike."""
+        """Each block's cost. Those between the first and the last are alike."""
         last = self.sizes[phase].blocks - 1
         costs = {block: self._cost(phase, block) for block in {0, min(1, last), last}}
         return [costs[block if block in costs else 1] for block in range(last + 1)]
 
     def _cost(self, phase: str, block: int) -> float:
-        """In seconds of one device."""
+        """A block's cost in seconds on one device."""
         if self.typical is None or not (phase == BACKBONE or phase in self.typical.items):
             return 0.0
         stage = self.stage(phase, range(block, block + 1))

@@ -62,7 +62,7 @@ def lane_events(rank: int, lane: str, spans: Iterable[Span]) -> list[Json]:
 
 @without_gc()
 def predicted_trace(batch: BatchShape, plan: Plan, cluster: Cluster, parallel: ParallelSettings) -> Trace:
-    """Of a large cluster, the lanes are those of the busiest ranks, and the loads those of all."""
+    """Simulates a step as a trace. In a large cluster it shows the busiest ranks, and all ranks' loads."""
     programs, _ = compile_busiest(batch, plan, PLAYED_RANKS)
     timeline = play(programs, plan, ClusterTiming(batch, plan, cluster))
     dealt, balanced = round_robin_and_balanced(batch, plan)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from plait.core.arithmetic import ceil_div
 from plait.core.parts import PHASE_NAMES
 from plait.core.sampler.batches import Batches
 from plait.core.shapes import BatchShape, SampleShape
@@ -25,8 +26,11 @@ class Workload:
     def of(cls, shapes: Sequence[SampleShape], size: int, seed: int = 0, shuffle: bool = True) -> "Workload":
         """Whole batches, also from fewer samples than they take."""
         steps = 1 if size >= _LARGE_BATCH else _STEPS
-        order, count = Batches(len(shapes), len(shapes), seed, shuffle), max(steps, -(-len(shapes) // size))
-        drawn = [row for epoch in range(-(-count * size // len(shapes))) for row in order.indices(epoch)]
+        order, count = (
+            Batches(len(shapes), len(shapes), seed, shuffle),
+            max(steps, ceil_div(len(shapes), size)),
+        )
+        drawn = [row for epoch in range(ceil_div(count * size, len(shapes))) for row in order.indices(epoch)]
         rows = np.array(drawn[: count * size]).reshape(count, size)
         totals, largest = _weights(BatchShape.of(shapes))
         relative = np.sum([each / each.mean() for each in totals], axis=0)

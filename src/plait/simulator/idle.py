@@ -22,7 +22,7 @@ _CAUSE_WHILE_MOVING: dict[type[Transfer], str] = {
 
 
 def cause_of(transfer: Transfer) -> str:
-    """Of a wait for it, while it moves."""
+    """The cause to which waiting for this transfer is attributed."""
     return _CAUSE_WHILE_MOVING.get(type(transfer), "gradients")
 
 

@@ -26,7 +26,7 @@ _KEPT_FOR_WEIGHTS = 0.76
 
 
 def peak_bytes(rank: int, actions: RankProgram, batch: BatchShape, plan: Plan, kind: str) -> float:
-    """Of tensors, on a device of that kind."""
+    """The most bytes that a rank's tensors take during its program, on a device of this kind."""
     state = sum(_state_bytes(plan, name, rank) for name in plan.phases)
     return state + peak_activations(actions, batch, plan, plan.phases, kind)
 

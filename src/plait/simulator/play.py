@@ -29,7 +29,7 @@ from plait.core.program import (
 
 
 class Timing:
-    """How long things take. These take no time, which is enough to find a deadlock."""
+    """The durations of actions. Here they are all zero, which is enough to find a deadlock."""
 
     hides_transfers = True
     """Otherwise a transfer also takes its time from the computing, when it is waited for."""
@@ -38,15 +38,15 @@ class Timing:
         return 0.0
 
     def stalls(self, action: Computation, rank: int) -> Mapping[str, float]:
-        """How much longer a pass takes for the collectives inside it, by their cause."""
+        """The seconds that a pass waits for the collectives inside it, by their cause."""
         return {}
 
     def hidden(self, filler: Slices, host: Computation, rank: int) -> float:
-        """How much of the host's stalls the slices that run in its gaps use."""
+        """The seconds of the host pass's stalls that the slices in its gaps use."""
         return 0.0
 
     def moving(self, sides: Mapping[int, Transfer], group: Sequence[int]) -> tuple[float, float]:
-        """How long a transfer holds its ranks' lanes, and how much later it arrives. Each rank has a side."""
+        """The seconds for which a transfer occupies its ranks' links, and its latency."""
         return 0.0, 0.0
 
 
@@ -63,11 +63,11 @@ class Span:
 @dataclass(frozen=True)
 class Timeline:
     ranks: Sequence[int]
-    """Those that were played."""
+    """The ranks that were simulated."""
     computing: Sequence[Sequence[Span]]
-    """For each rank, its computations and the waits that took time."""
+    """Each rank's computations, and its waits that took time."""
     moving: Sequence[Sequence[Span]]
-    """For each rank, its posts, from when all their ranks were ready until they arrived."""
+    """Each rank's transfers, from when all their ranks were ready until they arrived."""
 
     @property
     def seconds(self) -> float:
@@ -156,7 +156,8 @@ class _Player:
         # The runtime may put a transfer off until it is waited for, so waits must keep the posts' order.
         if moved.action != Post(action.transfer):
             raise ProgramError(f"rank {number} comes to `{action}` before it waits for `{moved.action}`")
-        end = max(moved.end, rank.clock + (moved.end - moved.start) * (not self.timing.hides_transfers))
+        busy = 0.0 if self.timing.hides_transfers else moved.end - moved.start
+        end = max(moved.end, rank.clock + busy)
         if end > rank.clock:
             rank.spend(end)
         else:
@@ -182,15 +183,15 @@ class _Player:
         rank.at_meeting = True
         if not self._all_here(action, own):
             return False
-        # Replicas agree on the kind of pass, and a tensor group on its members too.
+        # Replicas agree on the kind of pass, and a TP group on its members too.
         if len(group) > len(own):
             kind = replace(
                 action, microbatch=Microbatch(action.microbatch.phase, (), action.microbatch.stage)
             )
             if not self._all_here(kind, group, len(own)):
                 return False
-        tensor_groups = (group[at : at + len(own)] for at in range(0, len(group), len(own)))
-        lengths = {member: length for each in tensor_groups for member, length in self._lengths(each).items()}
+        tp_groups = (group[at : at + len(own)] for at in range(0, len(group), len(own)))
+        lengths = {member: length for each in tp_groups for member, length in self._lengths(each).items()}
         start = max(self.ranks[member].clock for member in group)
         end = start + max(busy + sum(stalls.values()) for busy, stalls in lengths.values())
         for member, (busy, stalls) in lengths.items():
@@ -201,7 +202,7 @@ class _Player:
         return True
 
     def _lengths(self, tp_group: Sequence[int]) -> dict[int, tuple[float, Mapping[str, float]]]:
-        """How long each rank computes in the pass that it has come to, and how long it stalls."""
+        """The seconds for which each rank of a TP group computes in its current pass, and its stalls."""
         action, timing = self.ranks[tp_group[0]].actions[0], self.timing
         lengths: dict[int, tuple[float, Mapping[str, float]]] = {}
         assert isinstance(action, Computation)

@@ -55,8 +55,10 @@ def load(
     compiling = recipe.parallel.compile is True
     model = place(initial, parts, plan, recipe.model.frozen, dtype, world, compiling=compiling)
     with making_room(world.rank, "the optimizer's state"):
-        optimizer = ShardedOptimizer(model.lots, recipe.train, world.device)
-    trainable = set[str]().union(*world.gather({name for lot in model.lots for name, _ in lot.weights}))
+        optimizer = ShardedOptimizer(model.param_groups, recipe.train, world.device)
+    trainable = set[str]().union(
+        *world.gather({name for param_group in model.param_groups for name, _ in param_group.weights})
+    )
     if checkpoint:
         with world.together():
             checkpoint.restore(optimizer)

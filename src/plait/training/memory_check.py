@@ -89,7 +89,12 @@ class MemoryCheck:
 
 def _dummy_step(heaviest: Heaviest, executor: Executor, workers: Workers) -> PreparedStep:
     """A step in which no sample counts, as if every row had failed to decode. So no part is updated."""
-    table, batch, world, reader = heaviest.census, heaviest.census.batch, executor.world, workers.reader
+    table, batch, world, reader = (
+        heaviest.table,
+        heaviest.table.batch,
+        executor.world,
+        workers.reader,
+    )
     compiled = workers.submit(tasks.compile_step, batch, executor.plan, world.rank, False).result()
     inputs = dummy_inputs(computed_in(compiled.actions), table, reader.preprocessor, world.device)
 

@@ -30,7 +30,7 @@ from plait.models.interface import ModelSource
 from plait.parallel.parallelize import PlacedModel, place
 from plait.planner.budgets import AMPLE_TOKENS
 from plait.planner.build import fill_in, make_plan
-from plait.planner.stages import Cutter
+from plait.planner.stages import Partitioner
 from plait.recipe import Layout, ParallelSettings, Recipe
 from plait.schedule.compiler import CompiledStep
 
@@ -104,7 +104,7 @@ def _thinned(recipe: Recipe, sizes: Mapping[str, PartSize], world: World) -> Pla
     plain = replace(recipe, parallel=ParallelSettings(strategy="monolithic"))
     plan = make_plan(fill_in(plain, sizes, world.cluster), sizes, world.cluster)
     trainable = [part for part in sizes if part not in recipe.model.frozen]
-    cutter = Cutter(
+    partitioner = Partitioner(
         sizes, dict.fromkeys(plan.phases, Layout()), trainable, None, world.cluster.gpu, plan.element_bytes
     )
 
@@ -113,7 +113,7 @@ def _thinned(recipe: Recipe, sizes: Mapping[str, PartSize], world: World) -> Pla
         return [*filter(None, ahead), range(blocks - 1, blocks)]
 
     phases = {
-        name: replace(phase, stages=tuple(cutter.stage(name, run) for run in runs(sizes[name].blocks)))
+        name: replace(phase, stages=tuple(partitioner.stage(name, run) for run in runs(sizes[name].blocks)))
         for name, phase in plan.phases.items()
     }
     return replace(plan, phases=phases)
@@ -166,7 +166,7 @@ def _step(
 
 
 def _run(step: PreparedStep, model: PlacedModel, plan: Plan, world: World, timings: Timings) -> None:
-    boundary = Boundary(step.compiled.actions, step.batch, plan, model.no_rows, world.tensors)
+    boundary = Boundary(step.compiled.actions, step.batch, plan, model.no_features, world.tensors)
     passes = Passes(model, plan, step, boundary, seed="")
     for action in step.compiled.actions:
         assert isinstance(action, Forward | Backward)

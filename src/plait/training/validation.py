@@ -73,7 +73,7 @@ class Validator:
 
 @contextmanager
 def _without_dropout(model: PlacedModel) -> Iterator[None]:
-    modules = (module for stage in model.runners.values() for module in stage.part.modules.modules())
+    modules = (module for stage in model.stage_modules.values() for module in stage.part.modules.modules())
     training = [module for module in modules if module.training]
     for module in training:
         module.training = False

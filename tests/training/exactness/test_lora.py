@@ -112,7 +112,9 @@ def test_it_resumes_and_exports_and_holds_no_state_for_frozen_weights(recipe_at,
     assert all("lora_" in name or "connector" in name for name in loaded[0].shapes)
     executor = loaded[0].executor
     held = [
-        weight for runner in executor.model.runners.values() for weight in runner.part.modules.parameters()
+        weight
+        for stage_module in executor.model.stage_modules.values()
+        for weight in stage_module.part.modules.parameters()
     ]
     assert sum(weight.numel() for weight in held if weight.grad is not None) == started.trainable_parameters
     moments = sum(state["exp_avg"].numel() for state in executor.optimizer.inner.state.values())

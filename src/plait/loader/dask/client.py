@@ -22,8 +22,8 @@ from plait.loader.dask.live_workers import (
     SILENT_SECONDS,
     Follower,
     Leader,
+    LiveActors,
     NoProducers,
-    Roster,
     call,
 )
 
@@ -51,7 +51,7 @@ class Producers:
         logging.getLogger("distributed.batched").setLevel(logging.WARNING)
         self._address, self._rank = address, rank
         self._poll_seconds = max(POLL_SECONDS, ranks / _POLLS_PER_SECOND) if rank else POLL_SECONDS
-        self._roster: Roster = {}
+        self._live_actors: LiveActors = {}
         self._hosts: dict[str, list[str]] = {}
         self._under_way: dict[asyncio.Task[Any], str] = {}
         self._turns = WeakValueDictionary[str | None, asyncio.Lock]()
@@ -70,7 +70,7 @@ class Producers:
             raise
 
     def __len__(self) -> int:
-        return len(self._roster)
+        return len(self._live_actors)
 
     def submit(self, task: Callable[[Sequence[SampleReader]], T], shard: str | None) -> Future[T]:
         """Tasks that read one shard go to one machine, so that only it fetches the shard."""
@@ -103,7 +103,7 @@ class Producers:
                 stack.callback(source.leave)
                 while True:
                     async with asyncio.timeout(2 * SILENT_SECONDS):
-                        await self._follow(await source.roster())
+                        await self._follow(await source.live_actors())
                     await asyncio.sleep(self._poll_seconds)
             except Exception as error:  # Dask raises many types for a bad address or certificate.
                 problem = _NO_WORKERS if isinstance(error, NoProducers) else problem
@@ -111,15 +111,15 @@ class Producers:
                 self._failure = PlaitError(f"data.scheduler: the Dask cluster at {self._address} {told}.")
                 await self._follow({})
 
-    async def _follow(self, roster: Roster) -> None:
-        hosts, addresses = defaultdict(list), sorted(roster)
+    async def _follow(self, live_actors: LiveActors) -> None:
+        hosts, addresses = defaultdict(list), sorted(live_actors)
         # Each rank starts at another worker, or all would crowd the first.
         first = self._rank % max(1, len(addresses))
         for address in addresses[first:] + addresses[:first]:
             hosts[address.rpartition(":")[0]].append(address)
-        self._roster, self._hosts = roster, hosts
+        self._live_actors, self._hosts = live_actors, hosts
         for task, address in self._under_way.items():
-            if address not in roster:
+            if address not in live_actors:
                 task.cancel()
         async with self._changed:
             self._changed.notify_all()
@@ -134,18 +134,20 @@ class Producers:
         for losses in range(_MOST_WORKERS_LOST_TO_A_CALL):
             async with turn, self._changed:
                 address = await self._changed.wait_for(lambda: self._free(shard))
-                sent = asyncio.create_task(call(self._client, address, self._roster[address], "run", task))
+                sent = asyncio.create_task(
+                    call(self._client, address, self._live_actors[address], "run", task)
+                )
                 self._under_way[sent] = address
             await asyncio.wait([sent])
             del self._under_way[sent]
             is_lost = sent.cancelled() or isinstance(sent.exception(), Lost)
-            # A worker that failed is left alone until the next roster.
+            # A worker that failed is left alone until the live actors are listed again.
             await self._follow(
-                {at: key for at, key in self._roster.items() if not (is_lost and at == address)}
+                {at: key for at, key in self._live_actors.items() if not (is_lost and at == address)}
             )
             if not is_lost:
                 return pickle.loads(sent.result())
-            # A machine's workers die together. The roster needs time to drop them, or each would be tried.
+            # A machine's workers die together. Wait until they are unlisted, or each would be tried.
             await asyncio.sleep(losses * self._poll_seconds)
         raise PlaitError(
             f"data.scheduler: {_MOST_WORKERS_LOST_TO_A_CALL} Dask workers in turn died or were out of reach "

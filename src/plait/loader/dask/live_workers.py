@@ -21,8 +21,8 @@ POLL_SECONDS = 0.5
 # Loading imports torch and transformers, perhaps from a slow shared disk.
 _LOADING_SECONDS = 600.0
 
-Roster = dict[str, str]
-"""Each ready worker's address, and its producer's key."""
+LiveActors = dict[str, str]
+"""The key of each ready worker's actor, by the worker's address."""
 
 
 class NoProducers(Exception):
@@ -30,7 +30,7 @@ class NoProducers(Exception):
 
 
 async def call(client: Client, address: str, key: str, method: str, *arguments: bytes) -> Any:
-    """What `distributed.Actor` sends. Its futures cannot be cancelled, and some failures never end them."""
+    """Sends an actor's request directly: `distributed.Actor`'s futures cannot be cancelled, and may hang."""
     try:
         reply = await client.rpc(address).actor_execute(
             function=method, actor=key, args=list(map(to_serialize, arguments)), kwargs={}
@@ -54,7 +54,7 @@ class Follower:
     client: Client
     run: str
 
-    async def roster(self) -> Roster:
+    async def live_actors(self) -> LiveActors:
         news = await self.client.get_metadata(self.run, {})
         if "problem" in news:
             raise NoProducers(news["problem"])
@@ -70,12 +70,12 @@ class Leader:
     def __init__(self, client: Client, run: str, readers: bytes) -> None:
         self._client, self._run, self._readers = client, run, readers
         self._tending: dict[str, asyncio.Task[None]] = {}
-        self._ready: Roster = {}
-        self._published: Roster = {}
+        self._ready: LiveActors = {}
+        self._published: LiveActors = {}
         self._loading: set[str] = set()
         self._numbers, self._last_hope, self._refusal = count(), time.monotonic(), ""
 
-    async def roster(self) -> Roster:
+    async def live_actors(self) -> LiveActors:
         present = await self._client.nthreads()
         for address in self._tending.keys() - present.keys():
             self._tending.pop(address).cancel()

@@ -4,10 +4,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-def groups(count: int, group_size: int) -> int:
-    return -(-count // group_size)
-
-
 def join_runs(tokens: Tensor, merge: int) -> Tensor:
     """(length, width) as rows of `merge` consecutive tokens."""
     length, width = tokens.shape
@@ -17,7 +13,7 @@ def join_runs(tokens: Tensor, merge: int) -> Tensor:
 
 
 def join_squares(grids: Tensor, merge: int) -> Tensor:
-    """(pictures, down, across, width) as rows of `merge` by `merge` tokens, all in reading order."""
+    """(images, down, across, width) as rows of `merge` by `merge` tokens, all in reading order."""
     _, down, across, width = grids.shape
     if down % merge or across % merge:
         grids = pad(grids, (0, 0, 0, -across % merge, 0, -down % merge))

@@ -1,4 +1,4 @@
-"""SigLIP 2 NaFlex, which sees a picture whole, at its own aspect and, within bounds, its own size."""
+"""SigLIP 2 NaFlex, which sees a image whole, at its own aspect and, within bounds, its own size."""
 
 import math
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from plait.core.sample.preprocessor import Payload
 from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
+from plait.models.encoders.images import ImageEncoder
 from plait.models.encoders.joining import join_squares
-from plait.models.encoders.pictures import PictureEncoder
 from plait.models.inputs import Activations, ItemInputs
 from plait.models.interface import Part
 
 
 def native_grid(width: int, height: int, cell: int, max_cells: int) -> tuple[int, int]:
-    """The (across, down) nearest to the picture's own size, scaled down if that is too many cells."""
+    """The (across, down) nearest to the image's own size, scaled down if that is too many cells."""
     across, down = (max(1, (side + cell // 2) // cell) for side in (width, height))
     if across * down <= max_cells:
         return across, down
@@ -35,8 +35,8 @@ def native_grid(width: int, height: int, cell: int, max_cells: int) -> tuple[int
     return (many, few) if width >= height else (few, many)
 
 
-class NaFlex(PictureEncoder):
-    """An item is a picture, resized to whole squares of `merge` patches so that its tokens fix its rows."""
+class NaFlex(ImageEncoder):
+    """An item is a image, resized to whole squares of `merge` patches so that its tokens fix its rows."""
 
     default_settings: ClassVar = {"merge": 2, "max_patches": 1024, "min_patches": 256}
     earlier_settings: ClassVar = {"min_patches": 1}
@@ -130,15 +130,15 @@ class NaFlexPart(Part[ItemInputs]):
     def head(self, inputs: ItemInputs, state: Activations) -> Tensor:
         grids = [self.encoder.grid_of(item) for item in inputs.items]
         hidden = self.tower.post_layernorm(state.hidden)
-        pictures = hidden.split([math.prod(grid) for grid in grids], dim=1)
+        images = hidden.split([math.prod(grid) for grid in grids], dim=1)
         rows = [
-            join_squares(picture.unflatten(1, grid), self.encoder.merge)
-            for picture, grid in zip(pictures, grids, strict=True)
+            join_squares(image.unflatten(1, grid), self.encoder.merge)
+            for image, grid in zip(images, grids, strict=True)
         ]
         return torch.cat(rows)
 
     def _positions(self, grids: Sequence[tuple[int, int]]) -> Tensor:
-        """The model's own resizing pads every picture to the longest, and waits for the device."""
+        """The model's own resizing pads every image to the longest, and waits for the device."""
         embeddings = self.tower.embeddings
         side = embeddings.position_embedding_size
         table = embeddings.position_embedding.weight.float().view(1, side, side, -1).permute(0, 3, 1, 2)

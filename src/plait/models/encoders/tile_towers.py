@@ -132,5 +132,5 @@ class Dinov2WithRegisters(Dinov2):
 
 
 def _led_by(learned: Tensor, tokens: Tensor) -> Tensor:
-    pictures, _, width = tokens.shape
-    return torch.cat([learned.view(1, -1, width).expand(pictures, -1, -1), tokens], dim=1)
+    images, _, width = tokens.shape
+    return torch.cat([learned.view(1, -1, width).expand(images, -1, -1), tokens], dim=1)

@@ -1,4 +1,4 @@
-"""Encoders of one fixed size, which see a large picture as tiles."""
+"""Encoders of one fixed size, which see a large image as tiles."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -10,20 +10,21 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from plait.core.arithmetic import ceil_div
 from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Payload
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
-from plait.models.encoders.joining import groups, join_squares
-from plait.models.encoders.pictures import PictureEncoder, side_of
+from plait.models.encoders.images import ImageEncoder, side_of
+from plait.models.encoders.joining import join_squares
 from plait.models.inputs import Activations, ItemInputs
 from plait.models.interface import Part
 
 
 def tile_grid(width: int, height: int, tile: int, max_tiles: int) -> tuple[int, int]:
-    """The (across, down) closest to the picture's aspect, and of those the finest.
+    """The (across, down) closest to the image's aspect, and of those the finest.
 
-    A side gets no more tiles than its length rounds to, since enlarging a picture adds only cost.
+    A side gets no more tiles than its length rounds to, since enlarging a image adds only cost.
     """
     most_across, most_down = (max(1, (side + tile // 2) // tile) for side in (width, height))
     grids = [
@@ -40,8 +41,8 @@ def tile_grid(width: int, height: int, tile: int, max_tiles: int) -> tuple[int, 
     return min(grids, key=distortion_then_coarseness)
 
 
-class TileEncoder(PictureEncoder):
-    """An item is one tile: those of a picture's grid in reading order, then the whole picture scaled down."""
+class TileEncoder(ImageEncoder):
+    """An item is one tile: those of a image's grid in reading order, then the whole image scaled down."""
 
     default_settings: ClassVar = {"merge": 2, "max_tiles": 4}
     block_arguments: ClassVar[Json] = {"attention_mask": None}
@@ -82,7 +83,7 @@ class TileEncoder(PictureEncoder):
     def measure(self, extent: tuple[int, int]) -> list[tuple[int, int]]:
         across, down = tile_grid(*extent, self.tile, self.settings["max_tiles"])
         count = across * down + (across * down > 1)
-        return [(self.side**2 + self.leading_tokens, groups(self.side, self.merge) ** 2)] * count
+        return [(self.side**2 + self.leading_tokens, ceil_div(self.side, self.merge) ** 2)] * count
 
     def scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
         across, down = tile_grid(*size, self.tile, self.settings["max_tiles"])

@@ -13,11 +13,12 @@ from torch.nn.functional import dropout, gelu
 from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
+from plait.core.arithmetic import ceil_div
 from plait.core.parts import PartSize
 from plait.core.sample.preprocessor import Payload, Sound
 from plait.models.encoders.base import Spec
 from plait.models.encoders.configs import Json
-from plait.models.encoders.joining import groups, join_runs
+from plait.models.encoders.joining import join_runs
 from plait.models.encoders.windows import WindowEncoder
 from plait.models.weights.hub import Origin
 from plait.models.weights.lazy_model import LazyModel
@@ -43,7 +44,7 @@ class Whisper(WindowEncoder):
             spec, width=config["d_model"], window=config["max_source_positions"] * self.token_samples
         )
         self.frames: int = _FRAMES_PER_TOKEN * config["max_source_positions"]
-        fading = groups(self.extractor.n_fft // 2, self.extractor.hop_length)
+        fading = ceil_div(self.extractor.n_fft // 2, self.extractor.hop_length)
         self.tail: int = fading + 1 if self.settings["pad"] else 0
         """The frames of a payload after those of its tokens."""
 
@@ -77,7 +78,7 @@ class Whisper(WindowEncoder):
         )
 
     def tokens_of(self, samples: int) -> int:
-        return max(1, groups(samples, self.token_samples))
+        return max(1, ceil_div(samples, self.token_samples))
 
     def computed(self, heard: int) -> int:
         return self.config["max_source_positions"] if self.settings["pad"] else heard
@@ -113,7 +114,7 @@ class Whisper(WindowEncoder):
             for block in module.layers:
                 hidden = block(hidden, attention_mask=None)
             hidden = self.last_norm(module)(hidden)
-        return join_runs(hidden[0], self.merged)[: groups(heard, self.merged)]
+        return join_runs(hidden[0], self.merged)[: ceil_div(heard, self.merged)]
 
     def _padded(self, item: Tensor) -> Tensor:
         if not self.settings["pad"]:

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from plait.core.arithmetic import ceil_div
 from plait.core.parts import AUDIO
 from plait.core.sample.preprocessor import Sound
 from plait.kernels.attention.packed import Packing, use_packed_attention
 from plait.models.encoders.base import Encoder, Spec
-from plait.models.encoders.joining import groups, join_runs
+from plait.models.encoders.joining import join_runs
 from plait.models.inputs import Activations, ItemInputs
 from plait.models.interface import Part
 
@@ -52,7 +53,7 @@ class WindowEncoder(Encoder):
 
     def measure(self, extent: int) -> list[tuple[int, int]]:
         tokens = [self.tokens_of(min(self.window, extent - start)) for start in self._starts(extent)]
-        return [(self.computed(count), groups(count, self.merged)) for count in tokens]
+        return [(self.computed(count), ceil_div(count, self.merged)) for count in tokens]
 
     def computed(self, heard: int) -> int:
         """The tokens that the encoder computes for a window whose sound covers so many."""

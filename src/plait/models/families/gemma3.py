@@ -65,7 +65,7 @@ def _piece(config: Any) -> Piece:
 
 class GemmaBackbone(LlamaBackbone):
     def __init__(self, decoder: Any, lm_head: Any) -> None:
-        # A plain one can be split over a tensor group, and its gradient added in place.
+        # A plain one can be split over a TP group, and its gradient added in place.
         stock = decoder.embed_tokens
         vocabulary, width = stock.weight.shape
         decoder.embed_tokens = nn.Embedding(vocabulary, width, stock.padding_idx, device="meta")

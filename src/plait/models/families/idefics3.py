@@ -111,7 +111,7 @@ class GridPreprocessor(TilePreprocessor):
             "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{filled}" for column in range(columns))
             for row in range(rows)
         ]
-        text = "\n".join(lines) + "\n\n" * bool(lines) + self.overview
+        text = "\n".join(lines) + ("\n\n" if lines else "") + self.overview
         return Spelled(text, [self.piece] * (rows * columns + 1))
 
     def spell_video(self, video_info: VideoInfo) -> Spelled:

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import dropout, gelu, pad
 
+from plait.core.arithmetic import ceil_div
 from plait.core.errors import PlaitError, RowError
 from plait.core.parts import AUDIO, BACKBONE, PartSize, projector_of, transformer_size
 from plait.core.sample.preprocessor import Payload, Sample, Sound
@@ -133,7 +134,7 @@ class WindowPreprocessor(SpellingPreprocessor):
 
     def _pieces(self, samples: int) -> list[Piece]:
         window, hop = self.extractor.n_samples, self.extractor.hop_length
-        frames = [-(-min(window, samples - start) // hop) for start in range(0, samples, window)]
+        frames = [ceil_div(min(window, samples - start), hop) for start in range(0, samples, window)]
         return [Piece((count + 1) // 2, (count + 1) // 4, (count,)) for count in frames if count > 2]
 
     def _log_mel(self, sound: Sound, tokens: int) -> Payload:

@@ -10,7 +10,7 @@ from torch import Tensor
 from plait.core.parts import BACKBONE, VISION, PartSize, projector_of
 from plait.core.sample.preprocessor import Sample
 from plait.models.decoder import LlamaBackbone, llama_size
-from plait.models.families.qwen_pictures import QwenPreprocessor
+from plait.models.families.qwen_images import QwenPreprocessor
 from plait.models.families.qwen_tower import Mergers, NativeTower, as_patches, taps_of, tower_sizes
 from plait.models.inputs import Activations, TextInputs
 from plait.models.interface import Model, Part

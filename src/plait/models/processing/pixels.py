@@ -1,4 +1,4 @@
-"""From a picture to bytes, which are small to pass around, and from bytes to a model's input."""
+"""From a image to bytes, which are small to pass around, and from bytes to a model's input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def processed(image_processor: Any, images: Sequence[Image], **options: Any) -> 
 
 
 def grid_and_overview(image: Image, side: int) -> list[Payload]:
-    """The tiles in reading order, and then the whole picture. Its sides are multiples of a tile's."""
+    """The tiles in reading order, and then the whole image. Its sides are multiples of a tile's."""
     columns, rows = image.width // side, image.height // side
     tiles = [image.reduce((columns, rows))]
     if rows * columns > 1:

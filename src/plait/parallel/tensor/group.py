@@ -1,6 +1,6 @@
-"""The ranks that split a part's matrices, and their collectives, each fused with the product beside it.
+"""The ranks that split a part's matrices, and their collectives, each fused with the matmul beside it.
 
-After StepCCL, a collective and its product are cut into chunks, so that one moves while another multiplies.
+After StepCCL, a collective and its matmul are cut into chunks, so that one moves while another multiplies.
 A rank's own rows are its piece of each chunk in turn, so gathered chunks need no reordering.
 """
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from plait.core.arithmetic import ceil_div
 from plait.devices import describe
 from plait.distributed.collectives import Calls, Pending, all_gather, start_reduce_scatter, wait_for
 from plait.kernels.operators import handle_for
@@ -35,7 +36,7 @@ class TensorParallelGroup:
         """Called between the launch of a block's collective and its wait."""
 
     def share(self, count: int) -> range:
-        """This rank's run of a matrix's rows or columns."""
+        """This rank's share of a matrix's rows or columns."""
         return range(count * self.index // self.size, count * (self.index + 1) // self.size)
 
     def own_rows(self, whole: Tensor) -> Tensor:
@@ -58,7 +59,7 @@ class TensorParallelGroup:
     def gather_and_multiply(
         self, own: Tensor, matrices: Sequence[Tensor], tokens: int
     ) -> tuple[Tensor, list[Tensor]]:
-        """All ranks' rows, and their product with each matrix."""
+        """All-gathers the tokens, and returns them with their product with each matrix."""
         return self._multiply_on_arrival(*self.start_gathering(own, tokens), matrices)
 
     def sum_and_multiply(self, partial: Tensor, matrices: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -80,7 +81,7 @@ class TensorParallelGroup:
         return whole
 
     def multiply_and_scatter(self, products: Products, meanwhile: Calls = ()) -> Tensor:
-        """This rank's own rows of the sum over the ranks. `meanwhile` is called while they move."""
+        """Multiplies, and reduce-scatters the result. `meanwhile` is called while the data move."""
         left, right = products[0]
         whole, pending = self._padded(left, right.shape[1]), []
         for chunk in self._chunks(len(left)):
@@ -98,7 +99,7 @@ class TensorParallelGroup:
         return self.own_rows(whole)
 
     def start_summing(self, partial: Tensor) -> Pending:
-        """In place."""
+        """Starts an all-reduce in place."""
         if self.size == 1 or not partial.numel():
             return []
         return [dist.all_reduce(partial, group=self.group, async_op=True).wait]
@@ -125,8 +126,8 @@ class TensorParallelGroup:
         return whole
 
     def _chunks(self, tokens: int) -> list[slice]:
-        """Of a rank's own rows."""
-        rows = -(-tokens // self.size)
+        """Cuts a rank's own tokens into the chunks that move one by one."""
+        rows = ceil_div(tokens, self.size)
         count = min(rows, self.count_chunks(rows * self.size))
         return [slice(*ends) for ends in pairwise(rows * at // max(count, 1) for at in range(count + 1))]
 
@@ -171,7 +172,9 @@ def has_symmetric_memory(group: dist.ProcessGroup, device: torch.device, row_byt
     with suppress(ImportError, RuntimeError):
         memory = import_module("torch.distributed._symmetric_memory")  # Registers the operations.
         # A reduce-scatter needs room for two ranks' rows.
-        memory.get_symm_mem_workspace(group.group_name, 2 * row_bytes * -(-_WORKSPACE_TOKENS // group.size()))
+        memory.get_symm_mem_workspace(
+            group.group_name, 2 * row_bytes * ceil_div(_WORKSPACE_TOKENS, group.size())
+        )
         ranks, ones = SymmetricGroup(group), torch.ones(8, 8, device=device)
         _, (product,) = ranks.gather_and_multiply(ones, [ones], 8 * ranks.size)
         own = ranks.multiply_and_scatter([(product, ones)])

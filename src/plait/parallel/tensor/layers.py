@@ -1,4 +1,4 @@
-"""The layers that stand in for a block's Linears, and for the embedding, in a tensor group.
+"""The layers that stand in for a block's Linears, and for the embedding, in a TP group.
 
 Each collective's backward pass is its transpose. So the gradient of whatever several ranks hold alike, be it
 rows or a weight, is the sum of theirs, with and without sequence parallelism.
@@ -17,22 +17,22 @@ from plait.parallel.tensor.operators import all_gather_matmul, all_reduce, matmu
 
 
 @dataclass
-class Spread:
-    """What a part's split layers need to know of the call in progress."""
+class TensorParallelContext:
+    """What a part's tensor-parallel layers need to know of the call in progress."""
 
-    ranks: TensorParallelGroup
+    group: TensorParallelGroup
     shape: torch.Size | None = None
-    """Of the block's whole input, while each rank has only its own rows."""
+    """Under sequence parallelism, the shape of the block's whole input."""
     gradients: MatrixGradients = field(default_factory=MatrixGradients)
 
 
 class ColumnParallelLinear(AccumulatingLinear):
-    """Has some of the outputs, and so some of an adapter's `up` and all of its `down`."""
+    """Computes some of the output columns. It has that share of an adapter's `up`, and all of `down`."""
 
-    def __init__(self, stock: nn.Linear, spread: Spread) -> None:
-        super().__init__(stock, spread.gradients)
+    def __init__(self, stock: nn.Linear, tp_context: TensorParallelContext) -> None:
+        super().__init__(stock, tp_context.gradients)
         self.products: list[Tensor] = []
-        """Of its input with each of its `matrices`, where the gathering has made them."""
+        """Its input's product with each of its `matrices`, if the all-gather has already computed them."""
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -54,15 +54,15 @@ class FusedHeads(AccumulatingLinear):
     matrix whole, as it keeps a norm, and multiplies by its own rows only.
     """
 
-    def __init__(self, stock: nn.Linear, spread: Spread) -> None:
-        super().__init__(stock, spread.gradients)
+    def __init__(self, stock: nn.Linear, tp_context: TensorParallelContext) -> None:
+        super().__init__(stock, tp_context.gradients)
         third = stock.out_features // 3
-        own = spread.ranks.share(third)
+        own = tp_context.group.share(third)
         self.runs = [slice(at * third + own.start, at * third + own.stop) for at in range(3)]
-        self.matrices = [Matrix(self, "weight", spread.gradients, run) for run in self.runs]
+        self.matrices = [Matrix(self, "weight", tp_context.gradients, run) for run in self.runs]
         if self.adapter is not None:
             self.matrices.append(self.down)
-            self.ups = [Matrix(self.adapter, "up", spread.gradients, run) for run in self.runs]
+            self.ups = [Matrix(self.adapter, "up", tp_context.gradients, run) for run in self.runs]
         self.products: list[Tensor] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -75,25 +75,25 @@ class FusedHeads(AccumulatingLinear):
 
 
 class RowParallelLinear(AccumulatingLinear):
-    """Has some of the inputs, and so a term of every output. So has an adapter, with all of its `up`."""
+    """Takes some of the input columns, and reduces the partial outputs. An adapter has all of `up`."""
 
-    def __init__(self, stock: nn.Linear, spread: Spread) -> None:
-        super().__init__(stock, spread.gradients)
-        self.spread = spread
+    def __init__(self, stock: nn.Linear, tp_context: TensorParallelContext) -> None:
+        super().__init__(stock, tp_context.gradients)
+        self.tp_context = tp_context
 
     def forward(self, inputs: Tensor) -> Tensor:
         factors, matrices = [inputs.flatten(0, -2)], [self.matrix]
         if self.adapter is not None:
             factors.append(linear(factors[0], self.down) * self.adapter.scale)
             matrices.append(self.up)
-        scatter = self.spread.shape is not None
-        rows = matmul_reduce(factors, matrices, self.spread.ranks, scatter=scatter)
+        scatter = self.tp_context.shape is not None
+        rows = matmul_reduce(factors, matrices, self.tp_context.group, scatter=scatter)
         rows = rows[None] if scatter else rows.unflatten(0, inputs.shape[:-1])
         return rows if self.bias is None else rows + self.bias
 
 
 class VocabParallelEmbedding(nn.Module):
-    """Has some of the vocabulary."""
+    """Holds this rank's share of the vocabulary."""
 
     def __init__(self, stock: nn.Embedding, ranks: TensorParallelGroup) -> None:
         super().__init__()
@@ -108,7 +108,9 @@ class VocabParallelEmbedding(nn.Module):
 
 
 def gather_on_entry(
-    entry: nn.Module, widening: Sequence[ColumnParallelLinear | FusedHeads], spread: Spread
+    entry: nn.Module,
+    column_parallel: Sequence[ColumnParallelLinear | FusedHeads],
+    tp_context: TensorParallelContext,
 ) -> None:
     """Attention reshapes by its input, so the gathering cannot wait for the Linears inside it.
 
@@ -116,17 +118,20 @@ def gather_on_entry(
     """
 
     def hook(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if (shape := spread.shape) is None:
+        if (shape := tp_context.shape) is None:
             return None
-        own, fused = (arguments[0] if arguments else options["hidden_states"]).squeeze(0), widening[0].fused
-        matrices = [matrix for layer in widening for matrix in layer.matrices]
+        own, fused = (
+            (arguments[0] if arguments else options["hidden_states"]).squeeze(0),
+            column_parallel[0].fused,
+        )
+        matrices = [matrix for layer in column_parallel for matrix in layer.matrices]
         tokens = shape[:-1].numel()
         if fused is None:
-            products = list(all_gather_matmul(own, matrices, spread.ranks, tokens))
+            products = list(all_gather_matmul(own, matrices, tp_context.group, tokens))
         else:
-            (product,) = all_gather_matmul(own, [fused.matrix], spread.ranks, tokens)
-            products = [product.split(fused.widths, dim=1)[layer.place] for layer in widening]
-        for layer in widening:
+            (product,) = all_gather_matmul(own, [fused.matrix], tp_context.group, tokens)
+            products = [product.split(fused.widths, dim=1)[layer.place] for layer in column_parallel]
+        for layer in column_parallel:
             layer.products = [products.pop(0).unflatten(0, shape[:-1]) for _ in layer.matrices]
         empty = own.new_empty(()).expand(shape)
         return ((empty, *arguments[1:]), options) if arguments else ((), {**options, "hidden_states": empty})

@@ -1,4 +1,4 @@
-"""A tensor group's collectives with their gradients, each pass of which is one operator to the compiler."""
+"""A TP group's collectives with their gradients, each pass of which is one operator to the compiler."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from plait.parallel.tensor.group import TensorParallelGroup
 def all_gather_matmul(
     own: Tensor, matrices: Sequence[Matrix], ranks: TensorParallelGroup, tokens: int
 ) -> Any:
-    """All ranks' rows, times each matrix's transpose."""
+    """All-gathers the tokens, and multiplies them by each matrix's transpose."""
     handles, weights = [each.handle for each in matrices], [each.weight for each in matrices]
     if not _needs_gradient(own, *weights):
         return _all_gather_matmul(ranks.handle, own, weights, tokens)
@@ -40,7 +40,7 @@ def _needs_gradient(*tensors: Tensor) -> bool:
 
 
 def all_gather(own: Tensor, ranks: TensorParallelGroup, tokens: int) -> Tensor:
-    """For use outside the blocks."""
+    """All-gathers the tokens outside the blocks."""
     return own if ranks.size == 1 else _AllGather.apply(own, ranks, tokens)
 
 
@@ -64,7 +64,7 @@ def _all_gather_matmul_backward(
 ) -> Tensor:
     """Gives the gradient of so many own `rows`, which may be none. `own` is given if any weight learns."""
     ranks, owners = owner_of(group), list(map(owner_of, matrices))
-    meanwhile: Pending = [ranks.in_gap] if own is None or owners[0].gradients.put_off is not None else []
+    meanwhile: Pending = [ranks.in_gap] if own is None or owners[0].gradients.deferred is not None else []
     if own is not None:
         whole, arriving = ranks.start_gathering(own, len(gradients[0]))
         meanwhile += [wait for _, pending in arriving for wait in pending]
@@ -181,5 +181,5 @@ class _AllReduce(torch.autograd.Function):
         return _all_reduce(context.group, gradient), None
 
 
-PRODUCTS = [_all_gather_matmul, _matmul_reduce]
+MATMULS = [_all_gather_matmul, _matmul_reduce]
 """The operators whose results selective recomputation keeps."""

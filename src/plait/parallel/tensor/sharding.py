@@ -1,4 +1,4 @@
-"""Splits a part's matrices over a tensor group, before any of them is read."""
+"""Splits a part's matrices over a TP group, before any of them is read."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from plait.parallel.tensor.layers import (
     ColumnParallelLinear,
     FusedHeads,
     RowParallelLinear,
-    Spread,
+    TensorParallelContext,
     VocabParallelEmbedding,
     gather_on_entry,
 )
@@ -23,22 +23,22 @@ from plait.parallel.tensor.layers import (
 @dataclass(frozen=True)
 class Cut:
     region: Region
-    by_key_heads: bool = False
+    by_kv_heads: bool = False
     """Whether other ranks of the group may have the same."""
 
 
-def split_layers(part: Part, num_kv_heads: int, spread: Spread) -> dict[nn.Parameter, Cut]:
-    """Each rank takes some heads of each attention, and a run of each MLP. The rest stays whole."""
-    ranks = spread.ranks
+def split_layers(part: Part, num_kv_heads: int, tp_context: TensorParallelContext) -> dict[nn.Parameter, Cut]:
+    """Splits attention heads and MLP columns, as in Megatron-LM. All other weights are replicated."""
+    ranks = tp_context.group
     cuts: dict[nn.Parameter, Cut] = {}
     for block in part.layers:
         for sublayer in find_sublayers(block):
-            widening: list[ColumnParallelLinear | FusedHeads] = []
+            column_parallel: list[ColumnParallelLinear | FusedHeads] = []
             for name in sublayer.column_parallel:
                 stock: Any = block.get_submodule(name)
                 if name.endswith(FUSED):
-                    widening.append(FusedHeads(stock, spread))
-                    block.set_submodule(name, widening[-1])
+                    column_parallel.append(FusedHeads(stock, tp_context))
+                    block.set_submodule(name, column_parallel[-1])
                     continue
                 grouped = name in sublayer.kv_projections
                 own = (
@@ -49,16 +49,16 @@ def split_layers(part: Part, num_kv_heads: int, spread: Spread) -> dict[nn.Param
                 adapter = adapter_of(stock)
                 outputs = [*stock.parameters(recurse=False), *([adapter.up] if adapter else [])]
                 cuts |= {weight: Cut(_along(0, own, weight), grouped) for weight in outputs}
-                widening.append(ColumnParallelLinear(stock, spread))
-                block.set_submodule(name, widening[-1])
+                column_parallel.append(ColumnParallelLinear(stock, tp_context))
+                block.set_submodule(name, column_parallel[-1])
             stock = block.get_submodule(sublayer.row_parallel)
             adapter, own = adapter_of(stock), ranks.share(stock.in_features)
             inputs = [stock.weight, *([adapter.down] if adapter else [])]
             cuts |= {weight: Cut(_along(1, own, weight)) for weight in inputs}
-            block.set_submodule(sublayer.row_parallel, RowParallelLinear(stock, spread))
+            block.set_submodule(sublayer.row_parallel, RowParallelLinear(stock, tp_context))
             entry = block.get_submodule(sublayer.entry)
             divide_heads(entry, ranks.size)
-            gather_on_entry(entry, widening, spread)
+            gather_on_entry(entry, column_parallel, tp_context)
     return cuts
 
 

@@ -14,9 +14,9 @@ from plait.planner.prediction import Prediction, fit_to, predict
 from plait.planner.search.choice import Choice
 from plait.planner.search.disttrain import Orchestration
 from plait.planner.search.estimate import Estimate, Estimator
+from plait.planner.search.estimate_error import EstimateError
 from plait.planner.search.options import Options
-from plait.planner.search.sharing import Sharing
-from plait.planner.search.shortfall import Shortfall
+from plait.planner.search.shared_devices import SharedDevices
 from plait.planner.search.work import WorkModel
 from plait.planner.workload import Workload
 from plait.recipe import Recipe, is_consistent
@@ -61,15 +61,15 @@ class Search:
         self.seen: dict[Choice, Estimate] = {}
         self.trials: dict[Choice, Trial] = {}
         self.checked: set[Choice] = set()
-        self.shortfall = Shortfall()
+        self.estimate_error = EstimateError()
         self.larger: dict[tuple[object, ...], float] = {}
-        """By family: how much larger than estimated the activations were that did not fit."""
+        """For each family, the factor by which activations that did not fit exceeded their estimate."""
         self.spent = 0.0
 
     def choices(self, room: float) -> list[Choice]:
         return list(self._choices(room))
 
-    def has_hope(self, share: float = 1.0) -> bool:
+    def seems_to_fit(self, share: float = 1.0) -> bool:
         """Whether any choice seems to fit in this share of the room."""
         return any(self._choices(share * self.room))
 
@@ -84,7 +84,7 @@ class Search:
                 yield choice
 
     def plainest_first(self, effort: float = EFFORT) -> list[Trial]:
-        """As `run`, but led by the one with the fewest techniques among those as good as the best."""
+        """Like `run`, but leads with the plan that has the fewest techniques among the nearly best."""
         self.run(effort * (1 - _SHARE_FOR_PLAINER), 2 * effort)
         effort = max(effort, self.spent + effort * _SHARE_FOR_PLAINER)
         while chosen := self._plainest():
@@ -96,7 +96,7 @@ class Search:
         return sorted(self.trials.values(), key=lambda each: (each is not chosen, _merit(each)))
 
     def run(self, effort: float = EFFORT, most_effort: float | None = None) -> list[Trial]:
-        """Those that were simulated: the ones that fit first, the quickest first."""
+        """Returns the simulated choices, with those that fit first and in order of their speed."""
         self._offer(_leading(map(self.estimator, self.choices(self.room))))
         while True:
             # Where nothing has fitted yet, it is worth going on for longer.
@@ -110,7 +110,7 @@ class Search:
                 return sorted(self.trials.values(), key=_merit)
 
     def _check(self, trial: Trial | None) -> bool:
-        """Gives it the heavy batch's memory. False if it has had that."""
+        """Checks a trial's memory on the heavy batch. Returns False if that was done before."""
         if not trial or trial.choice in self.checked:
             return False
         self.checked.add(trial.choice)
@@ -120,7 +120,7 @@ class Search:
         return True
 
     def simulate(self, choice: Choice) -> Prediction | None:
-        """None where it conflicts with what the recipe gives."""
+        """Simulates a choice, or returns None if it conflicts with the recipe."""
         recipe = self._runnable(choice)
         return predict(recipe, self.sizes, self.cluster, self.workload.batches) if recipe else None
 
@@ -139,7 +139,7 @@ class Search:
         )
 
     def _affordable(self) -> float:
-        """Of one prediction, while nothing fits. Some choice is always within it."""
+        """The most effort for one prediction while nothing fits. Some choice is always within it."""
         return max(_MOST_EFFORT_OF_ONE, 2 * min(map(self._least_effort, self.seen), default=0.0))
 
     def _best(self) -> Trial | None:
@@ -163,16 +163,16 @@ class Search:
         best, estimates = self._best(), list(self.pending.values())
         if not estimates:
             return None
-        hopes = self.shortfall.least_factors(list(self.pending)) * [each.seconds for each in estimates]
+        bounds = self.estimate_error.least_factors(list(self.pending)) * [each.seconds for each in estimates]
         fitted = {
             each.choice.but_for_recomputation: each.choice for each in self.trials.values() if each.fits
         }
         most = effort - self.spent if best else self._affordable()
-        for at in np.argsort(hopes, kind="stable").tolist():
+        for at in np.argsort(bounds, kind="stable").tolist():
             estimate, choice = estimates[at], estimates[at].choice
-            if best and hopes[at] > _DOUBT * best.prediction.step_s:
+            if best and bounds[at] > _DOUBT * best.prediction.step_s:
                 break
-            if best and plainer_than and not _might_replace(choice, hopes[at], plainer_than, best):
+            if best and plainer_than and not _might_replace(choice, bounds[at], plainer_than, best):
                 continue
             if (twin := fitted.get(choice.but_for_recomputation)) and choice.recomputes_no_less(twin):
                 continue
@@ -200,9 +200,9 @@ class Search:
         ]
         for estimate in sorted(plainer, key=lambda each: each.seconds):
             choice = estimate.choice
-            hope = self.shortfall.least_factors([choice])[0] * estimate.seconds
+            bound = self.estimate_error.least_factors([choice])[0] * estimate.seconds
             if (
-                _might_replace(choice, hope, chosen, best)
+                _might_replace(choice, bound, chosen, best)
                 and self._least_effort(choice) <= effort - self.spent
             ):
                 self.seen[choice] = estimate
@@ -224,9 +224,11 @@ class Search:
         return max(kin, default=1.0)
 
     def _least_effort(self, choice: Choice) -> float:
-        """Of a pipeline's passes, with their messages and their ordering."""
+        """A lower bound on the effort to order and simulate a pipeline's passes and messages."""
         backbone = choice.backbone
-        passes = 2 * self.estimator.rounds(backbone, choice.tokens) * backbone.pp * backbone.virtual_stages
+        passes = (
+            2 * self.estimator.microbatches(backbone, choice.tokens) * backbone.pp * backbone.virtual_stages
+        )
         return 6 * passes * len(self.workload.batches)
 
     def _offer_choices(self, choices: Iterable[Choice | None]) -> None:
@@ -240,7 +242,7 @@ class Search:
                 for name in (BACKBONE, *each.items)
             )
             self.spent += _EFFORT_TO_BEGIN + _EFFORT_PER_ITEM * items + prediction.actions
-            self.shortfall.learn(estimate.choice, estimate.seconds, prediction.step_s)
+            self.estimate_error.learn(estimate.choice, estimate.seconds, prediction.step_s)
             self._record(estimate, prediction)
 
     def _record(self, estimate: Estimate, prediction: Prediction) -> None:
@@ -255,14 +257,16 @@ class Search:
             self._offer_choices(space.variants(choice))
 
 
-def _space_of(strategy: Strategy, options: Options, estimator: Estimator) -> Sharing | Orchestration:
-    return (Orchestration if strategy.placement == "separate" else Sharing)(strategy, options, estimator)
+def _space_of(strategy: Strategy, options: Options, estimator: Estimator) -> SharedDevices | Orchestration:
+    return (Orchestration if strategy.placement == "separate" else SharedDevices)(
+        strategy, options, estimator
+    )
 
 
-def _might_replace(choice: Choice, hope: float, chosen: Trial, best: Trial) -> bool:
+def _might_replace(choice: Choice, bound: float, chosen: Trial, best: Trial) -> bool:
     if choice.techniques == chosen.choice.techniques:
-        return hope < chosen.prediction.step_s
-    return choice.techniques < chosen.choice.techniques and hope <= AS_GOOD * best.prediction.step_s
+        return bound < chosen.prediction.step_s
+    return choice.techniques < chosen.choice.techniques and bound <= AS_GOOD * best.prediction.step_s
 
 
 def _merit(trial: Trial) -> tuple[bool, float, bool]:
@@ -270,7 +274,7 @@ def _merit(trial: Trial) -> tuple[bool, float, bool]:
 
 
 def _leading(estimates: Iterable[Estimate]) -> Sequence[Estimate]:
-    """Of each family the quickest, and those with the fewest activations, in case these do not fit."""
+    """Keeps each family's quickest choices, and those with fewer activations in case these do not fit."""
     families: dict[tuple[object, ...], dict[tuple[float, float], Estimate]] = {}
     for each in estimates:
         # Budgets that pack alike give the same estimate.

@@ -15,7 +15,7 @@ class Choice:
     """The one that runs."""
     parts: tuple[tuple[str, Layout], ...]
     tokens: int
-    """In a microbatch."""
+    """The most tokens in a microbatch."""
 
     @classmethod
     def of(cls, strategy: Strategy, layouts: Layouts, tokens: int) -> "Choice":
@@ -31,12 +31,12 @@ class Choice:
 
     @property
     def family(self) -> tuple[object, ...]:
-        """What most sets a choice apart from others."""
+        """The traits that most set a choice apart from others."""
         return self.strategy, self.backbone.tp, self.backbone.pp, self.backbone.sharding
 
     @cached_property
     def techniques(self) -> int:
-        """How many it uses beyond replicas that shard their optimizer, counted for each part."""
+        """The number of techniques beyond ZeRO-1 data parallelism, summed over the parts."""
         used = [self.strategy.placement == "separate"]
         for _, each in self.parts:
             used += [each.tp > 1, each.pp > 1, each.virtual_stages > 1]

@@ -17,22 +17,22 @@ from plait.recipe import Layout
 from plait.strategies import Strategy
 
 Floats = NDArray[np.float64]
-# A rank compiles its whole team's step, which takes too long for a larger one.
-_TEAM_DEVICES = 160
+# A rank compiles its whole replica group's step, which takes too long for a larger one.
+_REPLICA_GROUP_DEVICES = 160
 # For each of the backbone's degrees and microbatches: the solutions that are rounded.
 _ROUNDED = 8
 _OTHERS_DEPTHS = (1, 2, 4, 8)
 
 
-def shares(backbone: float, others: Sequence[float], rounds: Floats) -> Floats:
-    """For each count of rounds, each part's share of the devices, given its work. The backbone's is first.
+def shares(backbone: float, others: Sequence[float], microbatches: Floats) -> Floats:
+    """Each part's share of the devices, for each count of microbatches. The backbone's share is first.
 
-    They minimise the sum of the others' stage times, plus the slowest stage's for each further round. At the
+    They minimise the sum of the others' stage times, plus the slowest stage's per further microbatch. At the
     optimum the larger parts' stages are equally slow. One with less work than a threshold is quicker, and its
     devices go with the root of its work.
     """
-    threshold = backbone / np.maximum(rounds - 1, 1e-9)
-    work, weight = np.full_like(threshold, backbone), np.maximum(rounds - 1, 1e-9)
+    threshold = backbone / np.maximum(microbatches - 1, 1e-9)
+    work, weight = np.full_like(threshold, backbone), np.maximum(microbatches - 1, 1e-9)
     for each in sorted(others, reverse=True):
         slowest = each > threshold
         work, weight = work + each * slowest, weight + slowest
@@ -47,7 +47,7 @@ class Orchestration:
     def __init__(self, strategy: Strategy, options: Options, estimator: Estimator) -> None:
         self.strategy = strategy
         self.options, self.estimator, self.devices = options, estimator, len(options.cluster)
-        self.ladder = cache(self._ladder)
+        self.candidates = cache(self._candidates)
 
     def choices(self, room: float) -> Iterator[Choice]:
         options = self.options
@@ -60,21 +60,24 @@ class Orchestration:
     def fitting(self, backbone: Layout, tokens: int, room: float, factor: float = 1.0) -> Choice | None:
         """Each other part has devices of its own, and so takes its quickest layout that fits there."""
         options = self.options
-        rungs = dict.fromkeys(options.others, 0)
+        entries = dict.fromkeys(options.others, 0)
         while all(
-            rung < len(self.ladder(name, backbone.tp, backbone.pp, tokens)) for name, rung in rungs.items()
+            entry < len(self.candidates(name, backbone.tp, backbone.pp, tokens))
+            for name, entry in entries.items()
         ):
             others = {
-                name: self.ladder(name, backbone.tp, backbone.pp, tokens)[rung]
-                for name, rung in rungs.items()
+                name: self.candidates(name, backbone.tp, backbone.pp, tokens)[entry]
+                for name, entry in entries.items()
             }
             if not (choice := self.assemble(backbone, others, tokens)):
                 widest = max(
-                    others, key=lambda name: devices_of(others[name]) * (not options.given(name)), default=""
+                    others,
+                    key=lambda name: 0 if options.given(name) else devices_of(others[name]),
+                    default="",
                 )
                 if not widest or options.given(widest) or devices_of(others[widest]) == 1:
                     return None
-                rungs[widest] += 1
+                entries[widest] += 1
                 continue
             needs = {
                 name: self.estimator.needs(self.strategy, name, each, backbone, tokens)
@@ -83,11 +86,11 @@ class Orchestration:
             over = [name for name, (state, held) in needs.items() if state + factor * held > room]
             if not over or BACKBONE in over:
                 return None if over else choice
-            rungs |= {name: rungs[name] + 1 for name in over}
+            entries |= {name: entries[name] + 1 for name in over}
         return None
 
     def variants(self, choice: Choice) -> Iterator[Choice | None]:
-        """Those that differ from it in the backbone's chunks or replicas, or in one other part's layout."""
+        """The choices that differ in the backbone's virtual stages or `dp`, or in another part's layout."""
         backbone, tokens = choice.backbone, choice.tokens
         given = {name: (self.options.given(name) or Layout()).dp for name in choice.layouts}
         others = {name: replace(each, dp=given[name]) for name, each in choice.parts if name != BACKBONE}
@@ -96,11 +99,11 @@ class Orchestration:
         for replicas in () if given[BACKBONE] else {max(1, (backbone.dp or 1) + step) for step in (-1, 1)}:
             yield self.assemble(replace(backbone, dp=replicas), others, tokens)
         for name in others:
-            for layout in self.ladder(name, backbone.tp, backbone.pp, tokens):
+            for layout in self.candidates(name, backbone.tp, backbone.pp, tokens):
                 yield self.assemble(backbone, others | {name: layout}, tokens)
 
     def assemble(self, backbone: Layout, others: Layouts, tokens: int) -> Choice | None:
-        """The devices that the backbone leaves go, a replica to each team, to whichever part is slowest."""
+        """The devices that the backbone leaves go, a replica per group, to whichever part is slowest."""
         open_ = {name: each for name, each in others.items() if each.dp is None}
         left = (
             self.devices - devices_of(backbone) - sum(devices_of(each) for each in others.values() if each.dp)
@@ -109,11 +112,11 @@ class Orchestration:
         counts = [each for each in range(1, replicas + 1) if replicas % each == 0 and each * least <= left]
         if not counts:
             return None
-        teams = next((each for each in counts if self.devices <= each * _TEAM_DEVICES), counts[-1])
+        groups = next((each for each in counts if self.devices <= each * _REPLICA_GROUP_DEVICES), counts[-1])
         if (
             open_
-            and self.devices > 2 * teams * _TEAM_DEVICES
-            and replicas > teams
+            and self.devices > 2 * groups * _REPLICA_GROUP_DEVICES
+            and replicas > groups
             and not self.options.given(BACKBONE)
         ):
             return None
@@ -122,9 +125,9 @@ class Orchestration:
             for name, each in open_.items()
         }
         spread = _hand_out(
-            left // teams - least, seconds, {name: devices_of(each) for name, each in open_.items()}
+            left // groups - least, seconds, {name: devices_of(each) for name, each in open_.items()}
         )
-        layouts = others | {name: replace(open_[name], dp=teams * count) for name, count in spread.items()}
+        layouts = others | {name: replace(open_[name], dp=groups * count) for name, count in spread.items()}
         return Choice.of(self.strategy, {BACKBONE: backbone, **layouts}, tokens)
 
     def _solutions(self, layout: Layout, tokens: int, room: float) -> Iterator[Layout]:
@@ -132,11 +135,11 @@ class Orchestration:
         work = estimator.of(self.strategy, BACKBONE, layout, tokens)
         whole, others = work.seconds * layout.tp, []
         for name in options.others:
-            quickest = self.ladder(name, layout.tp, 1, tokens)[0]
+            quickest = self.candidates(name, layout.tp, 1, tokens)[0]
             others.append(estimator.of(self.strategy, name, quickest, tokens).seconds * quickest.tp)
         replicas = np.array([layout.dp]) if layout.dp else np.arange(1, devices // layout.tp + 1)
-        rounds = np.ceil(work.passes / replicas)
-        split, depths = shares(whole, others, rounds), options.depths(BACKBONE)
+        microbatches = np.ceil(work.passes / replicas)
+        split, depths = shares(whole, others, microbatches), options.depths(BACKBONE)
         # Each depth beside the solution's, and the least that fits.
         spare = devices - sum(devices_of(options.given(name) or Layout()) for name in options.others)
         open_ = any(not (options.given(name) or Layout()).dp for name in options.others)
@@ -145,7 +148,7 @@ class Orchestration:
         if not fitting:
             return
         stages = np.concatenate([np.floor(exact), np.ceil(exact)]).clip(fitting[0], fitting[-1])
-        replicas, rounds, split = np.tile(replicas, 2), np.tile(rounds, 2), np.tile(split, 2)
+        replicas, microbatches, split = np.tile(replicas, 2), np.tile(microbatches, 2), np.tile(split, 2)
         own = layout.tp * replicas * stages
         left = devices - own
         # The others keep their shares of what rounding leaves them.
@@ -155,7 +158,7 @@ class Orchestration:
             if each
         ]
         slowest = np.max([whole / own, *loads], axis=0)
-        seconds = (stages * whole / own + sum(loads) + (rounds - 1) * slowest) / rounds
+        seconds = (stages * whole / own + sum(loads) + (microbatches - 1) * slowest) / microbatches
         ranked = (at for at in np.argsort(seconds, kind="stable").tolist() if own[at] <= spare)
         found: dict[tuple[int, int], None] = {}
         for at in ranked:
@@ -166,7 +169,7 @@ class Orchestration:
             yield replace(layout, dp=dp, pp=pp, virtual_stages=options.chunks(pp)[0])
 
     def _fits(self, layout: Layout, pp: int, tokens: int, room: float) -> bool:
-        """With as many replicas as could be."""
+        """Whether the backbone fits at this depth, with as many replicas as there could be."""
         deep = Layout(
             layout.dp or max(1, self.devices // (layout.tp * pp)),
             layout.tp,
@@ -178,7 +181,7 @@ class Orchestration:
         )
         return sum(self.estimator.needs(self.strategy, BACKBONE, deep, deep, tokens)) <= room
 
-    def _ladder(self, name: str, width: int, depth: int, tokens: int) -> list[Layout]:
+    def _candidates(self, name: str, width: int, depth: int, tokens: int) -> list[Layout]:
         """A part's layouts from the quickest on, beside a backbone of these degrees."""
         options = self.options
         depths = [pp for pp in options.depths(name) if pp in _OTHERS_DEPTHS or options.given(name)]
@@ -198,7 +201,7 @@ class Orchestration:
 
 
 def _hand_out(devices: int, seconds: Mapping[str, float], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Each part's replicas, of which it has one already."""
+    """Gives each part one replica, and each further replica to the slowest part."""
     counts = dict.fromkeys(seconds, 1)
     while wanting := [name for name in counts if seconds[name] and sizes[name] <= devices]:
         slowest = max(wanting, key=lambda name: seconds[name] / counts[name])

@@ -12,10 +12,10 @@ from plait.planner.search.work import Work, WorkModel
 from plait.recipe import Layout, Recipe
 from plait.strategies import Strategy
 
-# Of a pipeline's waits, and of a tensor group's gaps: what other parts' work can fill.
+# Of a pipeline's waits, and of a TP group's gaps: what other parts' work can fill.
 _FILLED_WAITS, _FILLED_GAPS = 0.8, 0.4
-# An item holds a pipeline up for as long as it outlasts so many of a stage's rounds, or for a share of that.
-_ROUNDS_OF_SLACK, _FELT_BY_AUTO = 1.0, 0.25
+# An item stalls a pipeline for as long as it outlasts this many microbatches, or for a share of that time.
+_MICROBATCHES_OF_SLACK, _FELT_BY_AUTO = 1.0, 0.25
 # Of an encoder's time. It is not only recomputed, but too late to fill any wait.
 _LOST_IN_A_PIPELINE = 1.3
 # Of a step, for each further stage on a device. More messages leave less slack.
@@ -63,11 +63,11 @@ class Estimator:
     ) -> float:
         """The seconds for which a pipeline waits on a phase's long items. Where bubbles are filled, less."""
         work = self.of(strategy, BACKBONE, backbone, tokens)
-        slack = _ROUNDS_OF_SLACK * work.seconds / (work.passes * backbone.pp)
+        slack = _MICROBATCHES_OF_SLACK * work.seconds / (work.passes * backbone.pp)
         overrun = self.work.overrun(name, layout, slack) / (backbone.dp or 1)
         return overrun * (_FELT_BY_AUTO if strategy.order == "bubble_filling" else 1)
 
-    def rounds(self, backbone: Layout, tokens: int) -> int:
+    def microbatches(self, backbone: Layout, tokens: int) -> int:
         return math.ceil(self.work.passes(BACKBONE, tokens) / (backbone.dp or 1))
 
     def needs(
@@ -75,38 +75,40 @@ class Estimator:
     ) -> tuple[float, float]:
         """The bytes of a phase's state on one device, and of its activations."""
         work = self.work
-        rounds = self.rounds(backbone, tokens)
+        microbatches = self.microbatches(backbone, tokens)
         kept, working = self.token_bytes(name, layout)
         state = self.weights(name, layout)
         largest = work.largest(name)
         own = work.tokens(name) / (layout.dp or 1)
-        each, flying = min(tokens, max(own, largest)), min(rounds, backbone.pp * in_flight(backbone))
+        each, flying = min(tokens, max(own, largest)), min(microbatches, backbone.pp * in_flight(backbone))
         if name == BACKBONE:
-            each = min(each, max(largest, own / rounds))
+            each = min(each, max(largest, own / microbatches))
             held = each * flying + max(0, largest - each)
             return state, held * kept / layout.pp + max(each, largest) * working
-        held = max(largest, min(each, own / rounds))
+        held = max(largest, min(each, own / microbatches))
         # The share of a replica's samples whose items wait for their gradients at once.
         window = (
             1.0
             if strategy.order == "encoder_pipelines"
-            else min(1.0, (flying + (strategy.placement == "separate")) / rounds)
+            else min(1.0, (flying + (strategy.placement == "separate")) / microbatches)
         )
         waiting = work.crowd(name, window / (backbone.dp or 1)) * (backbone.dp or 1) / (layout.dp or 1)
-        waiting *= name in ENCODERS and strategy.order not in ("bubble_filling", "phase_by_phase")
+        if name not in ENCODERS or strategy.order in ("bubble_filling", "phase_by_phase"):
+            waiting = 0.0
         if strategy.placement == "chained" and backbone.pp > 1:
             share = self._share_of_a_stage(strategy, name, layout, backbone, tokens)
             return state / backbone.pp, max(held, waiting) * kept * share + held * working
-        waiting *= strategy.placement != "chained"
+        if strategy.placement == "chained":
+            waiting = 0.0
         return state, max(held, waiting) * kept / layout.pp + held * working
 
     def _lacking_room(self, choice: Choice, state: float, backbones: float) -> float:
         """The seconds that are lost where encoders cannot hold their activations until the gradients come."""
-        backbone, woven = (
+        backbone, fills_bubbles = (
             choice.backbone,
             choice.strategy.order == "bubble_filling" and choice.backbone.pp > 1,
         )
-        if not (woven or choice.strategy.order == "phase_by_phase"):
+        if not (fills_bubbles or choice.strategy.order == "phase_by_phase"):
             return 0.0
         encoders = [
             (name, each) for name, each in choice.parts if name in ENCODERS and name in self.work.trainable
@@ -114,7 +116,9 @@ class Estimator:
         room = held_bytes(usable_bytes(self.work.cluster.gpu.memory) - state, backbones) / max(
             1, len(encoders)
         )
-        waiting = min(1.0, 2 * backbone.pp / self.rounds(backbone, choice.tokens)) if woven else 1.0
+        waiting = (
+            min(1.0, 2 * backbone.pp / self.microbatches(backbone, choice.tokens)) if fills_bubbles else 1.0
+        )
         lost = 0.0
         for name, layout in encoders:
             wanted = (
@@ -125,12 +129,12 @@ class Estimator:
             )
             seconds = self.of(choice.strategy, name, layout, choice.tokens).seconds * layout.tp / self.devices
             lost += seconds * max(0.0, 1 - max(room, 0.0) / wanted) if wanted else 0.0
-        return lost * (_LOST_IN_A_PIPELINE if woven else 1 / 3)
+        return lost * (_LOST_IN_A_PIPELINE if fills_bubbles else 1 / 3)
 
     def _share_of_a_stage(
         self, strategy: Strategy, name: str, layout: Layout, backbone: Layout, tokens: int
     ) -> float:
-        """How much of a phase a monolithic pipeline's one device has."""
+        """The share of a phase that one device of a monolithic pipeline has."""
         own, whole = (
             self.of(strategy, *each, tokens).seconds for each in ((name, layout), (BACKBONE, backbone))
         )
@@ -143,8 +147,9 @@ class Estimator:
         strategy, loads, tails, ending = choice.strategy, [], [], 0.0
         for name, layout in choice.parts:
             work, replicas = self.of(strategy, name, layout, choice.tokens), layout.dp or 1
-            dealt = strategy.assignment == "round_robin"
-            load = work.seconds / replicas * (self.work.dealt(name, choice.backbone.dp or 1) if dealt else 1)
+            load = work.seconds / replicas
+            if strategy.assignment == "round_robin":
+                load *= self.work.imbalance(name, choice.backbone.dp or 1)
             gather, reduce = self.work.exchanging(name, layout)
             if layout.sharding == "full":
                 load = self._sharded(name, load, math.ceil(work.passes / replicas), gather, reduce)
@@ -164,27 +169,34 @@ class Estimator:
         return sum(max(way) + min(way) / self.work.sizes[name].blocks for way in ways)
 
     def _backbone(self, choice: Choice) -> tuple[Work, float, float]:
-        """With the seconds of its busiest device, and of the bubble."""
+        """The backbone's work, the seconds of its busiest device, and the seconds of the bubble."""
         layout, tokens = choice.backbone, choice.tokens
         work = self.of(choice.strategy, BACKBONE, layout, tokens)
-        rounds = self.rounds(layout, tokens)
+        microbatches = self.microbatches(layout, tokens)
         replicas = layout.dp or 1
-        dealt = self.work.dealt(BACKBONE, replicas) if choice.strategy.assignment == "round_robin" else 1.0
-        whole = max(work.seconds / replicas * dealt, work.longest)
+        imbalance = (
+            self.work.imbalance(BACKBONE, replicas) if choice.strategy.assignment == "round_robin" else 1.0
+        )
+        whole = max(work.seconds / replicas * imbalance, work.longest)
         if layout.sharding == "full":
             gather, reduce = (each * layout.pp for each in self.work.exchanging(BACKBONE, layout))
-            whole = self._sharded(BACKBONE, whole, rounds, gather, reduce)
+            whole = self._sharded(BACKBONE, whole, microbatches, gather, reduce)
         busy = whole / layout.pp * self.work.skew(layout.pp, layout.virtual_stages)
         # A sample longer than a microbatch holds the pipeline up for its own length.
-        round_ = max(whole / rounds, (whole / rounds + work.longest) / 2)
-        bubble = (layout.pp - 1) * round_ / (layout.pp * layout.virtual_stages)
+        microbatch = max(whole / microbatches, (whole / microbatches + work.longest) / 2)
+        bubble = (layout.pp - 1) * microbatch / (layout.pp * layout.virtual_stages)
         bubble += busy * _LOST_PER_CHUNK * (layout.virtual_stages - 1)
-        return work, busy, max(bubble, round_ + (rounds - 1) * busy / (rounds * layout.virtual_stages) - busy)
+        return (
+            work,
+            busy,
+            max(
+                bubble, microbatch + (microbatches - 1) * busy / (microbatches * layout.virtual_stages) - busy
+            ),
+        )
 
     def _ending(self, name: str, layout: Layout) -> float:
-        return self.work.updating(name, layout) + sum(self.work.exchanging(name, layout)) * (
-            layout.sharding != "full"
-        )
+        exchanging = 0.0 if layout.sharding == "full" else sum(self.work.exchanging(name, layout))
+        return self.work.updating(name, layout) + exchanging
 
     def _pipelined(self, choice: Choice) -> float:
         backbone, strategy = choice.backbone, choice.strategy
@@ -193,15 +205,17 @@ class Estimator:
         for name, layout in choice.parts:
             if name != BACKBONE:
                 each = self.of(strategy, name, layout, choice.tokens)
-                dealt = 1.0 if strategy.assignment == "joint" else self.work.dealt(name, backbone.dp or 1)
-                others += each.seconds * layout.tp / self.devices * dealt
+                imbalance = (
+                    1.0 if strategy.assignment == "joint" else self.work.imbalance(name, backbone.dp or 1)
+                )
+                others += each.seconds * layout.tp / self.devices * imbalance
                 longest = max(longest, each.longest)
                 own_ending += self._ending(name, layout)
                 held_up += self.holding_up(strategy, name, layout, backbone, choice.tokens)
         if strategy.placement == "chained":
             return (busy + bubble) * (1 + others / busy) + max(longest, held_up / 2) + ending
         mean = work.seconds * backbone.tp / self.devices
-        gaps = work.stalled * backbone.tp / self.devices * self.work.cluster.gpu.hides_transfers
+        gaps = work.stalled * backbone.tp / self.devices if self.work.cluster.gpu.hides_transfers else 0.0
         hidden = _FILLED_WAITS * (busy - mean + bubble + ending) + _FILLED_GAPS * gaps
         # Waits fill ever less well. Only the replicas' transfers hide the first item and the last.
         exposed = (others**3 + hidden**3) ** (1 / 3) - hidden + others / 10
@@ -210,15 +224,20 @@ class Estimator:
         )
 
     def _separate(self, choice: Choice) -> float:
-        """DistTrain's objective: one round through every stage, and then the slowest stage for each other."""
+        """DistTrain's objective: one microbatch through every stage, and the slowest stage for the rest."""
         _, busy, bubble = self._backbone(choice)
-        rounds, loads, warm_up, longest = self.rounds(choice.backbone, choice.tokens), [busy], bubble, 0.0
+        microbatches, loads, warm_up, longest = (
+            self.microbatches(choice.backbone, choice.tokens),
+            [busy],
+            bubble,
+            0.0,
+        )
         for name, layout in choice.parts:
             if name in (*ENCODERS, *GENERATORS):
                 work = self.of(choice.strategy, name, layout, choice.tokens)
                 loads.append(work.seconds / ((layout.dp or 1) * layout.pp))
-                warm_up += layout.pp * loads[-1] / rounds
+                warm_up += layout.pp * loads[-1] / microbatches
                 held_up = self.holding_up(choice.strategy, name, layout, choice.backbone, choice.tokens)
                 longest = max(longest, work.longest / 2, held_up)
         ending = max(self._ending(*each) for each in choice.parts)
-        return warm_up + (busy + (rounds - 1) * max(loads)) / rounds + longest + ending
+        return warm_up + (busy + (microbatches - 1) * max(loads)) / microbatches + longest + ending

@@ -71,7 +71,7 @@ class Options:
         return [*(each for each, larger in pairwise(budgets) if larger > self.smallest), budgets[-1]]
 
     def widths(self, name: str) -> list[int]:
-        """A tensor group stays inside a node."""
+        """A TP group stays inside a node."""
         if given := self.given(name):
             return [given.tp]
         nodes = self.cluster.per_node
@@ -108,7 +108,7 @@ class Options:
         return product(recomputations, shardings)
 
     def layouts(self, name: str, strategy: Strategy, tp: int, pp: int, pipelined: bool) -> Iterator[Layout]:
-        """With these degrees, and with `dp` as it was given."""
+        """A part's layouts with these degrees, and with `dp` as the recipe gives it."""
         given = self.given(name) or Layout()
         for recompute, sharding in self.savings(name, strategy, pipelined):
             yield Layout(given.dp, tp, pp, 1, recompute, sharding, given.sequence_parallel is not False)

@@ -19,7 +19,7 @@ from plait.cost.memory import UPDATE_BYTES
 from plait.cost.pass_time import PassTimer
 from plait.planner.budgets import Budgets
 from plait.planner.cuts import cut_by_cost
-from plait.planner.stages import Cutter
+from plait.planner.stages import Partitioner
 from plait.planner.workload import Workload
 from plait.recipe import Layout, Recipe
 from plait.schedule.assign.prices import Seconds
@@ -31,12 +31,12 @@ _RARE = 3.0
 
 
 class Work(NamedTuple):
-    """Seconds on each rank of a tensor group that did all of it."""
+    """A phase's seconds on each rank, if one TP group did all of its work."""
 
     computing: float = 0.0
     stalled: float = 0.0
     longest: float = 0.0
-    """Of one item."""
+    """The seconds of the longest item."""
     passes: float = 0.0
 
     @property
@@ -53,7 +53,7 @@ class WorkModel:
         self._work, self._whole, self.passes = cache(self._of), cache(self._stage), cache(self._passes)
         self._sorted, self.exchanging = cache(self._descending), cache(self._exchanging)
         self._squares = cache(self._sample_squares)
-        self.skew, self.dealt = cache(self._skew), cache(self._dealt)
+        self.skew, self.imbalance = cache(self._skew), cache(self._imbalance)
         self.tokens, self.largest = cache(self._tokens), cache(self._largest)
 
     def of(self, name: str, layout: Layout, tokens: int, overlap: bool) -> Work:
@@ -61,7 +61,7 @@ class WorkModel:
         return self._work(name, layout.tp, layout.recompute or "none", parallel, tokens, overlap)
 
     def overrun(self, name: str, layout: Layout, slack: float) -> float:
-        """By how much all its items together outlast the `slack`, each on one stage's ranks."""
+        """The total time by which items outlast the `slack`, each on the ranks of one stage."""
         if not self.has_items(name):
             return 0.0
         negated, totals = self._sorted(name, layout.tp, layout.recompute)
@@ -85,7 +85,7 @@ class WorkModel:
 
     def updating(self, name: str, layout: Layout) -> float:
         shard = self.sizes[name].trainable_parameters / (layout.tp * layout.pp * (layout.dp or 1))
-        return UPDATE_BYTES * shard / self.cluster.gpu.memory_bandwidth * (name in self.trainable)
+        return UPDATE_BYTES * shard / self.cluster.gpu.memory_bandwidth if name in self.trainable else 0.0
 
     def crowd(self, name: str, share: float) -> float:
         """About the most tokens that a phase has in any such share of a step's samples."""
@@ -114,15 +114,15 @@ class WorkModel:
             return len(tokens) / max(1, budget // int(tokens[0]))
         return max(float(tokens.clip(max=budget).sum()) / (_FILL * budget), int((2 * tokens > budget).sum()))
 
-    def _cutter(self, name: str, layout: Layout) -> Cutter:
+    def _partitioner(self, name: str, layout: Layout) -> Partitioner:
         gpu, element_bytes = self.cluster.gpu, self.budgets.element_bytes
-        return Cutter(
+        return Partitioner(
             self.sizes, {name: layout}, self.trainable, self.batch, gpu, element_bytes, self.budgets.execution
         )
 
     def _stage(self, name: str, layout: Layout) -> tuple[Stage, float, float]:
-        """All its blocks as one, with the seconds of all its items and of the longest."""
-        stage = self._cutter(name, layout).stage(name, range(self.sizes[name].blocks))
+        """All of a phase's blocks as one stage, with the seconds of all its items and of the longest."""
+        stage = self._partitioner(name, layout).stage(name, range(self.sizes[name].blocks))
         each = (stage.forward + stage.backward).of_each(self.batch, name)
         return stage, float(each.sum()), float(each.max())
 
@@ -154,14 +154,14 @@ class WorkModel:
         return Work(passes * computing, passes * (seconds - computing), longest, passes)
 
     def _skew(self, depth: int, chunks: int) -> float:
-        """By how much whole blocks make the backbone's pace slower than its mean stage's."""
-        costs = self._cutter(BACKBONE, Layout()).block_costs(BACKBONE)
+        """The factor by which cutting at whole blocks makes the backbone slower than its mean stage."""
+        costs = self._partitioner(BACKBONE, Layout()).block_costs(BACKBONE)
         stages = np.array([sum(costs[run.start : run.stop]) for run in cut_by_cost(costs, depth * chunks)])
         busiest = stages.reshape(chunks, depth).mean(axis=0).max()
         return float((busiest + stages.max() / chunks) / (1 + 1 / chunks) / stages.mean())
 
-    def _dealt(self, name: str, replicas: int) -> float:
-        """The busiest replica's work over the mean, where samples are dealt in turn."""
+    def _imbalance(self, name: str, replicas: int) -> float:
+        """The busiest replica's work over the mean, under round-robin assignment."""
         if not self.has_items(name):
             return 1.0
         stage = self._whole(name, Layout())[0]

@@ -43,7 +43,7 @@ class Prices:
         """The recomputation of items that are held `together` with so many tokens, where `room` fit."""
         tokens = self.batch.items[name].tokens
         dropped = np.where(tokens > room, 1.0, (1 - room / together.clip(1)).clip(0))
-        return self.forward[name] * dropped * bool(self.plan.phases[name].trainable)
+        return self.forward[name] * (dropped if self.plan.phases[name].trainable else 0)
 
     def per_sample(self, name: str, values: Seconds | Ints) -> Seconds:
         return np.bincount(self.batch.items[name].sample, values, len(self.batch)).astype(np.float64)

@@ -149,7 +149,7 @@ def _time(lockstep: Sequence[Sequence[Task]]) -> None:
             *(source for source, _ in task.needs),
             *(latest[rank] for rank in task.ranks if rank in latest),
         ]
-        after[at] += [(each, hop * (each.ranks != task.ranks)) for each in earlier]
+        after[at] += [(each, hop if each.ranks != task.ranks else 0.0) for each in earlier]
         latest |= dict.fromkeys(task.ranks, task)
     graph = {at: [place_of[each] for each, _ in earlier] for at, earlier in enumerate(after)}
     in_order = all(before < at for at, earlier in graph.items() for before in earlier)

@@ -19,7 +19,7 @@ from plait.models.chat.audit import REWRITTEN_ANSWER, require_nothing_lost
 from plait.models.chat.escaping import any_of
 from plait.models.chat.tokenizer import ChatTokenizer
 from plait.models.families.idefics3 import GridPreprocessor
-from plait.models.families.qwen_pictures import QwenPreprocessor
+from plait.models.families.qwen_images import QwenPreprocessor
 from plait.models.processing.placeholders import PlaceholderPreprocessor
 from plait.models.processing.processor_files import bounds_whole_videos
 from plait.models.processing.video import VideoTilePreprocessor

@@ -12,10 +12,10 @@ from plait.recipe import Layout
 # Standard deviations of the logarithm's parts: for all choices, and for those that have one trait in common.
 _SHARED, _PER_TRAIT = 0.1, 0.02
 # Past this many, a choice is not expected to surprise.
-_HOPE = 1.5
+_OPTIMISM = 1.5
 
 
-class Shortfall:
+class EstimateError:
     """A Gaussian process, in which two choices err alike as far as they have traits in common."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Shortfall:
         variance = _SHARED**2 + asked.shape[1] * _PER_TRAIT**2 - (weights * between).sum(axis=1)
         # Where the errors so far were wilder than assumed, so may the rest be.
         wildness = max(1.0, float(errors @ inverse @ errors) / len(errors))
-        return np.exp(weights @ errors - _HOPE * np.sqrt(variance.clip(0) * wildness))
+        return np.exp(weights @ errors - _OPTIMISM * np.sqrt(variance.clip(0) * wildness))
 
     def _traits(self, choice: Choice) -> list[int]:
         if choice not in self.traits:

@@ -20,7 +20,7 @@ Others = tuple[tuple[str, Layout], ...]
 _STAGE_PENALTY = 0.01
 
 
-class Sharing:
+class SharedDevices:
     def __init__(self, strategy: Strategy, options: Options, estimator: Estimator) -> None:
         self.strategy = strategy
         self.options = options
@@ -29,7 +29,7 @@ class Sharing:
         # Chained parts are searched beside joint balancing only for the sharded weights that they allow.
         is_joint = options.parallel.settled_strategy.assignment == "joint"
         self.only_sharded = is_joint and strategy.placement == "chained"
-        self.ladder, self.of_part = cache(self._ladder), cache(self._of_part)
+        self.candidates, self.of_part = cache(self._candidates), cache(self._of_part)
 
     def choices(self, room: float) -> Iterator[Choice]:
         for backbone, tokens in product(self._backbones(), self.options.tokens()):
@@ -37,12 +37,12 @@ class Sharing:
                 yield choice
 
     def fitting(self, backbone: Layout, tokens: int, room: float, factor: float = 1.0) -> Choice | None:
-        """With the quickest layouts for the other parts that fit, where activations take `factor` as much."""
+        """Adds the other parts' quickest layouts that fit, with activations scaled by `factor`."""
         state, activations = self.estimator.needs(self.strategy, BACKBONE, backbone, backbone, tokens)
         if state + factor * activations > room:
             return None
         apart = holds_apart(self.strategy, backbone)
-        for others, own_state, own in self.ladder(backbone.tp, backbone.pp, tokens):
+        for others, own_state, own in self.candidates(backbone.tp, backbone.pp, tokens):
             held = max(activations, own) if apart else activations + own
             if state + own_state + factor * held <= room and (
                 choice := self.assemble(backbone, others, tokens)
@@ -62,7 +62,7 @@ class Sharing:
         return Choice.of(self.strategy, layouts, tokens)
 
     def variants(self, choice: Choice) -> Iterator[Choice | None]:
-        """Those that differ from it in one other part's layout, or under Optimus in all the encoders'."""
+        """The choices that differ in one other part's layout, or in all encoders' if those are tied."""
         backbone, others = choice.backbone, {name: each for name, each in choice.parts if name != BACKBONE}
         for name in others:
             for layout in self.of_part(name, backbone.tp, backbone.pp):
@@ -113,12 +113,12 @@ class Sharing:
             for covering in self._covering(layout)
         ]
 
-    def _ladder(self, tp: int, pp: int, tokens: int) -> Sequence[tuple[Others, float, float]]:
+    def _candidates(self, tp: int, pp: int, tokens: int) -> Sequence[tuple[Others, float, float]]:
         """The other parts' layouts with their bytes: from the quickest on, each smaller than the last."""
         estimator = self.estimator
         strategy = self.strategy
         backbone = Layout(self.devices // (tp * pp), tp, pp)
-        rungs: list[tuple[float, Others, float, float]] = [(0.0, (), 0.0, 0.0)]
+        entries: list[tuple[float, Others, float, float]] = [(0.0, (), 0.0, 0.0)]
         for name in self.options.others:
             own = [
                 (
@@ -128,20 +128,24 @@ class Sharing:
                 )
                 for layout in self.of_part(name, tp, pp)
             ]
-            rungs = [
+            entries = [
                 (seconds + more, (*others, (name, layout)), state + own_state, held + own_held)
-                for seconds, others, state, held in rungs
-                for more, layout, own_state, own_held in (own if strategy.ties_encoders else _front(own))
+                for seconds, others, state, held in entries
+                for more, layout, own_state, own_held in (
+                    own if strategy.ties_encoders else _pareto_front(own)
+                )
                 if not strategy.ties_encoders
                 or all((each.tp, each.pp) == (layout.tp, layout.pp) for _, each in others if name in ENCODERS)
             ]
-        return [(others, state, held) for _, others, state, held in _front(rungs)]
+        return [(others, state, held) for _, others, state, held in _pareto_front(entries)]
 
     def _seconds(self, name: str, layout: Layout, backbone: Layout, tokens: int) -> float:
-        """What a part adds to a step, were none of it hidden."""
+        """The seconds that a part adds to a step if none of its work is hidden."""
         estimator = self.estimator
         work = estimator.of(self.strategy, name, layout, tokens)
-        held_up = estimator.holding_up(self.strategy, name, layout, backbone, tokens) * (backbone.pp > 1)
+        held_up = (
+            estimator.holding_up(self.strategy, name, layout, backbone, tokens) if backbone.pp > 1 else 0.0
+        )
         seconds = work.seconds * layout.tp / self.devices * (1 + _STAGE_PENALTY * (layout.pp - 1))
         seconds += max(work.longest / 2, held_up)
         moving = sum(estimator.work.exchanging(name, layout))
@@ -151,9 +155,9 @@ class Sharing:
         return max(seconds + moving, 1.5 * moving * work.passes / (layout.dp or 1))
 
 
-def _front(rungs: Sequence[tuple[float, T, float, float]]) -> list[tuple[float, T, float, float]]:
+def _pareto_front(entries: Sequence[tuple[float, T, float, float]]) -> list[tuple[float, T, float, float]]:
     front: list[tuple[float, T, float, float]] = []
-    for rung in sorted(rungs, key=lambda rung: rung[0]):
-        if not front or sum(rung[2:]) < sum(front[-1][2:]):
-            front.append(rung)
+    for entry in sorted(entries, key=lambda entry: entry[0]):
+        if not front or sum(entry[2:]) < sum(front[-1][2:]):
+            front.append(entry)
     return front

@@ -1,4 +1,4 @@
-"""What the vision encoders share: the way from a picture to bytes, and from bytes to a model's input."""
+"""What the vision encoders share: the way from a image to bytes, and from bytes to a model's input."""
 
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from plait.models.encoders.base import Encoder, Spec
 from plait.models.encoders.configs import Json
 
 
-class PictureEncoder(Encoder):
+class ImageEncoder(Encoder):
     phase = VISION
     usual_mean: ClassVar[Any] = 0.5
     usual_deviation: ClassVar[Any] = 0.5
@@ -44,7 +44,7 @@ class PictureEncoder(Encoder):
     @classmethod
     def complaint(cls, config: Json, preprocessing: Json) -> str | None:
         if config["num_channels"] != 3:
-            return f"has num_channels {config['num_channels']}; choose an encoder of RGB pictures"
+            return f"has num_channels {config['num_channels']}; choose an encoder of RGB images"
         for key in ("image_size", "patch_size"):
             if np.ptp(config.get(key, 0)):
                 return f"has {key} {config[key]}; choose an encoder in which that is square"
