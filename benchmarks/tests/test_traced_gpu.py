@@ -110,6 +110,7 @@ def test_a_compiled_graph_is_counted_as_inductor_fuses_it_at_each_length(ledger)
         assert (ledger.total("products").kernels, fused.kernels, fused.moved) == (1, 1, 3 * tokens * 128 * 2)
 
 
+@pytest.mark.slow
 def test_the_measured_step_is_traced_within_15_percent():
     figures = printed_json("-m", "benchmarks.traced_gpu", "--as-measured", "--json")
     assert [row[-1] for row in verdicts("2B, as measured", figures)] == ["met", "met"]
@@ -118,6 +119,7 @@ def test_the_measured_step_is_traced_within_15_percent():
     assert 40e9 < figures["peak_bytes"] < h100.FREE_BYTES
 
 
+@pytest.mark.slow
 def test_a_compiled_block_of_each_kind_keeps_to_its_budget():
     figures = printed_json("-m", "benchmarks.traced_gpu.blocks", "--json")
     for kind, (kernels, moved) in BUDGETS.items():
@@ -140,7 +142,8 @@ print(json.dumps(found))
 """
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
 def test_each_layout_is_traced_with_its_own_collectives(compiled):
     layouts = (
         "layout.backbone.tp=2",
@@ -153,6 +156,7 @@ def test_each_layout_is_traced_with_its_own_collectives(compiled):
     assert all((eager_blocks == 0) == compiled for *_, eager_blocks in found)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_with_the_planners_reason():
     ended = run_python("-m", "benchmarks.traced_gpu", "--model", "7b", "--json")
     assert (ended.returncode, ended.stdout) == (2, "")

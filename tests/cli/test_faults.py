@@ -10,8 +10,8 @@ from tests.support.running import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and limits on other processes")
 
-QUICK = [("SIGKILL of a rank", "in a save")]
-MORE = [
+FAULTS = [
+    ("SIGKILL of a rank", "in a save"),
     ("SIGSTOP of a data worker", "in a step"),
     ("a truncated checkpoint shard", "in a step"),
     ("SIGKILL of a data worker", "in a step"),
@@ -28,9 +28,9 @@ MORE = [
 ]
 
 
-@pytest.mark.parametrize("listed", [QUICK, pytest.param(MORE, marks=pytest.mark.slow)], ids=["quick", "more"])
-def test_a_run_that_faults_strike_ends_as_the_unbroken_one(listed, tmp_path):
-    recipe, rng = prepare(tmp_path, 25 * len(listed)), random.Random(0)
+@pytest.mark.slow
+def test_a_run_that_faults_strike_ends_as_the_unbroken_one(tmp_path):
+    recipe, rng = prepare(tmp_path, 25 * len(FAULTS)), random.Random(0)
     list(faults.survive(recipe, tmp_path / "unbroken", [], rng))
-    assert len(list(faults.survive(recipe, tmp_path / "struck", listed, rng))) == len(listed)
+    assert len(list(faults.survive(recipe, tmp_path / "struck", FAULTS, rng))) == len(FAULTS)
     assert faults.outcome(tmp_path / "struck") == faults.outcome(tmp_path / "unbroken")

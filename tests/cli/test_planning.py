@@ -48,6 +48,7 @@ def test_a_plans_lines_can_be_pasted_and_simulate_to_the_same(inline):
     assert api.simulate(inline, cluster="h100:4").items() <= found.items()
 
 
+@pytest.mark.slow
 def test_plan_and_simulate_say_which_kernels_they_priced(inline):
     result = plait("simulate", inline, "parallel.attention=fa3", "train.steps=2", "--cluster", "h100:4")
     assert "Kernels: plait, eager, with fa3 attention. Checked against traced" in result.stdout

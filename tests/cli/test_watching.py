@@ -140,6 +140,7 @@ def test_the_advice_follows_the_largest_cause(tmp_path):
     assert "waiting for other stages" in advice and "parallel.strategy=auto" in advice
 
 
+@pytest.mark.slow
 def test_devices_without_a_part_are_pointed_out(tmp_path):
     keys = "strategy=disttrain", "layout.backbone.dp=8", "layout.backbone.pp=4", "layout.vision.dp=2"
     assert "no part to 30 of the 64" in advise(

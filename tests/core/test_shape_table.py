@@ -16,7 +16,7 @@ SHAPES = st.builds(
     st.integers(1, 10**6),
     st.integers(0, 99),
     st.dictionaries(st.sampled_from(["vision", "audio", "image_generator"]), ITEMS),
-)
+).map(lambda shape: replace(shape, packed_items=repr(shape).encode() if shape.items else b""))
 # A row may come twice in a step, and a rejected one has no samples.
 ROWS = st.lists(st.tuples(st.sampled_from([0, 1, 2, 2**40]), st.lists(SHAPES, max_size=3)), max_size=6)
 
@@ -35,7 +35,9 @@ def plain(batch):
 def test_two_ranks_tables_give_back_the_shapes(rows, cut, failed):
     turns = list(enumerate(shapes for _, shapes in rows))
     table = tabulate(dict(turns[:cut])) + tabulate(dict(turns[cut:]))
-    shape_table = ShapeTable.of(table, [row for row, _ in rows])
+    packed = [shape.packed_items for _, shapes in rows for shape in shapes]
+    shape_table = ShapeTable.of(table, [row for row, _ in rows], b"".join(packed))
+    assert [shape_table.shape_of(at).packed_items for at in range(len(packed))] == packed
     origins = [(row, place, shape) for row, shapes in rows for place, shape in enumerate(shapes)]
 
     assert plain(shape_table.batch) == plain(BatchShape.of([shape for *_, shape in origins]))

@@ -112,6 +112,7 @@ def refusals(tmp_path_factory):
     return dict(zip(CASES, done.stdout.splitlines(), strict=False)), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_limit_is_named_within_400_mib_and_20_s_for_them_all(refusals, name):
     said, crash = refusals

@@ -13,7 +13,10 @@ from plait.core.sample.preprocessor import UNSUPERVISED, Item, Sample
 from plait.data.dataset import open_dataset
 from plait.data.media import resizing
 from plait.data.samples import Rejection, SampleReader, lay_out, payloads
+from plait.loader import tasks
+from plait.loader.packed_items import unpack_items
 from plait.recipe import DataSettings
+from tests.support.spies import spy
 
 IMAGE, CLIP = ImageSlot(), AudioSlot()
 
@@ -86,6 +89,24 @@ def test_a_sample_of_exactly_max_length_is_laid_out_without_pixels(reader):
     shape = reader.samples(0)[0].shape
     assert (shape.tokens, shape.text, shape.supervised) == (9, 4, 3)
     assert reader.preprocessor.cuts == []
+
+
+def test_a_rank_that_only_encodes_an_item_parses_its_row_once_and_does_not_tokenize(reader):
+    [[shape]] = tasks.measure(reader, [0])
+    item = unpack_items(shape.packed_items)[VISION][3]
+    with spy(ColumnPreprocessor, "tokenize") as tokenize, spy(type(reader.dataset), "conversation") as parse:
+        _, decoded = tasks.decode(reader, 0, {}, {(VISION, 7): item})
+        assert (decoded, tokenize.call_count, parse.call_count) == ({(VISION, 7): [21]}, 0, 1)
+        tasks.decode(reader, 0, {0: (0, shape)}, {(VISION, 7): item})
+        assert (tokenize.call_count, parse.call_count) == (1, 2)
+
+
+def test_items_that_change_after_measuring_reject_the_row_even_with_the_same_shape(reader, tmp_path):
+    [[shape]] = tasks.measure(reader, [0])
+    save_columns(tmp_path / "a.png", [10, 11, 12])
+    save_columns(tmp_path / "b.png", [20, 21])
+    assert reader.samples(0)[0].shape == shape
+    assert "changed on disk" in tasks.decode(reader, 0, {0: (0, shape)}, {}).reason
 
 
 def test_a_longer_sample_is_rejected(reader):

@@ -13,8 +13,8 @@ from plait.core.parts import BACKBONE, PHASE_NAMES
 from plait.core.shapes import BatchShape, Ints, ItemTable, SampleShape
 
 _CODES = {phase: code for code, phase in enumerate(sorted(PHASE_NAMES))}
-# The code of a line that says only that its sample has a video file.
-_VIDEO_FILE = -1
+# The code of a line with the size of its sample's packed items, and whether the sample has a video file.
+_DETAILS = -1
 _DTYPE, _COLUMNS = np.dtype("<i4"), 4
 
 
@@ -27,8 +27,8 @@ def tabulate(shapes: Mapping[int, Sequence[SampleShape]]) -> bytes:
             lines += [
                 (position, _CODES[phase], *item) for phase, items in sample.items.items() for item in items
             ]
-            if sample.has_video_file:
-                lines.append((position, _VIDEO_FILE, 0, 0))
+            if sample.items:
+                lines.append((position, _DETAILS, len(sample.packed_items), sample.has_video_file))
     return np.array(lines, _DTYPE).tobytes()
 
 
@@ -40,9 +40,12 @@ class ShapeTable:
     places: Ints
     """Each sample's index among the samples of its row."""
     has_video_file: bool
+    packed_items: bytes
+    offsets: Ints
+    """Where each sample's packed items start, and where the last one's end."""
 
     @classmethod
-    def of(cls, table: bytes, rows: Sequence[int]) -> Self:
+    def of(cls, table: bytes, rows: Sequence[int], packed_items: bytes = b"") -> Self:
         positions, codes, tokens, others = np.frombuffer(table, _DTYPE).reshape(-1, _COLUMNS).T
         sample_of_line = np.cumsum(codes == _CODES[BACKBONE]) - 1
 
@@ -57,8 +60,10 @@ class ShapeTable:
         }
         sample_positions, lengths, supervised = columns(BACKBONE, positions, tokens, others)
         batch = BatchShape(lengths, supervised, {phase: each for phase, each in items.items() if len(each)})
-        places = _count_earlier(sample_positions)
-        return cls(batch, np.array(rows, np.int64)[sample_positions], places, _VIDEO_FILE in codes)
+        details, sizes = codes == _DETAILS, np.zeros(len(batch) + 1, np.int64)
+        sizes[sample_of_line[details] + 1] = tokens[details]
+        own_rows, places = np.array(rows, np.int64)[sample_positions], _count_earlier(sample_positions)
+        return cls(batch, own_rows, places, bool(others[details].any()), packed_items, sizes.cumsum())
 
     def without(self, rows: Collection[int]) -> BatchShape:
         if not rows:
@@ -79,7 +84,9 @@ class ShapeTable:
             if (own := each.of_sample(sample))
         }
         text = self.batch.tokens.item(sample) - sum(tokens for own in items.values() for _, tokens in own)
-        return SampleShape(text, self.batch.supervised.item(sample), items, bool(self.places[sample]))
+        packed = self.packed_items[self.offsets[sample] : self.offsets[sample + 1]]
+        supervised, continues = self.batch.supervised.item(sample), bool(self.places[sample])
+        return SampleShape(text, supervised, items, continues, packed_items=packed)
 
     def number_items(self, phase: str) -> tuple[Ints, Ints]:
         """Each item's data row, and its index among the step's items from that row."""

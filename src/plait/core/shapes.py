@@ -26,6 +26,8 @@ class SampleShape:
     """Whether it comes from the same row as the sample before it."""
     has_video_file: bool = field(default=False, compare=False)
     """Whether some of its items are frames that were sampled from a file. No cost depends on it."""
+    packed_items: bytes = field(default=b"", compare=False, repr=False)
+    """In a training step, what another rank needs to decode the sample's items."""
 
     @property
     def tokens(self) -> int:

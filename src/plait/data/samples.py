@@ -138,9 +138,12 @@ class SampleReader:
         return Batches(len(self.dataset), size, seed, shuffle, blocks=blocks)
 
     def samples(self, index: int) -> list[Sample]:
-        """At least one."""
+        return self.tokenize(index, self.dataset.conversation(index))
+
+    def tokenize(self, index: int, parsed: Conversation) -> list[Sample]:
+        """Turns a parsed row into at least one sample."""
         settings = self.dataset.source_of(index).settings
-        whole = with_boxes(self.dataset.conversation(index), self.preprocessor)
+        whole = with_boxes(parsed, self.preprocessor)
         first, *others = (
             sample
             for conversation in with_image_use(whole, settings.images)
@@ -149,7 +152,7 @@ class SampleReader:
         return [first, *(replace(sample, continues=True) for sample in others)]
 
     def decodable_samples(self, index: int) -> list[Sample]:
-        """The same, after finding the faults that training would find only in decoding."""
+        """Returns the samples, after finding the faults that training would find only in decoding."""
         samples = self.samples(index)
         self.payloads(
             index,

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from plait.core.program import Microbatch
 from plait.core.sample.preprocessor import UNSUPERVISED, Item, Payload, Sample, Weights
 from plait.core.shape_table import ShapeTable
 from plait.core.shapes import Ints, SampleShape
+from plait.loader.packed_items import unpack_items
 from plait.models.inputs import Inputs, ItemInputs, TextInputs
 
 Arrays = Inputs[NDArray[Any]]
@@ -25,7 +27,7 @@ def collate_step(
     failed: Collection[int],
     noise: tuple[int, int],
 ) -> dict[Microbatch, Arrays]:
-    """All but the `items`, which need not pass through here. `noise` is the run's seed and the step."""
+    """Collates all but the items' payloads. `noise` is the run's seed and the step."""
     batch, numbers = (
         table.batch,
         {phase: table.number_items(phase) for phase in table.batch.generators},
@@ -35,21 +37,24 @@ def collate_step(
         # A row stands or falls with all its samples.
         return weightless_sample(table.shape_of(at)) if table.rows[at] in failed else samples[at]
 
+    @cache
+    def items_of(at: int) -> Mapping[str, Sequence[Item]]:
+        shape = table.shape_of(at)
+        is_dummy = table.rows[at] in failed or not shape.packed_items
+        return weightless_sample(shape).items if is_dummy else unpack_items(shape.packed_items)
+
     def collate(phase: str, members: Sequence[int]) -> Arrays:
         if phase == BACKBONE:
             return collate_samples(list(map(sample, members)), batch.encoders, batch.generators)
-        places = list(map(batch.items[phase].locate, members))
-        inputs = collate_items([sample(at).items[phase][place] for at, place in places], [])
+        items = [items_of(at)[phase][place] for at, place in map(batch.items[phase].locate, members)]
+        inputs = collate_items(items, [])
         if phase not in GENERATORS:
             return inputs
         # By the row and the image's place in it, so that neither the layout nor other rows change the noise.
         keys = [[column.item(member) for column in numbers[phase]] for member in members]
         seeds = [int(np.random.SeedSequence([*noise, *key]).generate_state(1, np.uint64)[0]) for key in keys]
-        weights = [
-            0.0 if table.rows[at] in failed else samples[at].weight_of(samples[at].items[phase][place])
-            for at, place in places
-        ]
-        return replace(inputs, seeds=seeds, loss_weights=np.array(weights, np.float32))
+        weights = np.array([item.weight for item in items], np.float32)
+        return replace(inputs, seeds=seeds, loss_weights=weights)
 
     return {each: collate(each.phase, each.members) for each in microbatches}
 
@@ -115,6 +120,6 @@ def weightless_sample(shape: SampleShape) -> Sample:
     start = 0
     for phase, listed in shape.items.items():
         for tokens, rows in listed:
-            items.setdefault(phase, []).append(Item(0, 0, tokens, start, rows))
+            items.setdefault(phase, []).append(Item(0, 0, tokens, start, rows, weight=0.0))
             start += rows
     return Sample(np.zeros(shape.tokens, np.int64), np.full(shape.tokens, UNSUPERVISED, np.int64), items)

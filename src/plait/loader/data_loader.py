@@ -1,10 +1,10 @@
 """Prepares steps ahead of the executor: shapes first, then the program, and only then media."""
 
 import pickle
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from plait.core.errors import ProgramError
 from plait.core.parts import BACKBONE
 from plait.core.plan import Plan
 from plait.core.program import Forward, Microbatch, RankProgram
-from plait.core.sample.preprocessor import Payload
+from plait.core.sample.preprocessor import Item, Payload
 from plait.core.sampler.batches import Batches
 from plait.core.shape_table import ShapeTable
 from plait.core.shapes import BatchShape, ItemKey
@@ -22,8 +22,8 @@ from plait.loader import tasks
 from plait.loader.collate import Arrays
 from plait.loader.data_watch import DataWatch, Vanished
 from plait.loader.host_to_device import as_meta, pin
+from plait.loader.packed_items import unpack_items
 from plait.loader.shapes import begin_shape_table, share_of
-from plait.loader.tasks import Wanted
 from plait.loader.workers import Workers
 from plait.models.inputs import Inputs, ItemInputs
 from plait.schedule.compiler import CompiledStep
@@ -106,11 +106,19 @@ class DataLoader:
         self._check_agreement(step, compiled)
 
         failed = dict(ChainMap(*self.world.gather_nonempty(failed_here)))
+
+        def payload(phase: str, item: int) -> Payload:
+            items = batch.items[phase]
+            # Another rank may have found that the row has changed since its shape was taken.
+            if table.rows[items.sample[item]] in failed:
+                return self.workers.reader.preprocessor.blank(phase, items.tokens.item(item))
+            return payloads[phase, item]
+
         noise = self.batches.seed, 0 if self.fixed_noise else step
         collated = self.workers.submit(tasks.collate, read, table, samples, set(failed), noise).result()
         for each, arrays in collated.items():
             if isinstance(arrays, ItemInputs):
-                collated[each] = replace(arrays, items=[payloads[each.phase, at] for at in each.members])
+                collated[each] = replace(arrays, items=[payload(each.phase, at) for at in each.members])
         metas = self._share_metas(collated, batch)
         pinned = {each: pin(arrays, self.world.device) for each, arrays in collated.items()}
         inputs = {
@@ -167,23 +175,16 @@ class DataLoader:
         self, microbatches: Sequence[Microbatch], table: ShapeTable, measured_here: Sequence[int]
     ) -> tuple[list[bytes], dict[ItemKey, Payload], dict[int, Rejection]]:
         """Decodes only what this rank will compute on. Failures are listed by row."""
-        batch = table.batch
-        wanted: dict[int, dict[int, Wanted]] = {}
-
-        def want(sample: int) -> Wanted:
-            of_row = wanted.setdefault(table.rows.item(sample), {})
-            if sample not in of_row:
-                of_row[sample] = Wanted(table.places.item(sample), table.shape_of(sample), {})
-            return of_row[sample]
-
-        for microbatch in microbatches:
-            for member in microbatch.members:
-                if microbatch.phase == BACKBONE:
-                    want(member)
-                else:
-                    sample, place = batch.items[microbatch.phase].locate(member)
-                    want(sample).items[microbatch.phase, member] = place
-        decoding = {row: self.workers.read(row, tasks.decode, row, wanted[row]) for row in wanted}
+        wanted: dict[int, tuple[dict[int, tasks.RowSample], dict[ItemKey, Item]]]
+        wanted = defaultdict(lambda: ({}, {}))
+        items_of = cache(lambda sample: unpack_items(table.shape_of(sample).packed_items))
+        for phase, member in ((each.phase, member) for each in microbatches for member in each.members):
+            if phase == BACKBONE:
+                wanted[table.rows.item(member)][0][member] = table.places.item(member), table.shape_of(member)
+            else:
+                sample, place = table.batch.items[phase].locate(member)
+                wanted[table.rows.item(sample)][1][phase, member] = items_of(sample)[phase][place]
+        decoding = {row: self.workers.read(row, tasks.decode, row, *wanted[row]) for row in wanted}
         samples: list[bytes] = []
         payloads: dict[ItemKey, Payload] = {}
         failed = {}
@@ -191,12 +192,6 @@ class DataLoader:
             result = future.result()
             if isinstance(result, Rejection):
                 failed[row] = result
-                blank = self.workers.reader.preprocessor.blank
-                payloads |= {
-                    (phase, item): blank(phase, int(batch.items[phase].tokens[item]))
-                    for each in wanted[row].values()
-                    for phase, item in each.items
-                }
             else:
                 samples.append(result[0])
                 payloads |= result[1]

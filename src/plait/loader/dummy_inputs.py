@@ -18,13 +18,11 @@ from plait.models.inputs import Inputs, ItemInputs
 def dummy_inputs(
     microbatches: Sequence[Microbatch], table: ShapeTable, preprocessor: Preprocessor, device: torch.device
 ) -> dict[Microbatch, Inputs]:
-    needed = {
-        member if each.phase == BACKBONE else table.batch.items[each.phase].sample.item(member)
-        for each in microbatches
-        for member in each.members
-    }
+    needed = {member for each in microbatches if each.phase == BACKBONE for member in each.members}
     samples = {at: _dummy_sample(table.shape_of(at)) for at in needed}
     inputs = {}
+    # Without their packed items, the items are dummies too.
+    table = replace(table, packed_items=b"")
     for each, arrays in collate_step(microbatches, table, samples, (), (0, 0)).items():
         if isinstance(arrays, ItemInputs):
             items = [preprocessor.blank(each.phase, tokens) for tokens in arrays.lengths]

@@ -54,9 +54,11 @@ def begin_shape_table(
 
     def joined() -> tuple[ShapeTable, list[Rejection]]:
         own = measuring()
-        table = world.join(tabulate({turn: each for turn, each in own.items() if isinstance(each, list)}))
+        accepted = {position: each for position, each in own.items() if isinstance(each, list)}
+        table = world.join(tabulate(accepted))
+        items = world.join(b"".join(shape.packed_items for each in accepted.values() for shape in each))
         rejections = world.gather_nonempty([each for each in own.values() if isinstance(each, Rejection)])
-        return ShapeTable.of(table, rows), list(chain.from_iterable(rejections))
+        return ShapeTable.of(table, rows, items), list(chain.from_iterable(rejections))
 
     return joined
 
@@ -74,7 +76,7 @@ def share_of(count: int, world: World) -> slice:
 
 
 def _begin_share(workers: Workers, rows: Sequence[int], world: World) -> Callable[[], dict[int, Measured]]:
-    """Its results are by their turns among the `rows`."""
+    """Starts to measure this rank's share. The results are keyed by their positions among the `rows`."""
     own = share_of(len(rows), world)
     measuring = begin_measuring(workers, rows[own])
 

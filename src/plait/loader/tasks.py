@@ -4,8 +4,9 @@ import pickle
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,29 +14,23 @@ from plait.core.errors import RowError
 from plait.core.plan import Plan
 from plait.core.program import Microbatch
 from plait.core.sample.media_source import Url
-from plait.core.sample.preprocessor import Payload
+from plait.core.sample.preprocessor import Item, Payload, Sample
 from plait.core.shape_table import ShapeTable
 from plait.core.shapes import BatchShape, ItemKey, SampleShape
 from plait.data.fields.references import stored_media
 from plait.data.fingerprints import RowFingerprint, row_fingerprint
 from plait.data.media.opening import describe, open_media, unreadable
 from plait.data.remote.downloads import fetch_media
-from plait.data.samples import Rejection, SampleReader
+from plait.data.samples import Rejection, SampleReader, payloads
 from plait.loader.collate import Arrays, collate_step
+from plait.loader.packed_items import items_of, pack_items, unpack_items
 from plait.schedule.compiler import CompiledStep, compile_rank
 from plait.simulator.memory import peak_bytes
 
 Measured = list[SampleShape] | Rejection
 """The shapes of a row's samples."""
-
-
-class Wanted(NamedTuple):
-    """One of a row's samples."""
-
-    place: int
-    shape: SampleShape
-    items: dict[ItemKey, int]
-    """Each with its place among the sample's own."""
+RowSample = tuple[int, SampleShape]
+"""A sample's index among those of its row, and its shape."""
 
 
 def measure(reader: SampleReader, rows: Sequence[int], *, decoding: bool = False) -> list[Measured]:
@@ -44,7 +39,7 @@ def measure(reader: SampleReader, rows: Sequence[int], *, decoding: bool = False
     for row in rows:
         try:
             samples = reader.decodable_samples(row) if decoding else reader.samples(row)
-            measured.append([sample.shape for sample in samples])
+            measured.append([replace(each.shape, packed_items=pack_items(each)) for each in samples])
         except RowError as error:
             measured.append(reader.rejection(row, error))
     return measured
@@ -113,27 +108,29 @@ def weigh_step(_: SampleReader, batch: BatchShape, plan: Plan, rank: int, kind: 
 
 
 def decode(
-    reader: SampleReader, row: int, wanted: Mapping[int, Wanted]
+    reader: SampleReader, row: int, samples: Mapping[int, RowSample], items: Mapping[ItemKey, Item]
 ) -> tuple[bytes, dict[ItemKey, Payload]] | Rejection:
-    """The wanted samples and the payloads of their wanted items, by their ids in the step.
+    """Tokenizes a row only if some of its `samples` are wanted, and decodes these `items`.
 
-    The samples are pickled, since the trainer only hands them on to `collate`.
+    Both are keyed by their ids in the step. The samples come pickled, since the trainer only hands them on.
     """
     try:
-        found = dict(enumerate(reader.samples(row)))
-        if any(each.place not in found or found[each.place].shape != each.shape for each in wanted.values()):
-            raise RowError("it changed on disk while it was being read")
-        items = {
-            (phase, item): (phase, found[each.place].items[phase][place])
-            for each in wanted.values()
-            for (phase, item), place in each.items.items()
-        }
+        conversation = reader.dataset.conversation(row)
+        found = reader.tokenize(row, conversation) if samples else []
+        for place, shape in samples.values():
+            if place >= len(found) or not _matches(found[place], shape):
+                raise RowError("it changed on disk while it was being read")
+        wanted = [(phase, item) for (phase, _), item in items.items()]
+        decoded = payloads(conversation, reader.preprocessor, wanted, reduced=reader.reduced)
         # Only a contiguous array can leave a worker outside its pickle.
-        decoded = map(np.ascontiguousarray, reader.payloads(row, list(items.values())))
-        payloads: dict[ItemKey, Any] = dict(zip(items, decoded, strict=True))
-        return pickle.dumps({sample: found[each.place] for sample, each in wanted.items()}), payloads
+        arrays: dict[ItemKey, Any] = dict(zip(items, map(np.ascontiguousarray, decoded), strict=True))
+        return pickle.dumps({at: found[place] for at, (place, _) in samples.items()}), arrays
     except RowError as error:
         return reader.rejection(row, error)
+
+
+def _matches(sample: Sample, measured: SampleShape) -> bool:
+    return sample.shape == measured and items_of(sample) == unpack_items(measured.packed_items)
 
 
 def collate(

@@ -187,6 +187,7 @@ def test_a_copy_in_use_is_never_dropped(tmp_path, s3):
                 assert sorted(file.stem for file in copies()) == ["000", name]
 
 
+@pytest.mark.slow
 @needs_s3
 def test_an_outage_is_waited_out(tmp_path, s3):
     files = shards(10)

@@ -103,6 +103,7 @@ def warnings_of(events):
     return [each.text for each in events if isinstance(each, Warned) and "random" in each.text]
 
 
+@pytest.mark.slow
 def test_under_lora_they_learn_and_resume_with_no_rate_of_their_own(omni, tmp_path):
     keys = ComposedCase(f"{LORA} {ADAMW}", "epoch", UNTIED)
     whole, broken = (keys.recipe(omni, tmp_path / name, "train.lr={backbone: 0.01}") for name in "ab")

@@ -44,6 +44,8 @@ class Item:
     """If it comes from a video."""
     note: tuple[int, ...] = ()
     """What else its encoder must know of it, such as its image's size."""
+    weight: float = 1.0
+    """The factor on a generated image's loss, which the data loader copies from `Sample.weight_of`."""
 
 
 @dataclass(frozen=True, eq=False)
