@@ -127,7 +127,7 @@ def test_draw_takes_only_rows_that_end_with_the_draw_token(model):
 def test_forward_counts_targets_and_seeds(model, omni, row):
     inputs = model.prepare(row, omni)
     for count in (0, 2):
-        with pytest.raises(plait.PlaitError, match=f"has {count} pictures, but input_ids has 3 query tokens"):
+        with pytest.raises(plait.PlaitError, match=f"has {count} images, but input_ids has 3 query tokens"):
             model(**inputs | {"target_images": inputs["target_images"] * count})
         with pytest.raises(plait.PlaitError, match=f"has {count} seeds for 1 target_images"):
             model(**inputs, noise_seeds=[0] * count)

@@ -146,7 +146,7 @@ class ComposedModel(transformers.PreTrainedModel):
         guidance: float | None = None,
         seed: int = 0,
     ) -> list[Image]:
-        """A image for each row of `input_ids`, which ends with the draw token."""
+        """An image for each row of `input_ids`, which ends with the draw token."""
         generator, module, projector = self._generator()
         if input_ids[:, -1:].tolist() != [self.config.token_ids[DRAW]] * len(input_ids):
             raise PlaitError("each row of input_ids must end with the draw token; pad a batch on the left")
@@ -168,7 +168,7 @@ class ComposedModel(transformers.PreTrainedModel):
         if (slots or targets) and slots != targets * (queries := self._generator()[0].queries):
             raise PlaitError(
                 f"target_images has {targets} images, but input_ids has {slots} query tokens, "
-                f"at {queries} a image; take both from model.prepare"
+                f"at {queries} per image; take both from model.prepare"
             )
 
     def _generator(self) -> tuple[Diffusion, nn.Module, Any]:

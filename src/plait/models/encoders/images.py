@@ -1,4 +1,4 @@
-"""What the vision encoders share: the way from a image to bytes, and from bytes to a model's input."""
+"""What the vision encoders share: the way from an image to bytes, and from bytes to a model's input."""
 
 from typing import Any, ClassVar
 

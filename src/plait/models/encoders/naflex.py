@@ -1,4 +1,4 @@
-"""SigLIP 2 NaFlex, which sees a image whole, at its own aspect and, within bounds, its own size."""
+"""SigLIP 2 NaFlex, which sees an image whole, at its own aspect and, within bounds, its own size."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def native_grid(width: int, height: int, cell: int, max_cells: int) -> tuple[int
 
 
 class NaFlex(ImageEncoder):
-    """An item is a image, resized to whole squares of `merge` patches so that its tokens fix its rows."""
+    """An item is an image, resized to whole squares of `merge` patches so that its tokens fix its rows."""
 
     default_settings: ClassVar = {"merge": 2, "max_patches": 1024, "min_patches": 256}
     earlier_settings: ClassVar = {"min_patches": 1}

@@ -24,7 +24,7 @@ from plait.models.interface import Part
 def tile_grid(width: int, height: int, tile: int, max_tiles: int) -> tuple[int, int]:
     """The (across, down) closest to the image's aspect, and of those the finest.
 
-    A side gets no more tiles than its length rounds to, since enlarging a image adds only cost.
+    A side gets no more tiles than its length rounds to, since enlarging an image adds only cost.
     """
     most_across, most_down = (max(1, (side + tile // 2) // tile) for side in (width, height))
     grids = [
@@ -42,7 +42,7 @@ def tile_grid(width: int, height: int, tile: int, max_tiles: int) -> tuple[int, 
 
 
 class TileEncoder(ImageEncoder):
-    """An item is one tile: those of a image's grid in reading order, then the whole image scaled down."""
+    """An item is one tile: those of an image's grid in reading order, then the whole image scaled down."""
 
     default_settings: ClassVar = {"merge": 2, "max_tiles": 4}
     block_arguments: ClassVar[Json] = {"attention_mask": None}

@@ -78,6 +78,9 @@ class QwenBackbone(LlamaBackbone):
         zeros = torch.zeros_like(state.hidden)
         return replace(state, deepstack=[zeros.index_copy(1, positions, level[None]) for level in deep])
 
+    def rotation(self, hidden: Tensor, positions: Tensor) -> Any:
+        return self.decoder.rotary_emb(hidden, positions.expand(3, -1)[:, None])
+
     def run_block(self, number: int, block: Callable[..., Tensor], state: Activations) -> Activations:
         state = super().run_block(number, block, state)
         if not state.deepstack:

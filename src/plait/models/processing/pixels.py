@@ -1,4 +1,4 @@
-"""From a image to bytes, which are small to pass around, and from bytes to a model's input."""
+"""From an image to bytes, which are small to pass around, and from bytes to a model's input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
