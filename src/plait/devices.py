@@ -146,7 +146,7 @@ class Cuda(Description):
 
 
 DESCRIPTIONS: dict[str, Callable[[torch.device], Description]] = {"cuda": Cuda}
-"""By the device's type. Any other is taken for a CPU. The traced GPU adds one for meta tensors."""
+"""The description of each device type. Any other is taken for a CPU. The traced GPU adds `meta`."""
 
 
 def describe(device: torch.device) -> Description:

@@ -100,7 +100,7 @@ def test_a_drawing_replaces_a_drawing_and_never_a_photograph(model, tmp_path, na
         api.generate(model, "door", draw=tmp_path / name, steps=1)
     Image.new("RGB", (4, 4)).save(tmp_path / name)
     photograph = (tmp_path / name).read_bytes()
-    with pytest.raises(api.PlaitError, match="is not a picture that plait drew"):
+    with pytest.raises(api.PlaitError, match="is not an image that plait drew"):
         api.generate(model, "door", draw=tmp_path / name, steps=1)
     assert (tmp_path / name).read_bytes() == photograph
 

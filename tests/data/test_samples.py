@@ -109,6 +109,12 @@ def test_items_that_change_after_measuring_reject_the_row_even_with_the_same_sha
     assert "changed on disk" in tasks.decode(reader, 0, {0: (0, shape)}, {}).reason
 
 
+def test_a_row_that_has_lost_an_image_is_rejected_also_by_a_rank_that_only_encodes(reader):
+    [[shape]] = tasks.measure(reader, [0])
+    lost = replace(unpack_items(shape.packed_items)[VISION][3], source=2)
+    assert "changed on disk" in tasks.decode(reader, 0, {}, {(VISION, 7): lost}).reason
+
+
 def test_a_longer_sample_is_rejected(reader):
     with pytest.raises(RowError, match=r"9 tokens \(5 of them for images\).*data\.max_length \(8\)"):
         replace(reader, max_length=8).samples(0)

@@ -152,7 +152,7 @@ def test_balancing_removes_the_modelled_wait():
     batch = BatchShape.of([SampleShape(20, 5, {"vision": [(64, 4)] * 4}), SampleShape(36, 9)])
     vision, backbone = 4 * (30 * 64 + 3 * 64**2), 30 * 36 + 3 * 36**2
     step = compile_rank(batch, plan_of(), 0)
-    assert step.idle_share_if_dealt == pytest.approx(vision / (2 * (vision + backbone)))
+    assert step.round_robin_idle_share == pytest.approx(vision / (2 * (vision + backbone)))
     assert step.idle_share == pytest.approx(0)
 
 

@@ -78,7 +78,7 @@ def _check_sizes(sizes: Mapping[str, PartSize], model: Model) -> None:
 
 
 def _in_stages(name: str, size: PartSize, model: Model, inputs: Inputs) -> Tensor:
-    """With a stage for each block."""
+    """Runs a part with a pipeline stage for each block."""
     stage_module = StageModule(model.parts[name], width=size.width)
     for block in range(size.blocks - 1):
         rows = stage_module(inputs, slice(block, block + 1)).hidden
@@ -91,7 +91,7 @@ def _in_stages(name: str, size: PartSize, model: Model, inputs: Inputs) -> Tenso
 
 
 def _packed_logits(sizes: Mapping[str, PartSize], model: Model, rows: Sequence[Example]) -> Tensor:
-    """At the supervised positions."""
+    """Returns the logits at the supervised positions of the packed rows."""
     samples = [row.sample for row in rows]
     (phase,) = samples[0].items
     items = [item for sample in samples for item in sample.items[phase]]

@@ -58,11 +58,11 @@ class AttentionRates(NamedTuple):
 
 
 class Host(NamedTuple):
-    """The seconds that the host takes for each."""
+    """The host's seconds to launch each kind of work."""
 
     kernel: float
     graph: float
-    """To enter a compiled block."""
+    """The seconds to enter a compiled block."""
     collective: float
     sharded_block: float
     """FSDP2's hooks, copies and collective, for a block's all-gather or its reduce-scatter."""
@@ -93,12 +93,12 @@ class Gpu:
     """The rates and the memory of one GPU, or of a CPU rank's cores."""
 
     flops: float
-    """Dense, a second, in its `precision`."""
+    """Its peak dense FLOP/s in its `precision`."""
     memory: int
     memory_bandwidth: float
     inside: Link
     between: Link
-    """Nodes."""
+    """The link between nodes."""
     kernels: Kernels = Kernels()
     kind: Literal["cuda", "cpu"] = "cuda"
     precision: Literal["bf16", "fp32"] = "bf16"

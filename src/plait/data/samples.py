@@ -33,6 +33,8 @@ from plait.recipe import DataSettings, VideoSettings
 
 _USUAL = DataSettings()
 
+CHANGED_ON_DISK = "it changed on disk while it was being read"
+
 
 def lay_out(
     conversation: Conversation,
@@ -228,11 +230,11 @@ class SampleReader:
 
 
 def _origin(conversation: Conversation, phase: str, item: Item) -> tuple[Kind, MediaSource]:
-    if phase == AUDIO:
-        return "audio", conversation.audios[item.source]
-    if item.video_info:
-        return "video", conversation.videos[item.source]
-    return "image", conversation.images[item.source]
+    kind: Kind = "audio" if phase == AUDIO else "video" if item.video_info else "image"
+    sources = {"audio": conversation.audios, "video": conversation.videos, "image": conversation.images}[kind]
+    if item.source >= len(sources):
+        raise RowError(CHANGED_ON_DISK)
+    return kind, sources[item.source]
 
 
 def _payloads_of(

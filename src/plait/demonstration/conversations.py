@@ -17,7 +17,7 @@ SUBJECTS = tuple(product(COLOURS, SHAPES))
 
 
 @dataclass(frozen=True)
-class Example:
+class LabelledFile:
     path: Path
     name: str
 
@@ -26,33 +26,33 @@ class Example:
         return "audio" if self.path.suffix == ".wav" else "image"
 
 
-def make_images(folder: Path, count: int, rng: random.Random) -> list[Example]:
+def make_images(folder: Path, count: int, rng: random.Random) -> list[LabelledFile]:
     folder.mkdir(parents=True, exist_ok=True)
     examples = []
     for index, subject in enumerate(rng.choices(SUBJECTS, k=count)):
-        examples.append(Example(folder / f"{index}.png", " ".join(subject)))
+        examples.append(LabelledFile(folder / f"{index}.png", " ".join(subject)))
         draw_roughly(*subject, rng).save(examples[-1].path)
     return examples
 
 
-def make_sounds(folder: Path, count: int, rng: random.Random) -> list[Example]:
+def make_sounds(folder: Path, count: int, rng: random.Random) -> list[LabelledFile]:
     folder.mkdir(parents=True, exist_ok=True)
-    examples = [Example(folder / f"{index}.wav", KINDS[index % len(KINDS)]) for index in range(count)]
+    examples = [LabelledFile(folder / f"{index}.wav", KINDS[index % len(KINDS)]) for index in range(count)]
     for example in examples:
         save_sound(example.path, example.name, rng)
     return examples
 
 
-def make_targets(folder: Path) -> list[Example]:
+def make_targets(folder: Path) -> list[LabelledFile]:
     folder.mkdir(parents=True, exist_ok=True)
-    examples = [Example(folder / f"{'-'.join(subject)}.png", " ".join(subject)) for subject in SUBJECTS]
+    examples = [LabelledFile(folder / f"{'-'.join(subject)}.png", " ".join(subject)) for subject in SUBJECTS]
     for example, subject in zip(examples, SUBJECTS, strict=True):
         draw_neatly(*subject).save(example.path)
     return examples
 
 
 def write_conversations(
-    file: Path, shown: Sequence[Example], targets: Sequence[Example], count: int, rng: random.Random
+    file: Path, shown: Sequence[LabelledFile], targets: Sequence[LabelledFile], count: int, rng: random.Random
 ) -> None:
     def row() -> dict[str, Any]:
         if rng.random() < 0.5:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plait.demonstration.conversations import QUESTION, REQUEST, SUBJECTS, Example
+from plait.demonstration.conversations import QUESTION, REQUEST, SUBJECTS, LabelledFile
 from plait.inference.asking import ask
 from plait.inference.loading import load_model
 from plait.reporting.text import printable
@@ -18,9 +18,13 @@ _LONGEST_ANSWER = 4
 _DENOISING_STEPS = 10
 
 
-def evaluate(console: Console, folder: Path, images: Sequence[Example], sounds: Sequence[Example]) -> None:
+def evaluate(
+    console: Console, folder: Path, images: Sequence[LabelledFile], sounds: Sequence[LabelledFile]
+) -> None:
     model = load_model(folder)
-    drawings = [Example(folder / "drawn" / f"{'-'.join(words)}.png", " ".join(words)) for words in SUBJECTS]
+    drawings = [
+        LabelledFile(folder / "drawn" / f"{'-'.join(words)}.png", " ".join(words)) for words in SUBJECTS
+    ]
     for drawing in drawings:
         drawing.path.unlink(missing_ok=True)
         request = REQUEST.format(drawing.name)
@@ -45,7 +49,7 @@ def evaluate(console: Console, folder: Path, images: Sequence[Example], sounds: 
         console.print(f"Accuracy on {len(examples)} {title}: {right / len(examples):.0%} (measured).")
 
 
-def _name(model: Any, example: Example) -> str:
+def _name(model: Any, example: LabelledFile) -> str:
     return ask(model, QUESTION, {example.kind: [example.path]}, None, _LONGEST_ANSWER)
 
 

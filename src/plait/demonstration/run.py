@@ -12,7 +12,7 @@ from PIL import Image
 from plait.core.errors import PlaitError
 from plait.core.parts import PHASE_NAMES
 from plait.demonstration import conversations, pieces
-from plait.demonstration.conversations import Example
+from plait.demonstration.conversations import LabelledFile
 from plait.demonstration.evaluation import evaluate
 from plait.demonstration.images import DRAWING, TILE
 from plait.distributed.events import Event, Stepped
@@ -45,10 +45,10 @@ def run_demo(folder: Path) -> None:
 
         launcher.train(recipe, listen, restart=True)
     evaluate(console, folder, images, sounds)
-    dealt = fmean(step.idle_share_if_dealt or 0 for step in steps)
+    round_robin = fmean(step.round_robin_idle_share or 0 for step in steps)
     balanced = fmean(step.idle_share or 0 for step in steps)
     console.print(
-        f"Ranks wait for each other {balanced:.1%} of the time with balancing, against {dealt:.1%} "
+        f"Ranks wait for each other {balanced:.1%} of the time with balancing, against {round_robin:.1%} "
         "with round-robin (simulated from each step's costs)."
     )
     console.print(f"See where the time went: open {printable(str(write_report(folder)))}")
@@ -95,7 +95,7 @@ def _prepare(folder: Path, rng: random.Random) -> Recipe:
     )
 
 
-def _save_pieces(folder: Path, targets: Sequence[Example]) -> None:
+def _save_pieces(folder: Path, targets: Sequence[LabelledFile]) -> None:
     block = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "initializer_range": 0.06}
     pieces.save_backbone(folder / "backbone", conversations.WORDS, "llama", num_hidden_layers=2, **block)
     pieces.save_vit(folder / "vision", num_hidden_layers=2, image_size=TILE, patch_size=8, **block)

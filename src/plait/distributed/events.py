@@ -84,7 +84,7 @@ class Stepped:
     metrics: StepMetrics
     idle_share: float | None
     """The cost model's idle share, here balanced and below under round-robin. Both are None in a pipeline."""
-    idle_share_if_dealt: float | None
+    round_robin_idle_share: float | None
     validation: Validation | None = None
     skipped: Skipped | None = None
 

@@ -43,7 +43,9 @@ class ActionTimer:
         begun = list(zip(self.begun, self.marks, strict=False))[::-1]
         action = next((each for each, mark in begun if self.device.has_reached(mark)), begun[-1][0])
         text = str(action)
-        return f"is at `{text[:_LONGEST_ACTION]}{'...' * (len(text) > _LONGEST_ACTION)}`", self._peers(action)
+        return f"is at `{text[:_LONGEST_ACTION]}{'...' if len(text) > _LONGEST_ACTION else ''}`", self._peers(
+            action
+        )
 
     def _peers(self, action: Action) -> Sequence[int]:
         match action:

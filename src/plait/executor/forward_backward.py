@@ -176,8 +176,8 @@ class Passes:
 
     def _graph_for(self, part: str, microbatch: Microbatch) -> torch.set_grad_enabled:
         """No gradient passes through a frozen encoder, though its projector may train."""
-        learning = self.plan.phases[microbatch.phase].stages[microbatch.stage].trainable
-        return torch.set_grad_enabled(torch.is_grad_enabled() and (part in learning or part not in ENCODERS))
+        trainable = self.plan.phases[microbatch.phase].stages[microbatch.stage].trainable
+        return torch.set_grad_enabled(torch.is_grad_enabled() and (part in trainable or part not in ENCODERS))
 
     def _take_leaves(self, microbatch: Microbatch) -> list[Leaf]:
         phase, members, stage = microbatch.phase, microbatch.members, microbatch.stage

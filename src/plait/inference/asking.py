@@ -94,8 +94,8 @@ def _check_destination(model: Any, file: Path) -> None:
     if not _can_draw(model):
         raise PlaitError("this model cannot draw; train one with model.generators.image")
     if Image.registered_extensions().get(file.suffix.lower()) not in Image.SAVE:
-        raise PlaitError(f"cannot tell a picture format from {file}; end its name with .png or .jpg")
-    check_replaceable(file, "a picture that plait drew", _was_drawn)
+        raise PlaitError(f"cannot tell an image format from {file}; end its name with .png or .jpg")
+    check_replaceable(file, "an image that plait drew", _was_drawn)
 
 
 def _was_drawn(file: Path) -> bool:
@@ -110,7 +110,7 @@ def _save(image: Image.Image, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         image.save(file, exif=exif)
     except (OSError, ValueError) as error:
-        raise PlaitError(f"cannot write the picture to {file} ({error}); choose another file") from error
+        raise PlaitError(f"cannot write the image to {file} ({error}); choose another file") from error
 
 
 def _listed(files: object) -> list[object]:

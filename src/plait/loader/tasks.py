@@ -21,7 +21,7 @@ from plait.data.fields.references import stored_media
 from plait.data.fingerprints import RowFingerprint, row_fingerprint
 from plait.data.media.opening import describe, open_media, unreadable
 from plait.data.remote.downloads import fetch_media
-from plait.data.samples import Rejection, SampleReader, payloads
+from plait.data.samples import CHANGED_ON_DISK, Rejection, SampleReader, payloads
 from plait.loader.collate import Arrays, collate_step
 from plait.loader.packed_items import items_of, pack_items, unpack_items
 from plait.schedule.compiler import CompiledStep, compile_rank
@@ -119,7 +119,7 @@ def decode(
         found = reader.tokenize(row, conversation) if samples else []
         for place, shape in samples.values():
             if place >= len(found) or not _matches(found[place], shape):
-                raise RowError("it changed on disk while it was being read")
+                raise RowError(CHANGED_ON_DISK)
         wanted = [(phase, item) for (phase, _), item in items.items()]
         decoded = payloads(conversation, reader.preprocessor, wanted, reduced=reader.reduced)
         # Only a contiguous array can leave a worker outside its pickle.

@@ -91,7 +91,7 @@ class Part(ABC, Generic[PartInputs]):
         return within(self.modules)
 
     def parameters(self, blocks: slice = slice(None)) -> list[nn.Parameter]:
-        """Those of a stage. A slice without a start has the stem, and one without a stop has the head."""
+        """A stage's parameters. A slice without a start has the stem, and one without a stop the head."""
         stem = () if blocks.start else self.stem_modules()
         owners = (*stem, *self.blocks[blocks], *(self.head_modules if blocks.stop is None else ()))
         return list(dict.fromkeys(weight for module in owners for weight in module.parameters()))
@@ -103,7 +103,7 @@ class Model:
     vocabulary: nn.Linear
     """The backbone's projection to logits, which the loss applies in chunks."""
     generator_weight: float = 0.0
-    """Of the generator's loss beside the text's."""
+    """The weight of the generator's loss, where the text's is 1."""
 
 
 class ModelSource(Protocol):

@@ -50,7 +50,7 @@ class Family(ABC):
     @property
     @abstractmethod
     def sizes(self) -> Mapping[str, PartSize]:
-        """From the config alone."""
+        """Each part's size, worked out from the config alone."""
 
     @abstractmethod
     def make_preprocessor(self) -> Preprocessor: ...
@@ -77,7 +77,7 @@ class Family(ABC):
             self._origin,
             self._settings,
             self.processor_defaults,
-            hears=self.encoder == AUDIO,
+            is_audio=self.encoder == AUDIO,
             template=self.default_template(),
         )
 
@@ -93,10 +93,10 @@ class Family(ABC):
         self.processor.refuse_ignored()
         try:
             made = self.make_preprocessor()
-            hears = self.encoder == AUDIO
+            is_audio = self.encoder == AUDIO
             pieces = made.cut(
                 self.encoder,
-                np.zeros(made.sampling_rate, np.float32) if hears else Image.new("RGB", (64, 48)),
+                np.zeros(made.sampling_rate, np.float32) if is_audio else Image.new("RGB", (64, 48)),
             )
         except (RowError, TypeError, KeyError, AttributeError) as error:
             plain = "sound" if self.encoder == AUDIO else "image"

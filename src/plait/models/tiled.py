@@ -12,7 +12,7 @@ from plait.core.sample.preprocessor import Payload
 from plait.core.sample.video_info import VideoInfo
 from plait.models.inputs import Activations, ItemInputs
 from plait.models.interface import Part
-from plait.models.processing.pixels import Normalisation, PatchProduct, as_bytes, processed
+from plait.models.processing.pixels import Normalisation, PatchEmbedding, as_bytes, processed
 from plait.models.processing.placeholders import SpellingPreprocessor
 
 
@@ -52,7 +52,7 @@ class TileTower(Part[ItemInputs]):
         self.block_arguments = {"attention_mask": None} if block_arguments is None else block_arguments
         for name, module in list(stem_layers[0].named_modules()):
             if type(module) is nn.Conv2d:
-                stem_layers[0].set_submodule(name, PatchProduct(module))
+                stem_layers[0].set_submodule(name, PatchEmbedding(module))
 
     def embed(self, pixels: Tensor) -> Tensor:
         for layer in self.stem_layers:
@@ -78,7 +78,7 @@ def as_tiles(items: Sequence[Tensor]) -> Tensor:
 
 
 def pixel_values(items: Sequence[Tensor], image_processor: Any) -> dict[str, Tensor]:
-    """As an argument of the unmodified model. There is none without items."""
+    """Returns the tiles as the unmodified model's argument, or nothing if there are none."""
     return {"pixel_values": Normalisation.of(image_processor)(as_tiles(items))} if items else {}
 
 

@@ -49,10 +49,12 @@ def fuse_projections(block: nn.Module) -> None:
     """Fuses the projections that train in full. Their weights must already be in the flat buffers."""
     for parent in list(block.modules()):
         layers = [child for name, child in parent.named_children() if name in INPUT_PROJECTIONS]
-        learning = [each for each in layers if isinstance(each, AccumulatingLinear) and _trains_in_full(each)]
-        if len(learning) == len(layers) > 1 and all(_follows(*pair) for pair in pairwise(learning)):
-            fused = FusedProjections(learning)
-            for place, layer in enumerate(learning):
+        trainable = [
+            each for each in layers if isinstance(each, AccumulatingLinear) and _trains_in_full(each)
+        ]
+        if len(trainable) == len(layers) > 1 and all(_follows(*pair) for pair in pairwise(trainable)):
+            fused = FusedProjections(trainable)
+            for place, layer in enumerate(trainable):
                 layer.fused, layer.place = fused, place
 
 

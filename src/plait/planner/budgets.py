@@ -37,7 +37,9 @@ def held_bytes(spare: float, backbones: float) -> float:
 
 def in_flight(backbone: Layout) -> float:
     """The microbatches that a pipeline's first device holds, counted as if each had all the blocks."""
-    return 1 + (backbone.virtual_stages > 1) * (backbone.pp - 1) / (backbone.pp * backbone.virtual_stages)
+    if backbone.virtual_stages == 1:
+        return 1
+    return 1 + (backbone.pp - 1) / (backbone.pp * backbone.virtual_stages)
 
 
 class Held(NamedTuple):

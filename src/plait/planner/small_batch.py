@@ -26,7 +26,8 @@ def small_batch_warning(batch: BatchShape, plan: Plan, cluster: Cluster) -> str 
     devices, fewer = (
         (f"{plan.ranks} devices", ", or use fewer devices") if plan.ranks > 1 else ("the device", "")
     )
+    samples = f"{len(batch)} samples" if len(batch) > 1 else "1 sample"
     return (
-        f"The batch is too small for {devices}: a step has {len(batch)} sample{'s' * (len(batch) > 1)}, and "
+        f"The batch is too small for {devices}: a step has {samples}, and "
         f"{_LARGER} times as many would train {gain:.1f} times as fast. Raise train.global_batch{fewer}."
     )

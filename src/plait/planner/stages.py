@@ -56,7 +56,9 @@ class Partitioner:
 
     def nested(self, *, generator_last: bool) -> dict[str, list[Stage]]:
         """Cuts each phase over all the devices. The backbone may leave room for a generator on its last."""
-        drawing = sum(self._cost(phase, 0) for phase in self.layouts if phase in GENERATORS) * generator_last
+        drawing = sum(
+            self._cost(phase, 0) for phase in self.layouts if generator_last and phase in GENERATORS
+        )
         return {phase: self._own(phase, drawing if phase == BACKBONE else 0) for phase in self.layouts}
 
     def separate(self) -> dict[str, list[Stage]]:

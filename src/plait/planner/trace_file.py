@@ -65,7 +65,7 @@ def predicted_trace(batch: BatchShape, plan: Plan, cluster: Cluster, parallel: P
     """Simulates a step as a trace. In a large cluster it shows the busiest ranks, and all ranks' loads."""
     programs, _ = compile_busiest(batch, plan, PLAYED_RANKS)
     timeline = play(programs, plan, ClusterTiming(batch, plan, cluster))
-    dealt, balanced = round_robin_and_balanced(batch, plan)
+    round_robin, balanced = round_robin_and_balanced(batch, plan)
     trace = Trace(
         {
             "format_version": FORMAT_VERSION,
@@ -78,7 +78,7 @@ def predicted_trace(batch: BatchShape, plan: Plan, cluster: Cluster, parallel: P
             "parallel": asdict(parallel.with_preset()),
             "ranks": list(timeline.ranks),
             "predicted_s": timeline.seconds,
-            "dealt_s": dealt.tolist(),
+            "dealt_s": round_robin.tolist(),
             "balanced_s": balanced.tolist(),
             "predicted_bytes": [
                 float(peak_bytes(rank, programs[rank], batch, plan, cluster.gpu.kind))

@@ -26,12 +26,12 @@ def expected_imbalance(steps: Sequence[BatchShape], devices: int | Literal["auto
 
 
 def _imbalance(steps: Sequence[BatchShape], phase: str, ranks: int) -> dict[str, float]:
-    total = dealt = balanced = 0
+    total = round_robin = balanced = 0
     for step in steps:
         tokens = step.tokens_of(phase)
         cost = PhaseCost(tokens, np.zeros_like(tokens))
         in_turn = (np.arange(len(step)) if phase == BACKBONE else step.items[phase].sample) % ranks
         total += int(tokens.sum())
-        dealt += int(cost.loads(in_turn, ranks).max())
+        round_robin += int(cost.loads(in_turn, ranks).max())
         balanced += int(cost.loads(balance(cost, in_turn, ranks, local_search=True), ranks).max())
-    return {"dealt": dealt * ranks / total, "balanced": balanced * ranks / total}
+    return {"dealt": round_robin * ranks / total, "balanced": balanced * ranks / total}

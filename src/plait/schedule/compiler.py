@@ -34,8 +34,8 @@ class CompiledStep:
     actions: RankProgram
     digest: str
     idle_share: float | None = None
-    idle_share_if_dealt: float | None = None
-    """By the cost model. None where ranks wait inside a phase, which takes the simulator."""
+    round_robin_idle_share: float | None = None
+    """The shares of the step that ranks are modelled to idle, or None if only the simulator can tell."""
 
 
 @without_gc()

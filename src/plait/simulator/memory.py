@@ -51,7 +51,7 @@ def peak_activations(
                 most = max(most, held + max(working, _logits(microbatch, batch, plan, kind)))
             case Backward(_, _, split):
                 most = max(most, held + working)
-                held -= kept * (1 - _KEPT_FOR_WEIGHTS * split)
+                held -= kept * (1 - _KEPT_FOR_WEIGHTS) if split else kept
             case WeightGradients():
                 held -= kept * _KEPT_FOR_WEIGHTS
     return most

@@ -197,7 +197,7 @@ class Trainer:
         metrics = self._metrics(index, step, totals, rates, time.perf_counter() - began, data_wait)
         self.recorder.add(metrics, step.batch, outcome.action_timer.spans(began))
         stepped = Stepped(
-            metrics, step.compiled.idle_share, step.compiled.idle_share_if_dealt, skipped=skipped
+            metrics, step.compiled.idle_share, step.compiled.round_robin_idle_share, skipped=skipped
         )
         return stepped, totals.stopping
 

@@ -55,7 +55,7 @@ class Functions:
     """The tools on offer, or an answer's calls to them."""
 
     entries: tuple[Mapping[str, Any], ...]
-    """As `apply_chat_template` takes them. Empty if the row's text could not be read as such."""
+    """The entries as `apply_chat_template` takes them, or none if the row's text has no such form."""
     text: str
     """As the row spells them, which is what a chat template that knows no tools is given."""
 

@@ -41,7 +41,7 @@ class Item:
     start: int
     backbone_tokens: int
     video_info: VideoInfo | None = None
-    """If it comes from a video."""
+    """The video that it comes from, if any."""
     note: tuple[int, ...] = ()
     """What else its encoder must know of it, such as its image's size."""
     weight: float = 1.0
@@ -67,7 +67,7 @@ class Sample:
     """The turns of answers that have no labels here, since the template shows them otherwise than served."""
 
     def weight_of(self, target: Item) -> float:
-        """Of the loss on an image that is drawn: that of the token which starts the drawing."""
+        """A generated image's loss has the weight of the token that starts it."""
         return 1.0 if self.weights is None else float(self.weights[target.start - 1])
 
     @property
@@ -94,7 +94,7 @@ class Preprocessor(Protocol):
     sampling_rate: int
     """Of the audio encoder, or 0 without one."""
     frames_per_item: int
-    """Of a video."""
+    """The number of a video's frames that make one item."""
     sampling: Sampling | None
     """How its video processor chooses frames when told nothing. None if that has no rate of its own."""
     end_ids: Sequence[int]

@@ -25,7 +25,7 @@ class VideoInfo:
     size: tuple[int, int]
     """A frame's upright (width, height), within `data.video.max_pixels`."""
     length: int
-    """In frames."""
+    """The number of its frames."""
     rate: float
     """Frames a second. Frame k is what is on the screen at k / rate, also where a file's rate varies."""
     frames: tuple[int, ...] = ()
@@ -61,6 +61,6 @@ class VideoInfo:
 
 
 def evenly(video_info: VideoInfo, fps: float, most: int) -> list[int]:
-    """From the first frame to the last."""
+    """Samples frames evenly from the first to the last."""
     count = max(1, min(round(fps * video_info.seconds), most, video_info.length))
     return [(video_info.length - 1) * at // max(1, count - 1) for at in range(count)]

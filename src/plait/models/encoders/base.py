@@ -60,7 +60,7 @@ class Encoder(ABC):
 
     @classmethod
     def first_settings(cls, config: Json) -> dict[str, int]:
-        """Those of a new piece."""
+        """Returns the settings that a new encoder of this kind starts with."""
         return dict(cls.default_settings)
 
     @classmethod

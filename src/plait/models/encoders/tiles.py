@@ -66,7 +66,7 @@ class TileEncoder(ImageEncoder):
 
     @abstractmethod
     def embed(self, module: Any, patches: Tensor) -> Tensor:
-        """From projected patches to the first block's input."""
+        """Turns projected patches into the first block's input."""
 
     @abstractmethod
     def last_norm(self, module: Any) -> nn.Module:

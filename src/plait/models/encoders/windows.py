@@ -28,7 +28,7 @@ class WindowEncoder(Encoder):
         super().__init__(spec)
         self.sampling_rate = spec["preprocessing"]["sampling_rate"]
         self.window = window
-        """In samples."""
+        """The length of a window, in audio samples."""
         self.merged = self.settings["merge"]
         self.feature_width = self.merged * width
         if self.merged > (tokens := self.tokens_of(window)):
@@ -38,7 +38,7 @@ class WindowEncoder(Encoder):
 
     @abstractmethod
     def tokens_of(self, samples: int) -> int:
-        """Those that cover one window's sound. At least 1."""
+        """The number of tokens that cover one window's sound, which is at least 1."""
 
     @abstractmethod
     def embed(self, module: Any, items: Sequence[Tensor]) -> list[Tensor]:

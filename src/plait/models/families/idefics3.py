@@ -115,7 +115,7 @@ class GridPreprocessor(TilePreprocessor):
         return Spelled(text, [self.piece] * (rows * columns + 1))
 
     def spell_video(self, video_info: VideoInfo) -> Spelled:
-        """In the words that SmolVLM2 was trained on."""
+        """Describes a video in the words that SmolVLM2 was trained on."""
         from num2words import num2words
 
         count, duration = len(video_info.frames), timedelta(seconds=int(video_info.seconds))

@@ -61,7 +61,7 @@ class InternVL(Family):
         )
         tower = tile_tower_size(vision)
         return {
-            # The large tower's norm spans all its heads, so they cannot be dealt out.
+            # The large tower's norm spans all its heads, so they cannot be split over ranks.
             VISION: replace(tower, heads=1, num_kv_heads=1) if vision.use_qk_norm else tower,
             projector_of(VISION): projector_size(round(vision.hidden_size / kept), text.hidden_size, kept),
             BACKBONE: llama_size(text, tied=self.config.tie_word_embeddings),

@@ -16,7 +16,7 @@ from plait.kernels.host_to_device import to_device
 
 
 def as_bytes(image: Image) -> Payload:
-    """Channels first."""
+    """Returns an image's bytes with the channels first."""
     return np.asarray(image).transpose(2, 0, 1).copy()
 
 
@@ -69,7 +69,7 @@ class Normalisation:
         return (pixels * self.scale).sub_(mean).div_(deviation)
 
 
-class PatchProduct(nn.Module):
+class PatchEmbedding(nn.Module):
     """Patches do not overlap, so their convolution is a product: faster, and never in TF32."""
 
     def __init__(self, stock: nn.Conv2d) -> None:

@@ -37,14 +37,14 @@ class ProcessorFiles:
     """The settings of `medium` in the model's files."""
 
     def __init__(
-        self, origin: Origin, settings: ModelSettings, defaults: Json, *, hears: bool, template: str | None
+        self, origin: Origin, settings: ModelSettings, defaults: Json, *, is_audio: bool, template: str | None
     ) -> None:
         """`defaults` has the processor's own settings. `template` serves if it has none saved."""
-        self._section, self.given = "feature_extractor" if hears else "image_processor", settings.processor
+        self._section, self.given = "feature_extractor" if is_audio else "image_processor", settings.processor
         self._origin = origin
         self._own = {key: value for key, value in self.given.items() if key in defaults}
         self._of_media = {key: value for key, value in self.given.items() if key not in defaults}
-        loader = transformers.AutoFeatureExtractor if hears else transformers.AutoImageProcessor
+        loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
         options: Json = {"revision": origin.revision, "trust_remote_code": False}
         with origin.reading("processor", _ADVICE):
             self._files = {name: found for name in (_WHOLE, _MEDIUM, _VIDEO) if (found := origin.json(name))}

@@ -83,9 +83,10 @@ class _AllGatherMatmul(torch.autograd.Function):
     def forward(
         context: Any, group: Tensor, matrices: list[Tensor], tokens: int, own: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        needs_own, *learning = context.needs_input_grad[3:]
+        needs_own, *trainable = context.needs_input_grad[3:]
         # Only its own rows are kept, and gathered again for the weights' gradients.
-        context.save_for_backward(*[own] * any(learning))
+        if any(trainable):
+            context.save_for_backward(own)
         context.fixed, context.rows = (group, matrices, list(weights)), own.shape[0] if needs_own else 0
         return tuple(_all_gather_matmul(group, own, list(weights), tokens))
 
@@ -113,18 +114,18 @@ def _matmul_reduce_backward(
     weights: list[Tensor],
     tokens: int,
     scattered: bool,
-    learning: list[Tensor],
+    trainable: list[Tensor],
     factors: list[Tensor],
     gradient: Tensor,
 ) -> list[Tensor]:
-    """`factors` are those of the matrices that are `learning`."""
+    """`factors` are those of the matrices that are `trainable`."""
     ranks = owner_of(group)
     whole, results = (
         ranks.gather_and_multiply(gradient, weights, tokens)
         if scattered
         else ranks.sum_and_multiply(gradient, weights)
     )
-    for matrix, rows in zip(learning, factors, strict=True):
+    for matrix, rows in zip(trainable, factors, strict=True):
         owner_of(matrix).add_gradient(whole, rows)
     return results
 
@@ -135,14 +136,14 @@ class _MatmulReduce(torch.autograd.Function):
         context: Any, group: Tensor, matrices: list[Tensor], own: int | None, *both: Tensor
     ) -> Tensor:
         factors, weights = list(both[: len(matrices)]), list(both[len(matrices) :])
-        learning = [at for at, learns in enumerate(context.needs_input_grad[-len(weights) :]) if learns]
-        context.save_for_backward(*(factors[at] for at in learning))
+        trainable = [at for at, learns in enumerate(context.needs_input_grad[-len(weights) :]) if learns]
+        context.save_for_backward(*(factors[at] for at in trainable))
         context.fixed = (
             group,
             weights,
             factors[0].shape[0],
             own is not None,
-            [matrices[at] for at in learning],
+            [matrices[at] for at in trainable],
         )
         return _matmul_reduce(group, factors, weights, own)
 
