@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.support.cases")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def forked_ranks():

@@ -1,6 +1,8 @@
 """The table of runs that must equal one process's, and the comparison."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -147,7 +149,7 @@ COMPOSED_CASES = {
 def assert_equals_one_process(recipe, expected):
     """Compares a finished run with `reference.train`'s result."""
     if recipe.train.precision == "bf16":
-        _assert_as_close_as_stock_bf16(recipe, expected)
+        assert_as_close_as_stock_bf16([(recipe, expected)])
         return
     before, after, steps = expected
     _assert_same_metrics(recipe, steps, 1e-4)
@@ -160,17 +162,17 @@ def assert_equals_one_process(recipe, expected):
     assert error < tolerance, name
 
 
-def _assert_as_close_as_stock_bf16(recipe, expected):
-    """No tensor may be over twice as far from fp32's as the unmodified model's is in bf16."""
-    before, after, steps = expected
-    stock, ours = (
-        reference.errors(before, after, weights, rounded=len(steps) > 1)
-        for weights in (
-            reference.train(recipe, bf16=True)[1],
-            reference.exported_weights(recipe.output / "model", after.keys()),
-        )
-    )
-    _assert_same_metrics(recipe, steps, 1e-2)
+def assert_as_close_as_stock_bf16(runs):
+    """No tensor may be over twice as far from fp32's as the unmodified model's is in bf16.
+
+    `runs` holds recipes with what `reference.train` gives for them. A tensor's errors are summed over them.
+    """
+    stock, ours = Counter(), Counter()
+    for run, (before, after, steps) in runs:
+        _assert_same_metrics(run, steps, 1e-2)
+        errors_of = partial(reference.errors, before, after, rounded=len(steps) > 1)
+        stock.update(errors_of(reference.train(run, bf16=True)[1]))
+        ours.update(errors_of(reference.exported_weights(run.output / "model", after.keys())))
     too_far = {name: (error, stock[name]) for name, error in ours.items() if error > 2 * stock[name]}
     assert not too_far
 

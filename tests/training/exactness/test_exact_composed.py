@@ -7,13 +7,20 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import reference
-from tests.support.cases import COMPOSED_CASES, PIECES, ComposedCase, assert_equals_one_process
+from tests.support.cases import (
+    COMPOSED_CASES,
+    PIECES,
+    ComposedCase,
+    assert_as_close_as_stock_bf16,
+    assert_equals_one_process,
+)
 from tests.support.ranks import run_recipes
 from tests.support.tiny import read_lines
 
 DECAY = "train.optimizer=adamw train.lr=0.01 train.weight_decay=0.5 train.global_batch=3"
-EXTRAS = {
-    "bf16": ComposedCase("train.precision=bf16"),
+# Many of these tensors hold 8 or 16 numbers, so the ratio of two rounding errors needs several draws.
+IN_BF16 = {f"bf16, seed {seed}": ComposedCase(f"train.precision=bf16 train.seed={seed}") for seed in range(4)}
+EXTRAS = IN_BF16 | {
     "frozen in bf16": ComposedCase(f"{DECAY} train.precision=bf16 model.freeze=[{','.join(PIECES)}]"),
     "decay": ComposedCase(DECAY, data="epoch", model={"audio": "wav2vec2", "vision": "dinov2"}),
 }
@@ -62,7 +69,7 @@ def test_rows_that_fail_late_are_reported_once_each(runs):
 
 
 def test_bf16_is_close(runs, expected):
-    assert_equals_one_process(runs["bf16"], expected("bf16"))
+    assert_as_close_as_stock_bf16([(runs[name], expected(name)) for name in IN_BF16])
 
 
 def test_frozen_weights_keep_every_bit_of_their_files(runs, omni):
