@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 
 from plait.core.parts import BACKBONE
-from plait.data.samples import SampleReader
 from plait.distributed.world import World, gather_over
-from plait.loader import heaviest_step
+from plait.loader import heaviest_step, tasks
 from plait.loader.data_loader import DataLoader
 from plait.training import memory_check
 
@@ -47,7 +46,7 @@ def outlined():
         steps.append(prepare(*arguments))
         return steps[-1]
 
-    with mock.patch.object(DataLoader, "_prepare", noted), spy(SampleReader, "payloads") as decode:
+    with mock.patch.object(DataLoader, "_prepare", noted), spy(tasks, "payloads") as decode:
         yield
     items = [
         (each.stage, item)
