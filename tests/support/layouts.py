@@ -107,7 +107,6 @@ def family_rows(ranks):
                 (f"{auto} {lora}", "tp=2 pp=2 recompute=selective", "tp=2 recompute=selective"),
                 (f"{_MONOLITHIC} model.freeze=[{encoder}]", "pp=2 virtual_stages=2 sharding=full", ""),
                 ("parallel.strategy=orchmllm", "sharding=full recompute=full", "tp=2 sharding=full"),
-                (f"{apart} train.precision=bf16", "dp=1 pp=2", "dp=1 pp=2"),
             ],
             8: [
                 (apart, "dp=1 tp=2 pp=2", "dp=1 tp=2 pp=2"),

@@ -171,6 +171,9 @@ def _backward_in_bf16(oracle, samples):
     """Runs a bf16 copy of the model, and hands its gradients to the fp32 weights."""
     rounded = copy(oracle)
     rounded.model = deepcopy(oracle.model)
+    if not isinstance(oracle, Composed):
+        # transformers' default. A fused kernel leaves more noise in a key bias, whose true gradient is zero.
+        rounded.model.set_attn_implementation("sdpa")
     # Buffers stay in fp32, as when transformers loads a model in bf16.
     for weight in rounded.model.parameters():
         weight.data = weight.data.bfloat16()

@@ -242,13 +242,14 @@ _MAKERS = (qwen2_vl, qwen2_5_vl, qwen3_vl, gemma3, internvl, llava, llava_onevis
 FAMILIES = {make.__name__: make for make in _MAKERS}
 
 
-def save_family(folder, family, text=(), vision=(), **saving):
-    """In the files of the releases, with its tensors under their released names."""
+def save_family(folder, family, text=(), vision=(), draw=0, **saving):
+    """Saves the files of a release, with tensors under their released names. `draw` seeds the weights."""
     name, settings, tokenizer, medium, template, own, video = FAMILIES.get(family, family)()
     for section, changes in (("text_config", text), ("vision_config", vision)):
         if changes:
             settings[section] = settings[section] | changes
     with seeded_quietly():
+        torch.manual_seed(torch.initial_seed() + draw)
         config = getattr(transformers, f"{name}Config")(**settings)
         model = getattr(transformers, f"{name}ForConditionalGeneration")(config)
         # Some start at zero or at one, where a wrong use of them would not show.

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support import layouts, reference
-from tests.support.cases import ComposedCase, assert_equals_one_process
+from tests.support.cases import SMALL, ComposedCase, assert_as_close_as_stock_bf16, assert_equals_one_process
+from tests.support.models.families import FAMILIES, save_family
 from tests.support.ranks import once_each, run_recipes
 
 # Ranks, with the numbers of seeded layouts that have a fixed order, and of those that are woven.
@@ -50,3 +51,21 @@ def test_equals_one_process(runs, key, index):
     print(TABLE[key][index])
     recipe = runs(key)[index]
     assert_equals_one_process(recipe, reference.train(recipe))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_in_bf16_is_as_close_as_the_stock_model(family, released, tmp_path):
+    """A tower's errors all follow from a few rounded gradients, so their ratio needs several draws."""
+    encoder, data = ("audio", "heard") if family == "qwen2_audio" else ("vision", "seen")
+    cut = layouts.keys_of(backbone="dp=1 pp=2", **{encoder: "dp=1 pp=2"})
+    keys = (
+        f"{cut} {SMALL} parallel.strategy=disttrain parallel.schedule.stage_split=even train.precision=bf16"
+    )
+    models = [save_family(tmp_path / f"model {draw}", family, draw=draw) for draw in range(4)]
+    recipes = [
+        layouts.FamilyCase(keys, data, str(model)).recipe(released, tmp_path / str(at))
+        for at, model in enumerate(models)
+    ]
+    run_recipes(4, [(recipe, {}) for recipe in recipes], tmp_path)
+    assert_as_close_as_stock_bf16([(recipe, reference.train(recipe)) for recipe in recipes])
