@@ -160,7 +160,8 @@ def _case(rng, ranks, strategy):
         keys += [f"parallel.schedule.reorder={rng.choice(['[]', '[intra]', '[inter]', '[intra,inter]'])}"]
     data = rng.choice(["mixed", "mixed", "mixed", "bad_rows", "one_row", "epoch"])
     # A clipped step needs a larger rate to stand out from the weights' rounding.
-    keys += ["train.global_batch=3 train.lr=0.5" if data == "epoch" else "train.lr=65536"]
+    # An epoch needs a stable one, or each step multiplies the rounding of the step before.
+    keys += ["train.global_batch=3 train.lr=0.2" if data == "epoch" else "train.lr=65536"]
     if native:
         return Case(" ".join(keys), data, rng.choice(["deep", "deep_tied"]))
     return ComposedCase(" ".join(keys), data, rng.choice(_PIECES))
