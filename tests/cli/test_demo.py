@@ -10,11 +10,11 @@ def test_the_demo_learns_to_see_hear_and_draw_offline_and_balancing_saves_waitin
     result = plait("demo", "--to", tmp_path / "demo", HF_HUB_OFFLINE="1")
     assert (result.returncode, result.stderr) == (0, "")
     scores = {title: int(score) for title, score in re.findall(r"(\w+): (\d+)% \(measured", result.stdout)}
-    assert scores["pictures"] >= 90 and scores["sounds"] >= 90 and scores["drawings"] >= 75
-    balanced, dealt = map(
+    assert scores["images"] >= 90 and scores["sounds"] >= 90 and scores["drawings"] >= 75
+    balanced, round_robin = map(
         float, re.search(r"([\d.]+)% of the time .* against ([\d.]+)%", result.stdout).groups()
     )
-    assert balanced < dealt / 2
+    assert balanced < round_robin / 2
     assert result.stdout.strip().endswith(str(page := tmp_path / "demo" / "report.html")) and page.is_file()
 
 

@@ -15,7 +15,7 @@ import pytest
 from plait.core.errors import PlaitError
 from plait.data.dataset import open_dataset
 from plait.data.media.opening import open_media
-from plait.data.remote import storage
+from plait.data.remote import shard_manifests, storage
 from plait.data.remote.shard_cache import local_copy
 from plait.data.samples import SampleReader
 from plait.recipe import DataSettings, SourceSettings
@@ -222,7 +222,8 @@ def test_faults_of_the_store_are_named_and_reject_no_row(tmp_path, s3):
 @needs_s3
 @pytest.mark.slow
 def test_a_server_that_stays_down_is_named(s3, monkeypatch):
-    monkeypatch.setattr(storage, "OPENING_PATIENCE_SECONDS", 2)
+    for module in (storage, shard_manifests):
+        monkeypatch.setattr(module, "OPENING_PATIENCE_SECONDS", 2)
     s3.stop()
     with pytest.raises(PlaitError, match=f"could not be read for {storage.OPENING_PATIENCE_SECONDS:g} s"):
         opened("s3://set/000.tar")
