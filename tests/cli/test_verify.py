@@ -9,6 +9,7 @@ import plait as api
 from plait.verification import verdict
 from tests.support import omni as pieces
 from tests.support.command import plait
+from tests.support.layouts import medium_of
 from tests.support.models.families import FAMILIES
 from tests.support.ranks import ENVIRONMENT
 from tests.support.tiny import read_lines, recipe
@@ -67,7 +68,7 @@ def test_a_composed_model_is_scaled_down_in_dp_alone(omni, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_can_be_shrunk(released, tmp_path, name):
-    settings = recipe(released, tmp_path, "heard" if name == "qwen2_audio" else "seen", name)
+    settings = recipe(released, tmp_path, medium_of(name).data, name)
     found = api.verify(settings, ["parallel.devices=1"])
     assert (found["passed"], found["method"]) == (True, "whole"), found
 

@@ -1,6 +1,7 @@
 """Seeded random layouts, as rows of the exactness table."""
 
 import random
+from typing import NamedTuple
 
 from tests.support.cases import EPOCH, PIECES, PROJECTORS, SMALL, Case, ComposedCase, training_only
 from tests.support.models.families import FAMILIES
@@ -92,11 +93,21 @@ class FamilyCase(Case):
     """Its model is one of the `released` fixture's."""
 
 
+class Medium(NamedTuple):
+    encoder: str
+    data: str
+
+
+def medium_of(family):
+    """A family's encoder, and the data that uses it."""
+    return Medium("audio", "heard") if family == "qwen2_audio" else Medium("vision", "seen")
+
+
 def family_rows(ranks):
     """Every released family under `auto` and `disttrain`: on 2 ranks with `tp` or `pp`, on more with both."""
     rows = []
     for name in FAMILIES:
-        encoder, data = ("audio", "heard") if name == "qwen2_audio" else ("vision", "seen")
+        encoder, data = medium_of(name)
         auto, apart = "parallel.strategy=auto parallel.schedule.overlap=false", "parallel.strategy=disttrain"
         lora = f"model.lora.parts=[backbone,{encoder}] model.lora.rank=2"
         lora += " model.lora.also_train=[vision_projector]" * (name not in ("qwen2_audio", "llava_onevision"))

@@ -28,7 +28,7 @@ from tests.support import spies
 from tests.support import tiny as support
 from tests.support.cases import SMALL, Case, ComposedCase, slow_but_for
 from tests.support.compiling import every_block_compiled
-from tests.support.layouts import FamilyCase, keys_of
+from tests.support.layouts import FamilyCase, keys_of, medium_of
 from tests.support.models.families import FAMILIES
 from tests.support.ranks import run_recipes
 from tests.support.runs import assert_same_run, history, train_here
@@ -183,7 +183,7 @@ def test_it_plans_again_if_the_communicators_leave_too_little(late, tmp_path, le
 
 @pytest.mark.parametrize("family", slow_but_for(FAMILIES, "qwen2_vl"))
 def test_the_bound_has_each_familys_largest_item_and_runs(released, family, tmp_path):
-    case = FamilyCase("data.max_length=400", "heard" if family == "qwen2_audio" else "seen", family)
+    case = FamilyCase("data.max_length=400", medium_of(family).data, family)
     recipe = case.recipe(released, tmp_path, CHECKED)
     with spies.tried("bound"), spies.spy(heaviest_step.Scales, "_bound") as bound:
         train_here(recipe)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import reference
 from tests.support.cases import CASES, SMALL, Case, ComposedCase, assert_equals_one_process
-from tests.support.layouts import FamilyCase, keys_of
+from tests.support.layouts import FamilyCase, keys_of, medium_of
 from tests.support.models.families import FAMILIES
 from tests.support.ranks import once_each, run_recipes
 from tests.support.tiny import rows_to_validate_on
@@ -67,7 +67,7 @@ ON_FOUR = {
 
 
 def family_cases(name):
-    encoder, data = ("audio", "heard") if name == "qwen2_audio" else ("vision", "seen")
+    encoder, data = medium_of(name)
     split = keys_of(**dict.fromkeys(("backbone", encoder), "tp=2 recompute=selective"))
     return {
         f"{name}, with tp, selective": FamilyCase(split, data, name),

@@ -57,7 +57,7 @@ def test_equals_one_process(runs, key, index):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_in_bf16_is_as_close_as_the_stock_model(family, released, tmp_path):
     """A tower's errors all follow from a few rounded gradients, so their ratio needs several draws."""
-    encoder, data = ("audio", "heard") if family == "qwen2_audio" else ("vision", "seen")
+    encoder, data = layouts.medium_of(family)
     cut = layouts.keys_of(backbone="dp=1 pp=2", **{encoder: "dp=1 pp=2"})
     keys = (
         f"{cut} {SMALL} parallel.strategy=disttrain parallel.schedule.stage_split=even train.precision=bf16"
